@@ -1,0 +1,21 @@
+"""Block-scaled casts for PyTorch, with Transformer Engine's bytes on GPUs and CPUs.
+
+The names in `__all__`, here and in `blockscale.testing`, are the public interface.
+"""
+
+from .formats import Format, get_format
+from .ops import dequantize, empty, fake_quantize, quantize, quantize_both
+from .tensor import QuantizedTensor
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Format",
+    "QuantizedTensor",
+    "dequantize",
+    "empty",
+    "fake_quantize",
+    "get_format",
+    "quantize",
+    "quantize_both",
+]

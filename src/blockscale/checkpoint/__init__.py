@@ -1,0 +1,1 @@
+"""Reads model checkpoints for the command line. Nothing here is public."""

@@ -1,0 +1,73 @@
+"""Checks of arguments. Each error names the argument, what was given and what would work."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+import torch
+
+from .formats import FLOAT_DTYPES
+from .layouts import BufferSpec
+
+
+def check_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
+        raise TypeError(f"{name} must be a dense tensor, got {kind}")
+
+
+def check_float_dtype(name: str, dtype: object) -> None:
+    if dtype not in FLOAT_DTYPES:
+        raise TypeError(
+            f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}"
+        )
+
+
+def check_input(x: torch.Tensor) -> None:
+    check_dense("x", x)
+    check_float_dtype("x's dtype", x.dtype)
+    if x.dim() == 0:
+        raise ValueError("x must have at least one dimension, got rank 0; reshape it to (1,)")
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on device {device}, got {tensor.device}")
+
+
+def check_flag(name: str, flag: torch.Tensor, device: torch.device) -> None:
+    """A flag is one int32 or fp32 element that kernels read on the device."""
+    check_dense(name, flag)
+    if flag.dtype not in (torch.int32, torch.float32):
+        raise TypeError(f"{name} must have dtype torch.int32 or torch.float32, got {flag.dtype}")
+    if flag.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {tuple(flag.shape)}")
+    check_device(name, flag, device)
+
+
+def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torch.device) -> None:
+    check_dense(name, buffer)
+    if buffer.dtype != spec.dtype:
+        allowed = " or ".join(dict.fromkeys([str(spec.view_dtype), str(spec.dtype)]))
+        raise TypeError(f"{name} must have dtype {allowed}, got {buffer.dtype}")
+    if tuple(buffer.shape) != spec.shape:
+        raise ValueError(f"{name} must have shape {spec.shape}, got {tuple(buffer.shape)}")
+    check_device(name, buffer, device)
+    if spec.any_row_stride:
+        if buffer.stride(1) != 1 and buffer.shape[1] > 1 and buffer.shape[0] > 0:
+            raise ValueError(f"{name} must have contiguous rows, got strides {buffer.stride()}")
+    elif not buffer.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, got strides {buffer.stride()}")
+
+
+def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    try:
+        sizes = tuple(n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in shape)
+    except TypeError:
+        raise TypeError(f"shape must be a sequence of integers, got {shape!r}") from None
+    if not sizes or any(size < 0 for size in sizes):
+        raise ValueError(f"shape must have at least one size and no negative one, got {sizes}")
+    return sizes

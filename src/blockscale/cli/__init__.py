@@ -1,0 +1,22 @@
+"""The `blockscale` command."""
+
+from __future__ import annotations
+
+import typer
+
+from . import bench, inspect, selftest
+
+app = typer.Typer(
+    help="Block-scaled casts for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("inspect")(inspect.command)
+app.command("bench")(bench.command)
+app.command("selftest")(selftest.command)
+
+
+def main() -> None:
+    app(prog_name="blockscale")

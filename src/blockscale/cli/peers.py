@@ -1,0 +1,57 @@
+"""The same operations in torchao, compiled, for `bench` to time beside ours."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from ..formats import Format
+from ..layouts import Layout
+
+
+def installed() -> str | None:
+    return f"torchao {metadata.version('torchao')}" if importlib.util.find_spec("torchao") else None
+
+
+def cast(
+    format: Format, layout: Layout, results: tuple[str, ...]
+) -> Callable[[torch.Tensor], list[tuple[torch.Tensor, torch.Tensor]]]:
+    """Gives codes and scales for each of `results`: "rowwise", "columnwise" or "transposed"."""
+    from torchao.prototype.mx_formats.config import ScaleCalculationMode
+    from torchao.prototype.mx_formats.mx_tensor import to_mx
+
+    rule, swizzled = ScaleCalculationMode.RCEIL, layout == "swizzled"
+
+    def one(x: torch.Tensor, result: str) -> tuple[torch.Tensor, torch.Tensor]:
+        source = x if result == "rowwise" else x.T.contiguous()
+        scales, codes = to_mx(source, format.element.dtype, format.block_length, rule, swizzled)
+        scales = scales.view(torch.uint8)  # Inductor cannot store E8M0 on a CPU
+        if result == "columnwise":
+            return codes.T.contiguous(), scales if swizzled else scales.T.contiguous()
+        return codes, scales
+
+    return _compile(lambda x: [one(x, result) for result in results])
+
+
+def decode(
+    format: Format, layout: Layout, dtype: torch.dtype
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """For rowwise codes and scales."""
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype
+    from torchao.prototype.mx_formats.utils import from_blocked
+
+    def run(codes: torch.Tensor, scales: torch.Tensor) -> Any:
+        if layout == "swizzled":
+            scales = from_blocked(scales, codes.shape[0], codes.shape[1] // format.block_length)
+        return to_dtype(codes, scales, format.element.dtype, format.block_length, dtype)
+
+    return _compile(run)
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    torch.compiler.reset()  # past its limit of recompilations, Dynamo would run the peer eagerly
+    return torch.compile(function, fullgraph=True, dynamic=False)

@@ -1,0 +1,140 @@
+"""What `bench` times: an operation on rotating buffers, its roof and its peer."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats import Format
+from ..layouts import Direction, Layout
+from ..ops import backends, dequantize, quantize, quantize_both
+from ..tensor import QuantizedTensor
+from ..testing import assert_same_bytes, reference_dequantize, reference_quantize
+from . import peers
+from .timing import Call
+
+#: The results of each cast.
+_CASTS = {
+    "rowwise": ("rowwise",),
+    "columnwise": ("columnwise",),
+    "both": ("rowwise", "columnwise"),
+    "transposed": ("transposed",),
+    "both-transposed": ("rowwise", "transposed"),
+}
+_DECODES: dict[str, Direction] = {"dequantize": "rowwise", "dequantize-columnwise": "columnwise"}
+OPERATIONS = (*_CASTS, *_DECODES)
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Case(NamedTuple):
+    operation: str
+    shape: tuple[int, int]
+    format: Format
+    layout: Layout
+    dtype: torch.dtype
+
+
+class Workload:
+    """One random input of a case, and outputs for it."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case = case
+        self.x = x = torch.randn(case.shape, dtype=case.dtype, device=device)
+        operation, _, format, layout, _ = case
+        self.allocating: functools.partial[Any]
+        if operation in _DECODES:
+            q = quantize(x, format, direction=_DECODES[operation], layout=layout)
+            self.allocating = functools.partial(dequantize, q)
+            self.quantized, self.out = (q,), x
+        elif operation.startswith("both"):
+            transposed = operation == "both-transposed"
+            self.allocating = functools.partial(
+                quantize_both, x, format, layout=layout, transposed=transposed
+            )
+            self.quantized = self.out = self.allocating()
+        else:
+            source, direction = self._source(operation)
+            self.allocating = functools.partial(
+                quantize, source, format, direction=direction, layout=layout
+            )
+            self.out = self.allocating()
+            self.quantized = (self.out,)
+        self.call: Call = functools.partial(self.allocating, out=self.out)
+
+    quantized: tuple[QuantizedTensor, ...]
+    out: Any
+
+    def _source(self, result: str) -> tuple[torch.Tensor, Direction]:
+        source = self.x.T if result == "transposed" else self.x
+        return source, "columnwise" if result == "columnwise" else "rowwise"
+
+    @property
+    def nbytes(self) -> int:
+        """Each input read once and each output written once."""
+        return self.x.nbytes + sum(q.nbytes for q in self.quantized)
+
+    def check(self) -> None:
+        """A fast kernel that is wrong is no result."""
+        if self.case.operation in _DECODES:
+            self.x.fill_(torch.nan)
+            self.call()
+            assert_same_bytes(self.x, reference_dequantize(self.quantized[0]))
+            return
+        for q in self.quantized:
+            for buffer in q._buffers:
+                buffer.fill_(0xFF)
+        self.call()
+        for q, result in zip(self.quantized, _CASTS[self.case.operation], strict=True):
+            source, direction = self._source(result)
+            expected = reference_quantize(source, q.format, direction=direction, layout=q.layout)
+            assert_same_bytes(q, expected)
+
+    def roofs(self) -> tuple[list[Call], int]:
+        """Calls that only stream memory, and the bytes that each moves. They spoil the outputs."""
+        x = self.x
+        if x.device.type != "cuda":
+            return [functools.partial(torch.zeros_like(x).copy_, x)], 2 * x.nbytes
+        from ..gpu.stream import plan_streams
+
+        tensors = [x.view(_INTEGERS[x.element_size()]), *(q._buffers[0] for q in self.quantized)]
+        if self.case.operation in _DECODES:
+            tensors.reverse()
+        arch = backends.choose(x.device).arch or 0
+        size = x.numel() // 16 * 16  # an odd end would make every access narrow
+        kernels = plan_streams(tuple(t.dtype for t in tensors), size, x.device, arch)
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        calls: list[Call] = [functools.partial(kernel, tensors, addresses) for kernel in kernels]
+        return calls, size * sum(tensor.element_size() for tensor in tensors)
+
+
+def peer_calls(workloads: list[Workload]) -> list[Call] | None:
+    """The peer on each workload's input, or `None` where it lacks the operation or the shape."""
+    operation, (rows, columns), format, layout, dtype = workloads[0].case
+    results = _CASTS.get(operation) or (_DECODES[operation],)
+    lengths = [columns if result == "rowwise" else rows for result in results]
+    if operation == "dequantize-columnwise" or dtype == torch.float16:
+        return None
+    if any(length % format.block_length for length in lengths):
+        return None
+    if operation == "dequantize":
+        decode = peers.decode(format, layout, dtype)
+        return [
+            functools.partial(decode, w.quantized[0].data, w.quantized[0].scales) for w in workloads
+        ]
+    cast = peers.cast(format, layout, results)
+    return [functools.partial(cast, workload.x) for workload in workloads]
+
+
+def peer_agrees(workload: Workload, call: Call) -> bool:
+    """Whether the peer gives the bytes that `workload.call` left in the outputs."""
+    theirs: Any = call()
+    if workload.case.operation in _DECODES:
+        return torch.equal(theirs, workload.x)
+    return all(
+        torch.equal(their.view(torch.uint8).flatten(), our.flatten())
+        for pair, q in zip(theirs, workload.quantized, strict=True)
+        for their, our in zip(pair, q._buffers, strict=True)
+    )

@@ -1,0 +1,6 @@
+"""Triton kernels for sm_80 to sm_120."""
+
+from .dequantize import plan_dequantize
+from .quantize import plan_quantize
+
+__all__ = ["plan_dequantize", "plan_quantize"]

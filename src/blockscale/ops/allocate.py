@@ -1,0 +1,40 @@
+"""Allocates quantized tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from ..checks import check_float_dtype, checked_shape
+from ..formats import Format, get_format
+from ..layouts import Direction, Layout
+from ..tensor import Encoding, QuantizedTensor
+
+
+def allocate(
+    encoding: Encoding, shape: Sequence[int], device: torch.device | str | int
+) -> QuantizedTensor:
+    specs = encoding.specs(shape).values()
+    buffers = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
+    return QuantizedTensor(encoding, tuple(buffers))
+
+
+def empty(
+    shape: Sequence[int],
+    format: Format | str,
+    *,
+    direction: Direction = "rowwise",
+    layout: Layout = "linear",
+    dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | int | None = None,
+) -> QuantizedTensor:
+    """Uninitialised buffers for the cast of a tensor of `shape` and `dtype`, to pass as `out=`.
+
+    `device` defaults to "cuda", or to the CPU on a machine without a GPU.
+    """
+    check_float_dtype("dtype", dtype)
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    encoding = Encoding(get_format(format), direction, layout, dtype)
+    return allocate(encoding, checked_shape(shape), device)

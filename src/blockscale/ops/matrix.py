@@ -1,0 +1,35 @@
+"""Sees an input as the matrix that kernels read."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from ..layouts import matrix_shape
+
+
+def _row_stride(x: torch.Tensor) -> int | None:
+    """The one stride that steps through all leading dimensions, if there is one."""
+    leading = [(n, s) for n, s in zip(x.shape[:-1], x.stride()[:-1], strict=True) if n != 1]
+    for (_, stride), (size, next_stride) in itertools.pairwise(leading):
+        if stride != size * next_stride:
+            return None
+    return leading[-1][1] if leading else 0
+
+
+def needs_copy(x: torch.Tensor) -> bool:
+    """Whether two strides cannot describe `x`, or its memory holds its negation."""
+    return _row_stride(x) is None or x.is_neg()
+
+
+def contiguous_copy(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().clone(memory_format=torch.contiguous_format)
+
+
+def matrix_view(x: torch.Tensor) -> tuple[int, int, int, int]:
+    """Rows, columns and their strides, of `x` or of the copy that it needs."""
+    rows, columns = matrix_shape(x.shape)
+    if needs_copy(x):
+        return rows, columns, columns, 1
+    return rows, columns, _row_stride(x) or 0, 1 if columns == 1 else x.stride(-1)

@@ -1,0 +1,90 @@
+"""Decide once, launch many times.
+
+A plan is what remains of a call after its arguments are checked and its kernel is chosen. It is
+cached under a key that holds every fact those steps read, so a warm call only looks at addresses.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ..jobs import DequantizeJob, Kernel, QuantizeJob
+from ..layouts import span
+from . import backends
+
+MAX_PLANS = 4096
+#: What building or looking up a key raises for a new signature or for a bad argument. Either
+#: way the checks run next, and they name the fault.
+MISS = (KeyError, TypeError, AttributeError, RuntimeError)
+
+cache: dict[Hashable, Any] = {}
+_lock = threading.Lock()
+_T = TypeVar("_T")
+
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_dynamo_compiling
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_jit_tracing = torch._C._is_tracing
+_has_transforms = torch._C._are_functorch_transforms_active
+_address = torch.Tensor.data_ptr
+
+
+def is_eager(tensor: object) -> bool:
+    """Whether a call may skip the dispatcher: nothing traces it, and the tensor is a plain one."""
+    return (
+        not _is_compiling()
+        and type(tensor) in _PLAIN_TYPES
+        and not (_dispatch_modes() or _is_jit_tracing() or _has_transforms())
+    )
+
+
+def remember(key: Hashable, plan: _T) -> _T:
+    with _lock:
+        if len(cache) >= MAX_PLANS:
+            del cache[next(iter(cache))]  # the oldest; it costs no compilation to make again
+        cache[key] = plan
+    return plan
+
+
+class Plan:
+    """A job's kernel, behind the checks that depend on addresses."""
+
+    __slots__ = ("_apart", "_kernel", "_names")
+
+    def __init__(
+        self,
+        job: QuantizeJob | DequantizeJob,
+        device: torch.device,
+        given: dict[str, torch.Tensor] | None = None,
+    ) -> None:
+        """`given` names all the job's tensors when the caller brings outputs, as `out...`."""
+        self._kernel: Kernel | None = None
+        if job.rows and job.columns and device.type != "meta":
+            self._kernel = backends.kernel_for(job, device)
+        self._names = list(given or ())
+        spans = [span(t.shape, t.stride()) * t.element_size() for t in (given or {}).values()]
+        written = [name.startswith("out") for name in self._names]
+        self._apart = [
+            (i, j, -spans[j], spans[i])
+            for j in range(len(spans))
+            for i in range(j)
+            if written[i] or written[j]
+        ]
+
+    def run(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self._kernel is None:
+            return
+        addresses = [*map(_address, tensors)]
+        if 0 in addresses:
+            raise ValueError("a tensor of this call has no memory: its storage was freed")
+        for i, j, low, high in self._apart:
+            if low < addresses[j] - addresses[i] < high:
+                raise ValueError(
+                    f"{self._names[j]} overlaps {self._names[i]} in memory; "
+                    "every output needs memory of its own"
+                )
+        self._kernel(tensors, addresses)

@@ -1,0 +1,211 @@
+"""`QuantizedTensor`: the buffers of a cast, and what is needed to read them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+from .checks import check_buffer, check_dense, check_float_dtype, checked_shape
+from .formats import Format, get_format
+from .layouts import BufferSpec, Direction, Layout, buffer_specs
+
+_PICKLE_VERSION = 1
+_BUFFER_NAMES = ("data", "scales")
+
+
+class Encoding(NamedTuple):
+    """All of a quantized tensor but its buffers. With no size in it, it suits dynamic shapes."""
+
+    format: Format
+    direction: Direction
+    layout: Layout
+    dtype: torch.dtype
+
+    def specs(self, shape: Sequence[int]) -> dict[str, BufferSpec]:
+        return buffer_specs(self.format, shape, self.direction, self.layout)
+
+
+class QuantizedTensor:
+    """Element codes and block scales: an immutable container of mutable buffers.
+
+    Get one from a cast, from `blockscale.empty` or from `from_buffers`. It is a pytree node
+    whose leaves are the buffers, as `uint8`.
+    """
+
+    __slots__ = ("__weakref__", "_buffers", "_encoding", "_signature")
+
+    def __init__(self, encoding: Encoding, buffers: tuple[torch.Tensor, ...]) -> None:
+        # Unchecked, because pytree leaves can be anything. Operations check what they use.
+        self._encoding = encoding
+        self._buffers = buffers
+        self._signature: Hashable = None
+
+    @classmethod
+    def from_buffers(
+        cls,
+        data: torch.Tensor,
+        scales: torch.Tensor,
+        format: Format | str,
+        *,
+        direction: Direction = "rowwise",
+        layout: Layout = "linear",
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        tensor_scale: torch.Tensor | None = None,
+    ) -> QuantizedTensor:
+        """Check existing buffers and wrap them, without a copy.
+
+        They may be `uint8` or of the format's own dtypes. `shape` and `dtype` are those of the
+        tensor that was cast; `shape` defaults to that of `data`.
+        """
+        encoding = Encoding(get_format(format), direction, layout, dtype)
+        check_float_dtype("dtype", dtype)
+        check_dense("data", data)
+        check_dense("scales", scales)
+        if tensor_scale is not None:
+            raise ValueError(f"tensor_scale must be None: {encoding.format.name} has none")
+        specs = encoding.specs(checked_shape(data.shape if shape is None else shape))
+        buffers = []
+        for (name, spec), given in zip(specs.items(), (data, scales), strict=True):
+            # An alias, so that resizing the caller's tensor cannot undo these checks.
+            buffer = given.detach()
+            if buffer.dtype == spec.view_dtype:
+                buffer = buffer.view(spec.dtype)
+            check_buffer(name, buffer, spec, data.device)
+            buffers.append(buffer)
+        return cls(encoding, tuple(buffers))
+
+    @property
+    def data(self) -> torch.Tensor:
+        """The element codes, as a view in torch's dtype for them."""
+        return self._buffers[0].view(self._encoding.format.element.dtype)
+
+    @property
+    def scales(self) -> torch.Tensor:
+        """The block scales, as a view in torch's dtype for them. They multiply on decode."""
+        return self._buffers[1].view(self._encoding.format.scale_dtype)
+
+    @property
+    def tensor_scale(self) -> torch.Tensor | None:
+        """The fp32 scale of the whole tensor. MX formats have none."""
+        return None
+
+    @property
+    def hadamard(self) -> bool:
+        """Whether the blocks were transformed before the cast."""
+        return False
+
+    @property
+    def group_sizes(self) -> torch.Tensor | None:
+        """The rows of each group, or `None` for a tensor that was cast as a whole."""
+        return None
+
+    @property
+    def format(self) -> Format:
+        return self._encoding.format
+
+    @property
+    def direction(self) -> Direction:
+        return self._encoding.direction
+
+    @property
+    def layout(self) -> Layout:
+        return self._encoding.layout
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the tensor that was cast."""
+        return self._buffers[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the tensor that was cast."""
+        return self._encoding.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._buffers[0].device
+
+    @property
+    def nbytes(self) -> int:
+        """The size of all buffers, swizzle padding included."""
+        return sum(buffer.numel() * buffer.element_size() for buffer in self._buffers)
+
+    def to(
+        self, device: torch.device | str | int, *, non_blocking: bool = False
+    ) -> QuantizedTensor:
+        """The same bytes on `device`. Buffers that are already there are shared."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"to() takes a device, got {device!r}; dequantize() gives other dtypes")
+        moved = [buffer.to(device=device, non_blocking=non_blocking) for buffer in self._buffers]
+        return QuantizedTensor(self._encoding, tuple(moved))
+
+    def _check(self, name: str) -> None:
+        """Raise unless the buffers fit each other. A `tree_map` may have replaced them."""
+        check_dense(f"{name}.data", self._buffers[0])
+        specs = self._encoding.specs(checked_shape(self.shape))
+        for (part, spec), buffer in zip(specs.items(), self._buffers, strict=True):
+            check_buffer(f"{name}.{part}", buffer, spec, self.device)
+
+    def _sign(self) -> Hashable:
+        """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
+        facts: list[Hashable] = [self.format.name, *self._encoding[1:]]
+        for buffer in self._buffers:
+            facts += buffer.shape, buffer.stride(), buffer.dtype, buffer.device
+        self._signature = tuple(facts)
+        return self._signature
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Plain values only, so that `torch.load(weights_only=True)` needs just this class.
+        return {
+            "version": _PICKLE_VERSION,
+            "format": self.format.name,
+            "direction": self.direction,
+            "layout": self.layout,
+            "shape": tuple(self.shape),
+            "dtype": self.dtype,
+            **dict(zip(_BUFFER_NAMES, self._buffers, strict=True)),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fields = dict(state)
+        version = fields.pop("version")
+        if version != _PICKLE_VERSION:
+            raise ValueError(
+                f"this QuantizedTensor was saved in version {version} of the format and this "
+                f"blockscale reads version {_PICKLE_VERSION}; upgrade blockscale"
+            )
+        loaded = QuantizedTensor.from_buffers(**fields)
+        self._encoding, self._buffers, self._signature = loaded._encoding, loaded._buffers, None
+
+    def __repr__(self) -> str:
+        fields = f"{self.format.name}, {self.direction}, {self.layout}, dtype={self.dtype}"
+        if isinstance(self._buffers[0], torch.Tensor):
+            fields += f", shape={tuple(self.shape)}, device={self.device}"
+        return f"QuantizedTensor({fields})"
+
+
+def _flatten(q: QuantizedTensor) -> tuple[list[Any], Encoding]:
+    return list(q._buffers), q._encoding
+
+
+def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Encoding]:
+    keys = map(pytree.GetAttrKey, _BUFFER_NAMES)
+    return list(zip(keys, q._buffers, strict=True)), q._encoding
+
+
+def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:
+    return QuantizedTensor(encoding, tuple(leaves))
+
+
+pytree.register_pytree_node(
+    QuantizedTensor,
+    _flatten,
+    _unflatten,
+    serialized_type_name="blockscale.QuantizedTensor",
+    flatten_with_keys_fn=_flatten_with_keys,
+)
+torch.serialization.add_safe_globals([QuantizedTensor])
