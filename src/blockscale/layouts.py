@@ -95,5 +95,5 @@ def buffer_specs(
 def _bytes(shape: tuple[int, ...], view_dtype: torch.dtype, any_row_stride: bool) -> BufferSpec:
     strides = [1]
     for size in shape[:0:-1]:
-        strides.append(strides[-1] * torch.sym_max(size, 1))
+        strides.append(strides[-1] * size)
     return BufferSpec(shape, tuple(strides[::-1]), torch.uint8, view_dtype, any_row_stride)

@@ -37,7 +37,9 @@ def user_errors() -> Iterator[None]:
     """Report what the user can put right in one line, without a traceback."""
     try:
         yield
-    except (ValueError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "allocate" not in str(error):
+            raise  # torch has no type of its own for a CPU's lack of memory
         typer.echo(f"error: {printable(str(error) or type(error).__name__)}", err=True)
         raise typer.Exit(1) from None
 
@@ -50,7 +52,9 @@ def parse_device(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        return torch.zeros(1, device=name).cpu().new_empty(0, device=name).device
+        probe = torch.zeros(1, device=name)
+        probe.item()
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
         cause = str(error).splitlines()[0]
         raise ValueError(f"--device {name} cannot be used: {cause}") from None

@@ -23,13 +23,16 @@ def cast(
     """Gives codes and scales for each of `results`: "rowwise", "columnwise" or "transposed"."""
     from torchao.prototype.mx_formats.config import ScaleCalculationMode
     from torchao.prototype.mx_formats.mx_tensor import to_mx
+    from torchao.prototype.mx_formats.utils import to_blocked
 
     rule, swizzled = ScaleCalculationMode.RCEIL, layout == "swizzled"
 
     def one(x: torch.Tensor, result: str) -> tuple[torch.Tensor, torch.Tensor]:
         source = x if result == "rowwise" else x.T.contiguous()
-        scales, codes = to_mx(source, format.element.dtype, format.block_length, rule, swizzled)
+        scales, codes = to_mx(source, format.element.dtype, format.block_length, rule)
         scales = scales.view(torch.uint8)  # Inductor cannot store E8M0 on a CPU
+        if swizzled:
+            scales = to_blocked(scales)
         if result == "columnwise":
             return codes.T.contiguous(), scales if swizzled else scales.T.contiguous()
         return codes, scales
@@ -40,7 +43,7 @@ def cast(
 def decode(
     format: Format, layout: Layout, dtype: torch.dtype
 ) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
-    """For rowwise codes and scales."""
+    """For rowwise codes, and scales as `uint8`."""
     from torchao.prototype.mx_formats.mx_tensor import to_dtype
     from torchao.prototype.mx_formats.utils import from_blocked
 

@@ -122,7 +122,8 @@ def peer_calls(workloads: list[Workload]) -> list[Call] | None:
     if operation == "dequantize":
         decode = peers.decode(format, layout, dtype)
         return [
-            functools.partial(decode, w.quantized[0].data, w.quantized[0].scales) for w in workloads
+            functools.partial(decode, w.quantized[0].data, w.quantized[0]._buffers[1])
+            for w in workloads
         ]
     cast = peers.cast(format, layout, results)
     return [functools.partial(cast, workload.x) for workload in workloads]

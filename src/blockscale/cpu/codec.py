@@ -18,6 +18,8 @@ _INF = 0x7F800000
 _SMALLEST_SCALE = 0x00400000  # 2^-127, an fp32 subnormal
 _MANTISSA_BITS = {torch.bfloat16: 7, torch.float16: 10, torch.float32: 23}
 _RAW_INF = {torch.bfloat16: 0x7F80, torch.float16: 0x7C00, torch.float32: _INF}
+# Converted like any element, since LLVM's `half` needs a run-time library on CPUs without F16C.
+_FP16 = Element("fp16", 5, 10, max_code=0x7BFF, has_inf=True, dtype=torch.float16)
 
 
 def _bits_of(number: float) -> int:
@@ -41,7 +43,7 @@ def amax_of(rank: Value, dtype: torch.dtype) -> Value:
 
 def widen(raw: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float16:
-        return raw.half_to_float()
+        return _value(raw, _FP16)
     return (raw.resize(32) << 16 if dtype == torch.bfloat16 else raw).as_float()
 
 
@@ -52,8 +54,11 @@ def narrow(values: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float32:
         return bits.where(is_nan, _MAGNITUDE)
     if dtype == torch.float16:
-        return values.float_to_half().where(is_nan, 0x7FFF)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).where(is_nan, 0x7FFF).resize(16)
+        # 2^16 rounds to the code after the largest finite one, which is Inf.
+        rounded = _round(bits & _MAGNITUDE, _FP16, limit=2.0**16) | ((bits >> 16) & 0x8000)
+    else:
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return rounded.where(is_nan, 0x7FFF).resize(16)
 
 
 def _scale_byte(amax: Value, element: Element) -> Value:
@@ -105,7 +110,7 @@ def encode(raw: Value, scale: Scaling, dtype: torch.dtype, element: Element) -> 
 
     def by_fp32() -> Value:
         scaled = widen(unsigned, dtype) * _power_of_two(254 - scale.byte.resize(32))
-        codes = with_sign(_round(scaled, element).resize(width))
+        codes = with_sign(_round(scaled.as_bits(), element, element.max).resize(width))
         return codes.where(unsigned > _RAW_INF[dtype], element.nan_code)
 
     def with_sign(codes: Value) -> Value:
@@ -115,11 +120,11 @@ def encode(raw: Value, scale: Scaling, dtype: torch.dtype, element: Element) -> 
     return choose(unusual.any(), by_fp32, by_exponent).resize(8)
 
 
-def _round(values: Value, element: Element) -> Value:
-    """The code of each non-negative fp32 value, in the low byte."""
+def _round(magnitudes: Value, element: Element, limit: float) -> Value:
+    """The codes, in the low 16 bits, of fp32 magnitudes given as bits and clamped to `limit`."""
     dropped = 23 - element.mantissa_bits
     min_normal = (128 - element.bias) << 23
-    clamped = values.as_bits().minimum(_bits_of(element.max))
+    clamped = magnitudes.minimum(_bits_of(limit))
     binade = (clamped & _INF).maximum(min_normal)
     # The last bit of `anchor` weighs one step of the element, so the addition rounds to that
     # step and leaves the significand in the sum's low bits.
@@ -127,9 +132,8 @@ def _round(values: Value, element: Element) -> Value:
     return (clamped.as_float() + anchor.as_float()).as_bits() + ((binade - min_normal) >> dropped)
 
 
-def decode(codes: Value, byte: Value, element: Element) -> Value:
-    """The fp32 values of codes under scale `byte`."""
-    wide, byte = codes.resize(32), byte.resize(32)
+def _value(codes: Value, element: Element) -> Value:
+    wide = codes.resize(32)
     unsigned = wide & (element.sign_bit - 1)
     bits = (unsigned << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23)
     # Subnormal codes are converted, since a product with an fp32 subnormal traps to microcode.
@@ -138,5 +142,11 @@ def decode(codes: Value, byte: Value, element: Element) -> Value:
     bits = bits.where(unsigned > element.max_code, _MAGNITUDE)
     if element.has_inf:
         bits = bits.where(unsigned.equals(element.max_code + 1), _INF)
-    values = (bits | (wide >> (element.bits - 1) << 31)).as_float()
-    return values * _power_of_two(byte).as_bits().where(byte.equals(255), _MAGNITUDE).as_float()
+    return (bits | (wide >> (element.bits - 1) << 31)).as_float()
+
+
+def decode(codes: Value, byte: Value, element: Element) -> Value:
+    """The fp32 values of codes under scale `byte`."""
+    byte = byte.resize(32)
+    factor = _power_of_two(byte).as_bits().where(byte.equals(255), _MAGNITUDE).as_float()
+    return _value(codes, element) * factor

@@ -142,8 +142,8 @@ def _cast_along_columns(
         memory.store(state.at(column), ranks.maximum(memory.load(state.at(column), variant.bits)))
 
     def scale_address(column: Value) -> Value:
-        offset = scale_offset(result.strides, panel.column + column, panel.row >> 5)
-        return offset + result.scales
+        scales: Value = result.scales
+        return scales + scale_offset(result.strides, panel.column + column, panel.row >> 5)
 
     def cast(row: Value, column: Value, count: Count) -> None:
         memory.prefetch(source.at(row, (column + COLUMNS) * size), LANES * size)

@@ -81,14 +81,6 @@ class Value:
     def int_to_float(self) -> Value:
         return self.wrap(self.builder.sitofp(self.ir, self._type(ir.FloatType())))
 
-    def half_to_float(self) -> Value:
-        half = self.builder.bitcast(self.ir, self._type(ir.HalfType()))
-        return self.wrap(self.builder.fpext(half, self._type(ir.FloatType())))
-
-    def float_to_half(self) -> Value:
-        half = self.builder.fptrunc(self.ir, self._type(ir.HalfType()))
-        return self.wrap(self.builder.bitcast(half, self._type(ir.IntType(16))))
-
     def resize(self, bits: int) -> Value:
         """Integers zero-extended or truncated to this width."""
         convert = self.builder.zext if bits > self.lane_type.width else self.builder.trunc

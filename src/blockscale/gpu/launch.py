@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -82,9 +83,9 @@ class Launch:
 
     def variant(self) -> Variant:
         parameters: list[tuple[str, Any]] = []
-        for parameter in self.function.params:
-            value = self.arguments[parameter.name]
-            if parameter.is_constexpr or value is None:
+        for name in self.function.arg_names:
+            value = self.arguments[name]
+            if value is None or self.function.fn.__annotations__[name] is tl.constexpr:
                 parameters.append(("constexpr", value))
             elif isinstance(value, Pointer):
                 parameters.append(("*" + _TYPE_NAMES[value.dtype], 16 if value.aligned else 1))

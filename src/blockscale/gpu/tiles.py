@@ -69,8 +69,9 @@ def offsets(row: tl.tensor, column: tl.tensor, columns: tl.tensor, TILE: tl.cons
     run gives it 16 bytes of the values instead, and half as many columns to reduce over.
     """
     flat = row * columns + column
-    if TILE.run < 16:
-        flat = tl.max_contiguous(flat, [1, TILE.run])
+    RUN: tl.constexpr = TILE.run
+    if RUN < 16:
+        flat = tl.max_contiguous(flat, [1, RUN])
     return flat
 
 

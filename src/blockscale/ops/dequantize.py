@@ -61,6 +61,8 @@ def _plan(
     q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | None
 ) -> tuple[plans.Plan, torch.dtype]:
     dtype = _check(q, dtype, out)
+    if out is not None and out.is_neg():  # not in `_check`, since Dynamo cannot ask this
+        raise ValueError("out must not be a negated view; resolve_neg() gives a plain tensor")
     data, scales = q._buffers
     blocking = Blocking(block_axis(q.direction), q.layout)
     stride = scales.stride(0) if q.layout == "linear" else 0
@@ -76,7 +78,7 @@ def _decode(
     try:
         key = ("dequantize", q._signature or q._sign(), dtype)
         if out is not None:
-            key += (out.shape, out.stride(), out.dtype, out.device)
+            key += (out.shape, out.stride(), out.dtype, out.device, out.is_neg())
         plan, dtype = plans.cache[key]
     except plans.MISS:
         plan = None

@@ -11,7 +11,7 @@ from ..formats import Format, get_format
 from ..jobs import Blocking, QuantizeJob
 from ..layouts import Direction, block_axis
 from . import plans
-from .matrix import contiguous_copy, matrix_view, needs_copy
+from .matrix import matrix_view, needs_copy
 
 
 def fake_quantize(
@@ -50,14 +50,13 @@ def _allocate(x: torch.Tensor, format: str, direction: str) -> torch.Tensor:
 
 def _round_trip(x: torch.Tensor, format: str, direction: str) -> torch.Tensor:
     key = ("fake_quantize", format, direction, x.shape, x.stride(), x.dtype, x.device, x.is_neg())
-    entry = plans.cache.get(key)
-    if entry is None:
+    plan = plans.cache.get(key)
+    if plan is None:
         result = Blocking(block_axis(direction), layout=None)
         job = QuantizeJob(get_format(format), x.dtype, *matrix_view(x), (result,), (0,))
-        entry = plans.remember(key, (plans.Plan(job, x.device), needs_copy(x)))
-    plan, copies = entry
+        plan = plans.remember(key, plans.Plan(job, x.device, copies=needs_copy(x)))
     out = _allocate(x, format, direction)
-    plan.run((contiguous_copy(x) if copies else x, out))
+    plan.run((x, out))
     return out
 
 

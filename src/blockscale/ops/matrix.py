@@ -23,10 +23,6 @@ def needs_copy(x: torch.Tensor) -> bool:
     return _row_stride(x) is None or x.is_neg()
 
 
-def contiguous_copy(x: torch.Tensor) -> torch.Tensor:
-    return x.detach().clone(memory_format=torch.contiguous_format)
-
-
 def matrix_view(x: torch.Tensor) -> tuple[int, int, int, int]:
     """Rows, columns and their strides, of `x` or of the copy that it needs."""
     rows, columns = matrix_shape(x.shape)

@@ -17,6 +17,8 @@ from ..layouts import span
 from . import backends
 
 MAX_PLANS = 4096
+#: A view of freed storage has its offset for an address, so only such low ones need a closer look.
+_LOW_ADDRESS = 1 << 40
 #: What building or looking up a key raises for a new signature or for a bad argument. Either
 #: way the checks run next, and they name the fault.
 MISS = (KeyError, TypeError, AttributeError, RuntimeError)
@@ -35,11 +37,11 @@ _address = torch.Tensor.data_ptr
 
 def is_eager(tensor: object) -> bool:
     """Whether a call may skip the dispatcher: nothing traces it, and the tensor is a plain one."""
-    return (
-        not _is_compiling()
-        and type(tensor) in _PLAIN_TYPES
-        and not (_dispatch_modes() or _is_jit_tracing() or _has_transforms())
-    )
+    if _is_compiling():
+        return False
+    if _is_jit_tracing():
+        raise RuntimeError("torch.jit.trace cannot record blockscale; use torch.compile or export")
+    return type(tensor) in _PLAIN_TYPES and not (_dispatch_modes() or _has_transforms())
 
 
 def remember(key: Hashable, plan: _T) -> _T:
@@ -53,18 +55,23 @@ def remember(key: Hashable, plan: _T) -> _T:
 class Plan:
     """A job's kernel, behind the checks that depend on addresses."""
 
-    __slots__ = ("_apart", "_kernel", "_names")
+    __slots__ = ("_apart", "_copies", "_kernel", "_names")
 
     def __init__(
         self,
         job: QuantizeJob | DequantizeJob,
         device: torch.device,
         given: dict[str, torch.Tensor] | None = None,
+        copies: bool = False,
     ) -> None:
-        """`given` names all the job's tensors when the caller brings outputs, as `out...`."""
+        """`given` names all the job's tensors when the caller brings outputs, as `out...`.
+
+        With `copies`, the job describes a contiguous copy of the first tensor.
+        """
         self._kernel: Kernel | None = None
         if job.rows and job.columns and device.type != "meta":
             self._kernel = backends.kernel_for(job, device)
+        self._copies = copies
         self._names = list(given or ())
         spans = [span(t.shape, t.stride()) * t.element_size() for t in (given or {}).values()]
         written = [name.startswith("out") for name in self._names]
@@ -79,7 +86,7 @@ class Plan:
         if self._kernel is None:
             return
         addresses = [*map(_address, tensors)]
-        if 0 in addresses:
+        if min(addresses) < _LOW_ADDRESS and not all(t.untyped_storage().nbytes() for t in tensors):
             raise ValueError("a tensor of this call has no memory: its storage was freed")
         for i, j, low, high in self._apart:
             if low < addresses[j] - addresses[i] < high:
@@ -87,4 +94,10 @@ class Plan:
                     f"{self._names[j]} overlaps {self._names[i]} in memory; "
                     "every output needs memory of its own"
                 )
+        if self._copies:
+            tensors = [
+                tensors[0].detach().clone(memory_format=torch.contiguous_format),
+                *tensors[1:],
+            ]
+            addresses[0] = _address(tensors[0])
         self._kernel(tensors, addresses)

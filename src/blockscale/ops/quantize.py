@@ -15,7 +15,7 @@ from ..layouts import Direction, Layout, block_axis, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
 from . import plans
 from .allocate import allocate
-from .matrix import contiguous_copy, matrix_view, needs_copy
+from .matrix import matrix_view, needs_copy
 
 #: The results that a call can ask for: the direction of each, and whether it is the transpose's.
 _RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
@@ -136,7 +136,6 @@ def _check_out(
 
 class _Cast(NamedTuple):
     plan: plans.Plan
-    copies: bool
     #: For each result: its encoding, and the shape, strides and dtype of each buffer.
     results: list[tuple[Encoding, list[tuple[Any, Any, torch.dtype]]]]
 
@@ -156,7 +155,7 @@ def _plan(
         scale_strides = [spec["scales"].strides[0] for spec in specs]
     else:
         scale_strides = [out._buffers[1].stride(0) for out in outs]
-        given = {"x": torch.empty_like(x, device="meta") if needs_copy(x) else x}
+        given = {"x": x}
         for name, out, spec in zip(_out_names(outs), outs, specs, strict=True):
             given |= {f"{name}.{part}": b for part, b in zip(spec, out._buffers, strict=True)}
         if skip is not None:
@@ -176,7 +175,7 @@ def _plan(
         (encoding, [buffer[:3] for buffer in spec.values()])
         for (encoding, _), spec in zip(wanted, specs, strict=True)
     ]
-    return _Cast(plans.Plan(job, x.device, given), needs_copy(x), allocations)
+    return _Cast(plans.Plan(job, x.device, given, needs_copy(x)), allocations)
 
 
 def _cast(
@@ -197,15 +196,11 @@ def _cast(
                 key += (out._signature or out._sign(),)
         if skip is not None:
             key += (skip.shape, skip.dtype, skip.device)
-        plan, copies, allocations = plans.cache[key]
+        plan, allocations = plans.cache[key]
     except plans.MISS:
         plan = None
     if plan is None:
-        plan, copies, allocations = plans.remember(
-            key, _plan(x, format, layout, results, outs, skip)
-        )
-    if copies:
-        x = contiguous_copy(x)
+        plan, allocations = plans.remember(key, _plan(x, format, layout, results, outs, skip))
 
     buffers: tuple[torch.Tensor, ...] = ()
     if outs is None:

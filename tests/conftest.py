@@ -1,0 +1,60 @@
+"""One suite for every backend: a test that takes `device` runs on each one that is present."""
+
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+import torch
+
+from blockscale.testing import use_backend
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def _backends():
+    yield pytest.param(("reference", None, "cpu"), id="reference")
+    yield pytest.param(("numba", None, "cpu"), id="numba")
+    if HAS_GPU:
+        major, minor = torch.cuda.get_device_capability()
+        yield pytest.param(("triton", None, "cuda"), id="cuda", marks=pytest.mark.cuda)
+        for arch in (89, 80):
+            if arch < 10 * major + minor:
+                yield pytest.param(("triton", arch, "cuda"), id=f"sm{arch}", marks=pytest.mark.cuda)
+    elif importlib.util.find_spec("triton"):
+        yield pytest.param(("triton", None, "cpu"), id="interpreter")
+
+
+@pytest.fixture(params=list(_backends()))
+def device(request):
+    name, arch, device = request.param
+    with use_backend(name, arch=arch):
+        yield device
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def native(request):
+    """Each device with the backend that users get, for tests of what lies above the kernels."""
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
