@@ -155,7 +155,7 @@ class QuantizedTensor:
         facts: list[Hashable] = [self.format.name, *self._encoding[1:]]
         for buffer in self._buffers:
             facts += buffer.shape, buffer.stride(), buffer.dtype, buffer.device
-        self._signature = tuple(facts)
+        self._signature = frozenset([tuple(facts)])  # unlike a tuple, it keeps its hash
         return self._signature
 
     def __getstate__(self) -> dict[str, Any]:

@@ -22,8 +22,9 @@ from triton.compiler import ASTSource
 
 from ..jobs import Kernel
 
-#: The releases whose compiled kernels take `run`'s arguments as `_direct` passes them.
-_KNOWN_TRITON = triton.__version__.split(".")[:2] in (["3", minor] for minor in "6789")
+_RELEASE = ".".join(triton.__version__.split(".")[:2])
+#: The releases whose compiled kernels take their arguments as `_entry` lays them out.
+_KNOWN_TRITON = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 _TYPE_NAMES = {
@@ -131,46 +132,41 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Hinted) else value
 
 
-def _direct(launch: Launch, device: torch.device) -> Kernel:
-    """Call the compiled kernel's launcher, skipping Triton's 10 µs of argument binding."""
+class _Entry(NamedTuple):
+    """A launch is `run(*arrange([*fixed, stream, *addresses]))`."""
+
+    run: Callable[..., None]
+    fixed: list[Any]
+    arrange: Callable[[list[Any]], tuple[Any, ...]]
+
+
+def _entry(launch: Launch, device: torch.device) -> _Entry:
+    """Goes to the compiled kernel's launcher, past Triton's 10 µs of argument binding."""
     compiled = _load(launch.variant(), device)
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run, options = compiled.run, [compiled.packed_metadata, None, None, None]
+    if _RELEASE == "3.6" and not (run.global_scratch_size or run.profile_scratch_size):
+        # The launcher's Python half takes 1 µs to find that there is no scratch to allocate.
+        run, options = run.launch, [False, launch.overlap, None, None, *options]
     values = [launch.arguments[name] for name in launch.function.arg_names]
-    # One C call puts every argument in its place, from [*fixed, stream, *addresses].
-    fixed = [*launch.grid, function, metadata, None, *map(_plain, values)]
-    at_stream = len(fixed)
+    head = [*launch.grid, compiled.function, *options]
+    at_stream = len(head) + len(values)
     places = [
-        at_stream + 1 + v.index if isinstance(v, Pointer) else 6 + i for i, v in enumerate(values)
+        at_stream + 1 + value.index if isinstance(value, Pointer) else len(head) + i
+        for i, value in enumerate(values)
     ]
-    arrange = operator.itemgetter(0, 1, 2, at_stream, 3, 4, 5, 5, 5, *places)
-    index = device.index
-    current_device = torch._C._cuda_getDevice
-    current_stream = torch._C._cuda_getCurrentRawStream
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
-        arguments = arrange([*fixed, current_stream(index), *addresses])
-        if current_device() == index:
-            run(*arguments)
-        else:
-            with torch.cuda.device(index):
-                run(*arguments)
-
-    return kernel
+    order = [0, 1, 2, at_stream, *range(3, len(head)), *places]
+    return _Entry(run, [*head, *map(_plain, values)], operator.itemgetter(*order))
 
 
-def _ordinary(launch: Launch, device: torch.device) -> Kernel:
+def _launch_ordinarily(launch: Launch, device: torch.device, tensors: Sequence[Any]) -> None:
     """Triton's own launch: the same kernel, with more host time. The interpreter needs it."""
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
-        arguments = {
-            name: tensors[value.index].data if isinstance(value, Pointer) else _plain(value)
-            for name, value in launch.arguments.items()
-        }
-        guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-        with guard, np.errstate(all="ignore"):  # the interpreter's NumPy warns of each Inf
-            launch.function[launch.grid](**arguments, **launch.options)
-
-    return kernel
+    arguments = {
+        name: tensors[value.index].data if isinstance(value, Pointer) else _plain(value)
+        for name, value in launch.arguments.items()
+    }
+    guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    with guard, np.errstate(all="ignore"):  # the interpreter's NumPy warns of each Inf
+        launch.function[launch.grid](**arguments, **launch.options)
 
 
 def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
@@ -178,18 +174,29 @@ def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
 
     A call is aligned if every pointer that `describe(True)` takes to be aligned is so.
     """
-    make = _direct if _KNOWN_TRITON and not INTERPRETED else _ordinary
-    fast = describe(True)
-    wide = [v.index for v in fast.arguments.values() if isinstance(v, Pointer) and v.aligned]
-    kernels: dict[bool, Kernel] = {}
+    describe = functools.cache(describe)
+    pointers = [value for value in describe(True).arguments.values() if isinstance(value, Pointer)]
+    wide = [pointer.index for pointer in pointers if pointer.aligned]
+
+    if INTERPRETED or not _KNOWN_TRITON:
+        return lambda tensors, addresses: _launch_ordinarily(
+            describe(not any(addresses[index] & 15 for index in wide)), device, tensors
+        )
+
+    entry = functools.cache(lambda aligned: _entry(describe(aligned), device))
+    own_device, current_device = device.index, torch._C._cuda_getDevice
+    current_stream = torch._C._cuda_getCurrentRawStream
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
         low_bits = 0
         for index in wide:
             low_bits |= addresses[index]
-        aligned = not low_bits & 15
-        if aligned not in kernels:
-            kernels[aligned] = make(fast if aligned else describe(False), device)
-        kernels[aligned](tensors, addresses)
+        run, fixed, arrange = entry(not low_bits & 15)
+        arguments = arrange([*fixed, current_stream(own_device), *addresses])
+        if current_device() == own_device:
+            run(*arguments)
+        else:
+            with torch.cuda.device(own_device):
+                run(*arguments)
 
     return kernel

@@ -6,7 +6,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..checks import check_dense, check_device, check_float_dtype
 from ..formats import get_format
@@ -90,7 +89,7 @@ def _decode(
         plan.run((*q._buffers, out))
     else:
         plan.run((*q._buffers, out))
-        increment_version((out,))
+        plans.mark_written((out,))
     return out
 
 

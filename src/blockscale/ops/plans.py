@@ -33,6 +33,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
 _has_transforms = torch._C._are_functorch_transforms_active
 _address = torch.Tensor.data_ptr
+#: Tells autograd that a kernel has written a sequence of tensors.
+mark_written = torch._C._increment_version
 
 
 def is_eager(tensor: object) -> bool:
@@ -42,6 +44,11 @@ def is_eager(tensor: object) -> bool:
     if _is_jit_tracing():
         raise RuntimeError("torch.jit.trace cannot record blockscale; use torch.compile or export")
     return type(tensor) in _PLAIN_TYPES and not (_dispatch_modes() or _has_transforms())
+
+
+def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
+    if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
+        raise ValueError("a tensor of this call has no memory: its storage was freed")
 
 
 def remember(key: Hashable, plan: _T) -> _T:
@@ -86,8 +93,10 @@ class Plan:
         if self._kernel is None:
             return
         addresses = [*map(_address, tensors)]
-        if min(addresses) < _LOW_ADDRESS and not all(t.untyped_storage().nbytes() for t in tensors):
-            raise ValueError("a tensor of this call has no memory: its storage was freed")
+        for address in addresses:
+            if address < _LOW_ADDRESS:
+                check_not_freed(tensors)
+                break
         for i, j, low, high in self._apart:
             if low < addresses[j] - addresses[i] < high:
                 raise ValueError(

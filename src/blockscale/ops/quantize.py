@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import increment_version
 
 from ..checks import check_device, check_flag, check_input
 from ..formats import Format, get_format
@@ -25,6 +24,7 @@ _RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
     "both_transposed": (("rowwise", False), ("rowwise", True)),
 }
 
+_SEQUENCES = (tuple, list)
 _Outs = Sequence[QuantizedTensor] | None
 
 
@@ -68,8 +68,8 @@ def quantize_both(
     has the same blocks, in the order that a GEMM wants. `out` is a pair. Scales are swizzled by
     default; the rest is as in `quantize`.
     """
-    if out is not None and not (isinstance(out, (tuple, list)) and len(out) == 2):
-        given = f"{len(out)} items" if isinstance(out, (tuple, list)) else type(out).__name__
+    if out is not None and not (isinstance(out, _SEQUENCES) and len(out) == 2):
+        given = f"{len(out)} items" if isinstance(out, _SEQUENCES) else type(out).__name__
         raise TypeError(f"out must be a pair of QuantizedTensors, got {given}")
     cast = _cast if plans.is_eager(x) else _cast_traced
     first, second = cast(x, format, layout, "both_transposed" if transposed else "both", out, skip)
@@ -189,11 +189,13 @@ def _cast(
     """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
     device = x.device
     key: Any = ()
+    buffers: tuple[torch.Tensor, ...] = ()
     try:
         key = (results, format, layout, x.shape, x.stride(), x.dtype, device, x.is_neg())
         if outs is not None:
             for out in outs:
                 key += (out._signature or out._sign(),)
+                buffers += out._buffers
         if skip is not None:
             key += (skip.shape, skip.dtype, skip.device)
         plan, allocations = plans.cache[key]
@@ -202,7 +204,6 @@ def _cast(
     if plan is None:
         plan, allocations = plans.remember(key, _plan(x, format, layout, results, outs, skip))
 
-    buffers: tuple[torch.Tensor, ...] = ()
     if outs is None:
         outs = []
         for encoding, specs in allocations:
@@ -213,10 +214,8 @@ def _cast(
             buffers += own
         plan.run((x, *buffers))
     else:
-        for out in outs:
-            buffers += out._buffers
         plan.run((x, *buffers) if skip is None else (x, *buffers, skip))
-        increment_version(buffers)
+        plans.mark_written(buffers)
     return outs
 
 
