@@ -110,7 +110,7 @@ def test_default_device_does_not_move_results(native):
 
 
 def test_a_warm_call_plans_nothing_and_the_cache_is_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "MAX_PLANS", 8)
+    monkeypatch.setattr(plans.cache, "limit", 8)
     plans.cache.clear()
     for rows in range(1, 30):
         x = sample((rows, 32))

@@ -4,7 +4,17 @@ The names in `__all__`, here and in `blockscale.testing`, are the public interfa
 """
 
 from .formats import Format, get_format
-from .ops import dequantize, empty, fake_quantize, quantize, quantize_both
+from .ops import (
+    dequantize,
+    empty,
+    fake_quantize,
+    quantize,
+    quantize_both,
+    swizzle,
+    swizzle_scales,
+    unswizzle,
+    unswizzle_scales,
+)
 from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"
@@ -18,4 +28,8 @@ __all__ = [
     "get_format",
     "quantize",
     "quantize_both",
+    "swizzle",
+    "swizzle_scales",
+    "unswizzle",
+    "unswizzle_scales",
 ]

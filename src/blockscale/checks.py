@@ -63,11 +63,21 @@ def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torc
         raise ValueError(f"{name} must be contiguous, got strides {buffer.stride()}")
 
 
-def checked_shape(shape: Sequence[int]) -> tuple[int, ...]:
+def checked_shape(shape: Sequence[int], name: str = "shape") -> tuple[int, ...]:
     try:
         sizes = tuple(n if isinstance(n, (int, torch.SymInt)) else operator.index(n) for n in shape)
     except TypeError:
-        raise TypeError(f"shape must be a sequence of integers, got {shape!r}") from None
+        raise TypeError(f"{name} must be a sequence of integers, got {shape!r}") from None
     if not sizes or any(size < 0 for size in sizes):
-        raise ValueError(f"shape must have at least one size and no negative one, got {sizes}")
+        raise ValueError(f"{name} must have at least one size and no negative one, got {sizes}")
     return sizes
+
+
+def check_list_like(name: str, items: object, model_name: str, model: Sequence[object]) -> None:
+    """`items` must have an entry for each of `model`'s."""
+    if not isinstance(items, (list, tuple)):
+        raise TypeError(f"{name} must be a list, as {model_name} is, got {type(items).__name__}")
+    if len(items) != len(model):
+        raise ValueError(
+            f"{name} must have {len(model)} items, as {model_name} has, got {len(items)}"
+        )

@@ -1,17 +1,19 @@
 """What a backend is asked to do: all the facts of a call but its addresses.
 
-A backend turns a job into a `Kernel` once, and the kernel then serves every such call. Jobs are
-checked and never empty.
+A backend turns a job into a `Kernel` once, and the kernel then serves every such call. The jobs
+that it gets are checked, and have something to write.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
 from .formats import Format
+from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv
 
 #: Takes a job's tensors and their addresses, in the order that the job states.
 Kernel = Callable[[Sequence[torch.Tensor], list[int]], None]
@@ -49,6 +51,10 @@ class QuantizeJob:
     scale_strides: tuple[int, ...]
     skip_dtype: torch.dtype | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows and self.columns)
+
     def in_memory_order(self) -> QuantizeJob:
         """The same job, stated so that the matrix's rows are what is contiguous in memory.
 
@@ -77,3 +83,69 @@ class DequantizeJob:
     columns: int
     blocking: Blocking
     scale_stride: int
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.rows and self.columns)
+
+
+class ScaleLines(NamedTuple):
+    """Linear scales as the swizzle sees them in either direction: lines (outer) of blocks."""
+
+    outer: int
+    inner: int
+    outer_stride: int
+    inner_stride: int
+
+    @property
+    def tiles(self) -> int:
+        return cdiv(self.outer, SWIZZLE_OUTER) * cdiv(self.inner, SWIZZLE_INNER)
+
+
+class Groups(NamedTuple):
+    """The vector that counts each group's rows."""
+
+    count: int  # type: ignore[assignment]
+    stride: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class SwizzleJob:
+    """Tensors: the source, the result, then the group sizes if there are any."""
+
+    lines: ScaleLines
+    #: The linear matrix's axis along which blocks run. Groups divide its axis 0.
+    axis: int
+    #: Whether the source is the swizzled side.
+    inverse: bool
+    groups: Groups | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the linear matrix."""
+        outer, inner = self.lines[:2]
+        return (outer, inner) if self.axis == 1 else (inner, outer)
+
+    @property
+    def is_empty(self) -> bool:
+        rows, columns = self.shape
+        has_padding = not self.inverse and self.groups is not None and self.groups.count > 0
+        return not (columns and (rows or has_padding))
+
+
+@dataclass(frozen=True)
+class SwizzleListJob:
+    """Tensors: the sources, then the results or, with `offsets`, the one buffer that holds them."""
+
+    items: tuple[ScaleLines, ...]
+    axis: int
+    inverse: bool
+    offsets: tuple[int, ...] | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(lines.tiles for lines in self.items)
+
+
+Job = QuantizeJob | DequantizeJob | SwizzleJob | SwizzleListJob

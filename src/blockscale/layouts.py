@@ -71,6 +71,18 @@ def swizzled_extents(outer: int, inner: int) -> tuple[int, int]:
     return round_up(outer, SWIZZLE_OUTER), round_up(inner, SWIZZLE_INNER)
 
 
+def swizzled_size(rows: int, columns: int, axis: int) -> int:
+    """The bytes that linear scales `[rows, columns]` of blocks along `axis` swizzle into."""
+    outer, inner = swizzled_extents(*((rows, columns) if axis == 1 else (columns, rows)))
+    return outer * inner
+
+
+def grouped_swizzled_size(rows: int, columns: int, axis: int, groups: int) -> int:
+    """The same when the rows fall into groups, each of which may need all of its padding."""
+    down, across = (SWIZZLE_OUTER, SWIZZLE_INNER) if axis == 1 else (SWIZZLE_INNER, SWIZZLE_OUTER)
+    return (rows + (down - 1) * groups) * round_up(columns, across)
+
+
 def buffer_specs(
     format: Format, shape: Sequence[int], direction: str, layout: str
 ) -> dict[str, BufferSpec]:

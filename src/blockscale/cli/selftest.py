@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -15,22 +15,44 @@ from ..layouts import Direction, Layout
 from ..ops import dequantize, fake_quantize, quantize, quantize_both
 from ..testing import TestTensor, assert_same_bytes, reference_dequantize, reference_quantize
 from . import common
+from .resources import audit_resources, print_resources
 
 _LAYOUTS: tuple[Layout, ...] = ("linear", "swizzled")
 
 
 def command(
     formats: common.FormatsOption = None,
+    resources: Annotated[
+        bool,
+        typer.Option(
+            "--resources",
+            help="Instead, check offline that the kernels fit each GPU, sm_80 to sm_120.",
+        ),
+    ] = False,
+    every_tile: Annotated[
+        bool,
+        typer.Option("--all", help="With --resources: cover the options of each tile on its own."),
+    ] = False,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
     """Check that this machine's kernels give the reference's bytes (for all formats by default)."""
     with common.user_errors():
-        report = selftest(common.parse_formats(formats, FORMATS), common.parse_device(device))
+        if every_tile and not resources:
+            raise ValueError("--all needs --resources")
+        if resources and (formats or device):
+            raise ValueError("--resources covers every format and GPU: drop --format and --device")
+        if resources:
+            report = audit_resources(every_tile)
+        else:
+            report = selftest(common.parse_formats(formats, FORMATS), common.parse_device(device))
     if as_json:
         common.print_json(report)
     else:
-        typer.echo("{device}; {backend}; torch {torch}".format(**report))
+        if resources:
+            print_resources(report)
+        else:
+            typer.echo("{device}; {backend}; torch {torch}".format(**report))
         for failure in report["failures"]:
             typer.echo("FAILED {check}: {error}".format(**failure))
         typer.echo(f"{report['passed']} passed, {len(report['failures'])} failed")

@@ -97,14 +97,14 @@ class Workload:
         x = self.x
         if x.device.type != "cuda":
             return [functools.partial(torch.zeros_like(x).copy_, x)], 2 * x.nbytes
-        from ..gpu.stream import plan_streams
+        from ..gpu.stream import FROM_MEMORY, plan_streams
 
         tensors = [x.view(_INTEGERS[x.element_size()]), *(q._buffers[0] for q in self.quantized)]
         if self.case.operation in _DECODES:
             tensors.reverse()
         arch = backends.choose(x.device).arch or 0
         size = x.numel() // 16 * 16  # an odd end would make every access narrow
-        kernels = plan_streams(tuple(t.dtype for t in tensors), size, x.device, arch)
+        kernels = plan_streams(tuple(t.dtype for t in tensors), size, FROM_MEMORY, x.device, arch)
         addresses = [tensor.data_ptr() for tensor in tensors]
         calls: list[Call] = [functools.partial(kernel, tensors, addresses) for kernel in kernels]
         return calls, size * sum(tensor.element_size() for tensor in tensors)

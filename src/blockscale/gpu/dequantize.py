@@ -39,8 +39,7 @@ def dequantize_kernel(
     down, across = tiles.position()
     if ARCH >= 90:
         tiles.prefetch(data_ptr, down, across, rows, columns, columns, TILE)
-        ptx.wait_for_previous_kernel()
-        ptx.allow_next_kernel()
+    ptx.follow_previous_kernel(ARCH >= 90)
 
     row, column = tiles.indices(down, across, TILE.rows, TILE.columns)
     inside = (row < rows) & (column < columns)

@@ -9,7 +9,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Sequence
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +21,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 from ..jobs import Kernel
@@ -31,6 +35,7 @@ _TYPE_NAMES = {
     torch.uint8: "u8",
     torch.int16: "i16",
     torch.int32: "i32",
+    torch.int64: "i64",
     torch.bfloat16: "bf16",
     torch.float16: "fp16",
     torch.float32: "fp32",
@@ -65,6 +70,18 @@ class Variant(NamedTuple):
     warps: int
     overlap: bool
 
+    def constant(self, name: str) -> Any:
+        return self.parameters[self.function.arg_names.index(name)][1]
+
+
+class Resources(NamedTuple):
+    """What a compiled kernel needs of a GPU. Registers and stack are each thread's."""
+
+    threads: int
+    registers: int
+    stack_bytes: int
+    shared_bytes: int
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -74,7 +91,7 @@ class Launch:
     #: `None` is a constant anywhere.
     arguments: dict[str, Any]
     warps: int
-    #: Programmatic dependent launch. The kernel must call `ptx.wait_for_previous_kernel` before
+    #: Programmatic dependent launch. The kernel must call `ptx.follow_previous_kernel` before
     #: its first load or store, and is then safe behind any producer.
     overlap: bool = False
 
@@ -120,6 +137,37 @@ def compile_variant(variant: Variant, arch: int) -> Any:
     return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
 
 
+def measure(variant: Variant, arch: int) -> Resources:
+    compiled = compile_variant(variant, arch)
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    threads = 32 * compiled.metadata.num_warps
+    return Resources(threads, int(usage["REG"]), int(usage["STACK"]), compiled.metadata.shared)
+
+
+@contextlib.contextmanager
+def throwaway_cache() -> Iterator[None]:
+    """Keeps hundreds of kernels for other GPUs out of the user's cache."""
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
+        yield
+
+
+def triton_version() -> str:
+    return str(triton.__version__)
+
+
+def ptxas_version(arch: int) -> str:
+    return str(get_ptxas(arch).version)
+
+
+def is_jit_function(value: object) -> bool:
+    return isinstance(value, triton.KernelInterface)
+
+
 @functools.cache  # bounded by the number of variants; a CUDA graph may hold any of them for good
 def _load(variant: Variant, device: torch.device) -> Any:
     compiled = compile_variant(variant, device_arch(device))
@@ -161,7 +209,9 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
 def _launch_ordinarily(launch: Launch, device: torch.device, tensors: Sequence[Any]) -> None:
     """Triton's own launch: the same kernel, with more host time. The interpreter needs it."""
     arguments = {
-        name: tensors[value.index].data if isinstance(value, Pointer) else _plain(value)
+        name: tensors[value.index].data.view(value.dtype)
+        if isinstance(value, Pointer)
+        else _plain(value)
         for name, value in launch.arguments.items()
     }
     guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

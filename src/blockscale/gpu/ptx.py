@@ -45,16 +45,15 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def wait_for_previous_kernel() -> None:
-    """Block until the stream's previous kernel has ended and its writes are visible (sm_90)."""
-    tl.inline_asm_elementwise(
-        "griddepcontrol.wait; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1
-    )
-
-
-@triton.jit
-def allow_next_kernel() -> None:
-    """Let the stream's next kernel become resident early, if it asked for that (sm_90)."""
-    tl.inline_asm_elementwise(
-        "griddepcontrol.launch_dependents; // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1
-    )
+def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
+    """Under programmatic dependent launch (sm_90): let the stream's next kernel become resident,
+    if it asked for that, then block until the previous one has ended and its writes are visible."""
+    if OVERLAP:
+        tl.inline_asm_elementwise(
+            "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0",
+            "=r",
+            [],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

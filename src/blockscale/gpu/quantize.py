@@ -21,25 +21,43 @@ from .tiles import Tile
 _FIRST_WAVE_ELEMENTS = 8 << 20
 
 
-def choose_tile(job: QuantizeJob, aligned: bool) -> Tile:
+def choose_tile(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     """Chosen on an H100 at 4096x7168 and 16384x16384; docs/architecture.md has the reasons."""
+    if all(result.axis == 1 and not result.transposed for result in job.results):
+        if job.rows < 8 and job.columns > 2048 and job.results[0].layout != "swizzled":
+            return Tile(1, 4096, warps=4)
+        columns = 32 if job.columns <= 32 else 64 if job.columns <= 64 else 256
+        if job.columns < 2048 and columns == 256 and 0 < job.columns % 256 <= 128:
+            columns = 128
+        return Tile(4096 // columns, columns, warps=4)
+
+    # Two warps reduce down columns fastest. But each narrow access holds an address of its own,
+    # and the portable codec holds more values, so those get more warps lest they spill.
     run = 16 // job.dtype.itemsize
-    if any(result.transposed for result in job.results):
-        wide = aligned and job.column_stride == 1 and job.columns > 64
-        wide = wide and job.rows % 16 == job.columns % 16 == job.row_stride % 16 == 0
-        return Tile(64, 128 if wide else 64, warps=2, run=run)
-    if any(result.axis == 0 for result in job.results):
-        return Tile(32, 128, warps=2, run=run) if job.columns > 64 else Tile(64, 64, 2, run)
-    if job.rows < 8 and job.columns > 2048 and job.results[0].layout != "swizzled":
-        return Tile(1, 4096, warps=4)
-    columns = 32 if job.columns <= 32 else 64 if job.columns <= 64 else 256
-    if columns == 256 and 0 < job.columns % 256 <= 128:
-        columns = 128
-    return Tile(4096 // columns, columns, warps=4)
+    wide = aligned and job.column_stride == 1 and (job.columns | job.row_stride) % 8 == 0
+    transposes = sum(result.transposed for result in job.results)
+    if not transposes:
+        columns = 128 if job.columns > 64 else 64
+        warps = 2 if wide and arch >= 89 else 4 if wide or len(job.results) == 1 else 8
+        return Tile(4096 // columns, columns, warps, run)
+    if not wide or arch < 89:
+        return Tile(64, 64, 8 if transposes == 2 or (arch < 89 and not wide) else 4, run)
+    if job.rows % 16:
+        return Tile(128, 32, 2, run) if transposes == 1 else Tile(64, 64, 4, run)
+    if (
+        len(job.results) > transposes
+        and job.columns % 128 == job.rows % 128 == job.row_stride % 16 == 0
+    ):
+        return Tile(64, 128, 2, run)
+    return Tile(64, 64, 2, run)
 
 
 def prefetch_rows(job: QuantizeJob, tile: Tile) -> int:
-    return cdiv(_FIRST_WAVE_ELEMENTS, job.columns) if tile.warps == 4 else job.rows
+    """Whole rowwise tiles keep memory busy by themselves once the first wave is under way."""
+    rowwise = all(result.axis == 1 and not result.transposed for result in job.results)
+    if rowwise and tile.whole and job.rows * job.columns < 8 * _FIRST_WAVE_ELEMENTS:
+        return cdiv(_FIRST_WAVE_ELEMENTS, job.columns)
+    return job.rows
 
 
 @triton.jit
@@ -104,8 +122,7 @@ def quantize_kernel(
         if column_stride is None:
             if down * TILE.rows < prefetch_rows:
                 tiles.prefetch(x_ptr, down, across, rows, columns, row_stride, TILE)
-        ptx.wait_for_previous_kernel()
-        ptx.allow_next_kernel()
+    ptx.follow_previous_kernel(ARCH >= 90)
     if skip_ptr is not None:
         if tl.load(skip_ptr) != 0:
             return
@@ -128,7 +145,7 @@ def quantize_kernel(
 def describe(job: QuantizeJob, arch: int, aligned: bool) -> Launch:
     job = job.in_memory_order()
     tile, grid = tiles.cover(
-        choose_tile(job, aligned), job.rows, job.columns, job.format, job.results
+        choose_tile(job, arch, aligned), job.rows, job.columns, job.format, job.results
     )
     transposed = any(result.transposed for result in job.results)
     arguments = dict.fromkeys(quantize_kernel.arg_names) | {

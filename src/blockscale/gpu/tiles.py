@@ -24,6 +24,10 @@ class Tile:
     #: Set by `cover` when the tiles fit exactly, so that no access needs a mask.
     whole: bool = False
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
 
 def cover(
     tile: Tile, rows: int, columns: int, format: Format, blockings: Iterable[Blocking] = ()

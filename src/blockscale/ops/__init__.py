@@ -4,5 +4,17 @@ from .allocate import empty
 from .dequantize import dequantize
 from .fake_quantize import fake_quantize
 from .quantize import quantize, quantize_both
+from .swizzle import swizzle, unswizzle
+from .swizzle_scales import swizzle_scales, unswizzle_scales
 
-__all__ = ["dequantize", "empty", "fake_quantize", "quantize", "quantize_both"]
+__all__ = [
+    "dequantize",
+    "empty",
+    "fake_quantize",
+    "quantize",
+    "quantize_both",
+    "swizzle",
+    "swizzle_scales",
+    "unswizzle",
+    "unswizzle_scales",
+]

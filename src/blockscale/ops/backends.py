@@ -9,10 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from ..jobs import DequantizeJob, Kernel, QuantizeJob
+from ..jobs import DequantizeJob, Job, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
 
 _PACKAGES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
-_PLANNERS = {QuantizeJob: "plan_quantize", DequantizeJob: "plan_dequantize"}
+_PLANNERS = {
+    QuantizeJob: "plan_quantize",
+    DequantizeJob: "plan_dequantize",
+    SwizzleJob: "plan_swizzle",
+    SwizzleListJob: "plan_swizzle_list",
+}
 _PORTABLE_ARCH = 80
 
 
@@ -75,7 +80,7 @@ def _triton_arch(device: torch.device) -> int:
     return launch.device_arch(device)
 
 
-def kernel_for(job: QuantizeJob | DequantizeJob, device: torch.device) -> Kernel:
+def kernel_for(job: Job, device: torch.device) -> Kernel:
     backend = choose(device)
     package = importlib.import_module(f"..{_PACKAGES[backend.name]}", __package__)
     planner = getattr(package, _PLANNERS[type(job)])

@@ -82,7 +82,7 @@ def _decode(
     except plans.MISS:
         plan = None
     if plan is None:
-        plan, dtype = plans.remember(key, _plan(q, dtype, out))
+        plan, dtype = plans.cache.put(key, _plan(q, dtype, out))
 
     if out is None:
         out = torch.empty_like(q._buffers[0], dtype=dtype, memory_format=torch.contiguous_format)

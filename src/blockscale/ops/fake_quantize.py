@@ -54,7 +54,7 @@ def _round_trip(x: torch.Tensor, format: str, direction: str) -> torch.Tensor:
     if plan is None:
         result = Blocking(block_axis(direction), layout=None)
         job = QuantizeJob(get_format(format), x.dtype, *matrix_view(x), (result,), (0,))
-        plan = plans.remember(key, plans.Plan(job, x.device, copies=needs_copy(x)))
+        plan = plans.cache.put(key, plans.Plan(job, x.device, copies=needs_copy(x)))
     out = _allocate(x, format, direction)
     plan.run((x, out))
     return out

@@ -6,28 +6,24 @@ cached under a key that holds every fact those steps read, so a warm call only l
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
 
 import torch
 
-from ..jobs import DequantizeJob, Kernel, QuantizeJob
+from ..caches import Cache
+from ..jobs import Job, Kernel
 from ..layouts import span
 from . import backends
 
-MAX_PLANS = 4096
 #: A view of freed storage has its offset for an address, so only such low ones need a closer look.
-_LOW_ADDRESS = 1 << 40
+LOW_ADDRESS = 1 << 40
 #: What building or looking up a key raises for a new signature or for a bad argument. Either
 #: way the checks run next, and they name the fault.
 MISS = (KeyError, TypeError, AttributeError, RuntimeError)
 
-cache: dict[Hashable, Any] = {}
-_lock = threading.Lock()
-_T = TypeVar("_T")
+cache = Cache(4096)
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _is_compiling = torch.compiler.is_dynamo_compiling
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_jit_tracing = torch._C._is_tracing
@@ -43,7 +39,7 @@ def is_eager(tensor: object) -> bool:
         return False
     if _is_jit_tracing():
         raise RuntimeError("torch.jit.trace cannot record blockscale; use torch.compile or export")
-    return type(tensor) in _PLAIN_TYPES and not (_dispatch_modes() or _has_transforms())
+    return type(tensor) in PLAIN_TYPES and not (_dispatch_modes() or _has_transforms())
 
 
 def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
@@ -51,12 +47,16 @@ def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
         raise ValueError("a tensor of this call has no memory: its storage was freed")
 
 
-def remember(key: Hashable, plan: _T) -> _T:
-    with _lock:
-        if len(cache) >= MAX_PLANS:
-            del cache[next(iter(cache))]  # the oldest; it costs no compilation to make again
-        cache[key] = plan
-    return plan
+def kernel_or_none(job: Job, device: torch.device) -> Kernel | None:
+    return None if job.is_empty or device.type == "meta" else backends.kernel_for(job, device)
+
+
+def byte_span(tensor: torch.Tensor) -> int:
+    return span(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
+def overlap_error(first: str, second: str) -> ValueError:
+    return ValueError(f"{second} overlaps {first} in memory; every output needs memory of its own")
 
 
 class Plan:
@@ -66,7 +66,7 @@ class Plan:
 
     def __init__(
         self,
-        job: QuantizeJob | DequantizeJob,
+        job: Job,
         device: torch.device,
         given: dict[str, torch.Tensor] | None = None,
         copies: bool = False,
@@ -75,18 +75,16 @@ class Plan:
 
         With `copies`, the job describes a contiguous copy of the first tensor.
         """
-        self._kernel: Kernel | None = None
-        if job.rows and job.columns and device.type != "meta":
-            self._kernel = backends.kernel_for(job, device)
+        self._kernel = kernel_or_none(job, device)
         self._copies = copies
         self._names = list(given or ())
-        spans = [span(t.shape, t.stride()) * t.element_size() for t in (given or {}).values()]
+        spans = [byte_span(tensor) for tensor in (given or {}).values()]
         written = [name.startswith("out") for name in self._names]
         self._apart = [
             (i, j, -spans[j], spans[i])
             for j in range(len(spans))
             for i in range(j)
-            if written[i] or written[j]
+            if (written[i] or written[j]) and spans[i] and spans[j]
         ]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -94,15 +92,12 @@ class Plan:
             return
         addresses = [*map(_address, tensors)]
         for address in addresses:
-            if address < _LOW_ADDRESS:
+            if address < LOW_ADDRESS:
                 check_not_freed(tensors)
                 break
         for i, j, low, high in self._apart:
             if low < addresses[j] - addresses[i] < high:
-                raise ValueError(
-                    f"{self._names[j]} overlaps {self._names[i]} in memory; "
-                    "every output needs memory of its own"
-                )
+                raise overlap_error(self._names[i], self._names[j])
         if self._copies:
             tensors = [
                 tensors[0].detach().clone(memory_format=torch.contiguous_format),

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checks import check_device, check_flag, check_input
+from ..checks import check_flag, check_input
 from ..formats import Format, get_format
 from ..jobs import Blocking, QuantizeJob
 from ..layouts import Direction, Layout, block_axis, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
 from . import plans
 from .allocate import allocate
+from .lists import SEQUENCES
 from .matrix import matrix_view, needs_copy
+from .outputs import check_out
 
 #: The results that a call can ask for: the direction of each, and whether it is the transpose's.
 _RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
@@ -24,7 +26,6 @@ _RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
     "both_transposed": (("rowwise", False), ("rowwise", True)),
 }
 
-_SEQUENCES = (tuple, list)
 _Outs = Sequence[QuantizedTensor] | None
 
 
@@ -68,8 +69,8 @@ def quantize_both(
     has the same blocks, in the order that a GEMM wants. `out` is a pair. Scales are swizzled by
     default; the rest is as in `quantize`.
     """
-    if out is not None and not (isinstance(out, _SEQUENCES) and len(out) == 2):
-        given = f"{len(out)} items" if isinstance(out, _SEQUENCES) else type(out).__name__
+    if out is not None and not (isinstance(out, SEQUENCES) and len(out) == 2):
+        given = f"{len(out)} items" if isinstance(out, SEQUENCES) else type(out).__name__
         raise TypeError(f"out must be a pair of QuantizedTensors, got {given}")
     cast = _cast if plans.is_eager(x) else _cast_traced
     first, second = cast(x, format, layout, "both_transposed" if transposed else "both", out, skip)
@@ -95,7 +96,7 @@ def _check(
         wanted.append((encoding, shape))
     if outs is not None:
         for name, out, (encoding, shape) in zip(_out_names(outs), outs, wanted, strict=True):
-            _check_out(name, out, encoding, shape, x.device)
+            check_out(name, out, encoding, shape, x.device)
     if skip is not None:
         if outs is None:
             raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
@@ -105,33 +106,6 @@ def _check(
 
 def _out_names(outs: Sequence[object]) -> tuple[str, ...]:
     return ("out",) if len(outs) == 1 else ("out[0]", "out[1]")
-
-
-def _check_out(
-    name: str, out: object, encoding: Encoding, shape: tuple[int, ...], device: torch.device
-) -> None:
-    if not isinstance(out, QuantizedTensor):
-        raise TypeError(
-            f"{name} must be a QuantizedTensor, such as blockscale.empty returns, "
-            f"got {type(out).__name__}"
-        )
-    out._check(name)
-    for field, given, expected in (
-        ("format", out.format.name, encoding.format.name),
-        ("direction", out.direction, encoding.direction),
-        ("layout", out.layout, encoding.layout),
-        ("dtype", out.dtype, encoding.dtype),
-        ("shape", tuple(out.shape), shape),
-    ):
-        if given != expected:
-            raise ValueError(f"{name} must have {field} {expected} for this call, got {given}")
-    data, scales = out._buffers
-    check_device(name, data, device)
-    if scales.dim() == 2 and scales.shape[0] > 1 and scales.stride(0) < scales.shape[1]:
-        raise ValueError(
-            f"the rows of {name}.scales overlap: their stride must be at least "
-            f"{scales.shape[1]}, got {scales.stride(0)}"
-        )
 
 
 class _Cast(NamedTuple):
@@ -202,7 +176,7 @@ def _cast(
     except plans.MISS:
         plan = None
     if plan is None:
-        plan, allocations = plans.remember(key, _plan(x, format, layout, results, outs, skip))
+        plan, allocations = plans.cache.put(key, _plan(x, format, layout, results, outs, skip))
 
     if outs is None:
         outs = []

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import DequantizeJob, Kernel, QuantizeJob
+from ..jobs import DequantizeJob, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
 from ..layouts import buffer_specs
 from .casts import dequantize, quantize
-from .swizzle import swizzle, unswizzle
+from .swizzle import swizzle, swizzle_groups, unswizzle, unswizzle_groups
 
 
 def plan_quantize(job: QuantizeJob) -> Kernel:
@@ -45,5 +45,37 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
             scales = unswizzle(scales, linear["scales"].shape, axis)
         values = dequantize(codes.view(shape), scales, job.format, axis, job.dtype)
         out.data.copy_(values.view(out.shape))
+
+    return run
+
+
+def _reorder(job: SwizzleJob, source: torch.Tensor, *sizes: torch.Tensor) -> torch.Tensor:
+    source = source.detach().view(torch.uint8)
+    if job.inverse:
+        backward = unswizzle_groups if sizes else unswizzle
+        return backward(source, job.shape, job.axis, *sizes)
+    forward = swizzle_groups if sizes else swizzle
+    return forward(source, job.axis, *sizes)
+
+
+def plan_swizzle(job: SwizzleJob) -> Kernel:
+    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+        source, out, *sizes = tensors
+        out.data.view(torch.uint8).copy_(_reorder(job, source, *sizes))
+
+    return run
+
+
+def plan_swizzle_list(job: SwizzleListJob) -> Kernel:
+    singles = [SwizzleJob(lines, job.axis, job.inverse) for lines in job.items]
+
+    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+        for index, single in enumerate(singles):
+            result = _reorder(single, tensors[index])
+            if job.offsets is None:
+                out = tensors[len(singles) + index].data.view(torch.uint8)
+            else:
+                out = tensors[-1].data.narrow(0, job.offsets[index], result.numel())
+            out.view(result.shape).copy_(result)
 
     return run

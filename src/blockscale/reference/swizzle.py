@@ -1,11 +1,11 @@
-"""The 128x4 tile order of scales, as a permutation of axes."""
+"""The 128x4 tile order of scales: a permutation of axes, and for groups an index formula."""
 
 from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
 
-from ..layouts import swizzled_extents
+from ..layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv, grouped_swizzled_size, swizzled_extents
 
 
 def swizzle(scales: torch.Tensor, axis: int) -> torch.Tensor:
@@ -22,3 +22,39 @@ def unswizzle(flat: torch.Tensor, shape: tuple[int, ...], axis: int) -> torch.Te
     outer, inner = swizzled_extents(lines, blocks)
     padded = flat.reshape(outer // 128, inner // 4, 32, 4, 4).transpose(1, 3).reshape(outer, inner)
     return padded[:lines, :blocks].movedim(1, axis).contiguous()
+
+
+def swizzle_groups(scales: torch.Tensor, axis: int, sizes: torch.Tensor) -> torch.Tensor:
+    """Each group of rows swizzled on its own, one after another, then zeros."""
+    rows, columns = scales.shape
+    flat = scales.new_zeros(grouped_swizzled_size(rows, columns, axis, len(sizes)) + 1)
+    flat[_grouped_offsets(rows, columns, axis, sizes)] = scales
+    return flat[:-1]
+
+
+def unswizzle_groups(
+    flat: torch.Tensor, shape: tuple[int, int], axis: int, sizes: torch.Tensor
+) -> torch.Tensor:
+    """The inverse. Rows that no group has are zeros."""
+    return F.pad(flat.flatten(), (0, 1))[_grouped_offsets(*shape, axis, sizes)]
+
+
+def _grouped_offsets(rows: int, columns: int, axis: int, sizes: torch.Tensor) -> torch.Tensor:
+    """Each scale's byte, or -1 in a row that no group has. Reads no size on the host.
+
+    A negative size counts as 0, and groups are cut off at the last row.
+    """
+    edges = F.pad(sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows), (1, 0))
+    down, across = (SWIZZLE_OUTER, SWIZZLE_INNER) if axis == 1 else (SWIZZLE_INNER, SWIZZLE_OUTER)
+    tiles_down = F.pad((edges.diff() + down - 1) // down, (0, 1))
+    first_tile = (tiles_down.cumsum(0) - tiles_down) * cdiv(columns, across)
+
+    row = torch.arange(rows, device=sizes.device)[:, None]
+    column = torch.arange(columns, device=sizes.device)
+    group = torch.searchsorted(edges, row, right=True) - 1
+    row = row - edges[group]
+    outer, inner = (row, column) if axis == 1 else (column, row)
+    tiles_per_line = cdiv(columns, across) if axis == 1 else tiles_down[group]
+    tile = first_tile[group] + outer // 128 * tiles_per_line + inner // 4
+    offsets = 512 * tile + 16 * (outer % 32) + 4 * (outer % 128 // 32) + inner % 4
+    return torch.where(group < len(sizes), offsets, -1)

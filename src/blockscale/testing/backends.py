@@ -11,7 +11,7 @@ from .. import reference
 from ..checks import check_input
 from ..formats import Format, get_format
 from ..layouts import Direction, Layout, block_axis, buffer_specs, matrix_shape
-from ..ops import backends, plans
+from ..ops import backends, lists, plans
 from ..tensor import QuantizedTensor
 
 
@@ -26,12 +26,17 @@ def use_backend(name: str, *, arch: int | None = None) -> Iterator[None]:
     if arch is not None and (name != "triton" or arch < 80):
         raise ValueError(f"arch is for the triton backend and starts at 80, got {arch} for {name}")
     previous, backends.forced = backends.forced, backends.Backend(name, arch)
-    plans.cache.clear()
+    _forget_plans()
     try:
         yield
     finally:
         backends.forced = previous
-        plans.cache.clear()
+        _forget_plans()
+
+
+def _forget_plans() -> None:
+    for cache in (plans.cache, lists.by_signature, lists.by_address):
+        cache.clear()
 
 
 def reference_quantize(

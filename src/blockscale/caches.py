@@ -1,0 +1,39 @@
+"""The one kind of cache that the package keeps."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+class Cache(dict[Hashable, Any]):
+    """A dict whose entries weigh at most `limit` in all, or one entry that alone is heavier.
+
+    The oldest go first. Reading is a plain dict's, since every warm call does it.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._weights: dict[Hashable, int] = {}
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def put(self, key: Hashable, value: _T, weight: int = 1) -> _T:
+        with self._lock:
+            self._total += weight - self._weights.pop(key, 0)
+            while self._total > self.limit and self._weights:
+                oldest = next(iter(self._weights))
+                self._total -= self._weights.pop(oldest)
+                del self[oldest]
+            self._weights[key] = weight
+            self[key] = value
+        return value
+
+    def clear(self) -> None:
+        with self._lock:
+            super().clear()
+            self._weights.clear()
+            self._total = 0

@@ -1,0 +1,72 @@
+"""`blockscale selftest --resources`: the launch audit's table."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import typer
+
+from . import common
+
+
+def audit_resources(every_tile: bool) -> dict[str, Any]:
+    if importlib.util.find_spec("triton") is None:
+        raise ValueError("--resources compiles the GPU kernels, so it needs Triton 3.6 or later")
+    from ..gpu import audit, launch
+
+    if launch.INTERPRETED:
+        raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
+    # Threads suffice: the compiler's passes and ptxas run outside the GIL.
+    with launch.throwaway_cache(), ThreadPoolExecutor(os.cpu_count()) as pool:
+        futures = [
+            pool.submit(audit.check, variant, arch)
+            for arch in audit.SHARED_KIB
+            for variant in audit.select(arch, every_tile)
+        ]
+        try:
+            findings = [future.result() for future in common.progress(futures, "Compiling")]
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    rows = defaultdict(list)
+    failures = []
+    for variant, arch, used, faults in findings:
+        name, tile = variant.function.fn.__name__, audit.tile_of(variant)
+        rows[name, arch, tile if every_tile else None].append(used)
+        settings = ", ".join(f"{key}={value}" for key, value in audit.options(variant).items())
+        failures += [{"check": f"{name} on sm_{arch} ({settings})", "error": f} for f in faults]
+    return {
+        "triton": launch.triton_version(),
+        "ptxas": {f"sm_{arch}": launch.ptxas_version(arch) for arch in audit.SHARED_KIB},
+        "kernels": [_summary(*key, rows[key]) for key in sorted(rows)],
+        "passed": sum(not finding.faults for finding in findings),
+        "failures": failures,
+    }
+
+
+def _summary(name: str, arch: int, tile: tuple[int, ...] | None, used: list[Any]) -> dict[str, Any]:
+    """The largest of each resource among a row's variants."""
+    compiled = [resources for resources in used if resources is not None]
+    return {
+        "kernel": name,
+        "arch": f"sm_{arch}",
+        "tile": "{}x{}, {} warps".format(*tile) if tile else "all",
+        "variants": len(used),
+        "registers": max((r.registers for r in compiled), default=0),
+        "program_registers": max((r.registers * r.threads for r in compiled), default=0),
+        "shared_bytes": max((r.shared_bytes for r in compiled), default=0),
+        "spill_bytes": max((r.stack_bytes for r in compiled), default=0),
+    }
+
+
+def print_resources(report: dict[str, Any]) -> None:
+    versions = ", ".join(f"{version} for {arch}" for arch, version in report["ptxas"].items())
+    typer.echo(f"Triton {report['triton']}; ptxas {versions}")
+    headers = ["kernel", "GPU", "tile", "variants", "registers", "x threads", "shared", "spilled"]
+    rows = ([str(value) for value in row.values()] for row in report["kernels"])
+    common.print_table(headers, rows, text_columns=3)
+    typer.echo("each figure is the largest among the row's variants; memory is in bytes")

@@ -1,0 +1,35 @@
+"""Checks a `QuantizedTensor` that is given as `out=`."""
+
+from __future__ import annotations
+
+import torch
+
+from ..checks import check_device
+from ..tensor import Encoding, QuantizedTensor
+
+
+def check_out(
+    name: str, out: object, encoding: Encoding, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if not isinstance(out, QuantizedTensor):
+        raise TypeError(
+            f"{name} must be a QuantizedTensor, such as blockscale.empty returns, "
+            f"got {type(out).__name__}"
+        )
+    out._check(name)
+    for field, given, expected in (
+        ("format", out.format.name, encoding.format.name),
+        ("direction", out.direction, encoding.direction),
+        ("layout", out.layout, encoding.layout),
+        ("dtype", out.dtype, encoding.dtype),
+        ("shape", tuple(out.shape), shape),
+    ):
+        if given != expected:
+            raise ValueError(f"{name} must have {field} {expected} for this call, got {given}")
+    data, scales = out._buffers
+    check_device(name, data, device)
+    if scales.dim() == 2 and scales.shape[0] > 1 and scales.stride(0) < scales.shape[1]:
+        raise ValueError(
+            f"the rows of {name}.scales overlap: their stride must be at least "
+            f"{scales.shape[1]}, got {scales.stride(0)}"
+        )

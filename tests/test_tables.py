@@ -1,0 +1,126 @@
+"""A list's table on a GPU: one launch, no wait, and right across graphs and streams."""
+
+import gc
+
+import pytest
+import torch
+from swizzle_helpers import random_scales
+from test_swizzle_lists import check_swizzled
+
+import blockscale as bs
+
+pytestmark = pytest.mark.cuda
+
+SLEEP_CYCLES = 1_000_000_000
+
+
+@pytest.fixture
+def tables():
+    from blockscale.gpu import tables
+
+    tables.cache.clear()
+    return tables
+
+
+def new_list():
+    sources = [random_scales(shape, "cuda") for shape in [(130, 8), (256, 36), (5, 4)]]
+    return sources, [
+        torch.full((size,), 255, dtype=torch.uint8, device="cuda") for size in (2048, 9216, 512)
+    ]
+
+
+def refill(sources, outs):
+    for source, out in zip(sources, outs, strict=True):
+        source.copy_(random_scales(source.shape))
+        out.fill_(255)
+
+
+def churn(tables):
+    """Evict every table, and overwrite whatever device and pinned memory that frees."""
+    tables.cache.clear()
+    torch.cuda.synchronize()
+    gc.collect()
+    for options in ({"device": "cuda"}, {"pin_memory": True}):
+        junk = [torch.full((size,), -1, **options) for size in (8, 16, 32, 64) * 50]
+    del junk
+    torch.cuda.synchronize()
+
+
+def test_capture_then_an_eager_call_then_replay(tables):
+    sources, outs = new_list()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        bs.swizzle_scales(sources, out=outs)
+        backs = bs.unswizzle_scales(outs, [source.shape for source in sources])
+    assert not tables.cache
+    check_swizzled(bs.swizzle_scales(sources, out=outs), sources)
+    for _ in range(2):
+        churn(tables)
+        refill(sources, outs)
+        graph.replay()
+        check_swizzled(outs, sources)
+        assert all(map(torch.equal, backs, sources))
+
+
+def test_a_capture_reuses_an_eager_table_and_keeps_it_alive(tables):
+    sources, outs = new_list()
+    bs.swizzle_scales(sources, out=outs)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        bs.swizzle_scales(sources, out=outs)
+    assert set(tables.cache.values()) <= tables._captured
+    churn(tables)
+    refill(sources, outs)
+    graph.replay()
+    check_swizzled(outs, sources)
+
+
+def test_a_miss_does_not_wait_and_another_stream_does_not_use_a_table_in_flight(tables):
+    bs.swizzle_scales(new_list()[0], out=new_list()[1])  # compiles
+    sources, outs = new_list()
+    slow, fast = torch.cuda.Stream(), torch.cuda.Stream()
+    for stream in (slow, fast):  # first uses of a stream allocate, which may wait
+        with torch.cuda.stream(stream):
+            bs.swizzle_scales(sources, out=outs)
+            copies = [out.clone() for out in outs]
+    churn(tables)
+    refill(sources, outs)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(slow):
+        torch.cuda._sleep(SLEEP_CYCLES)
+        bs.swizzle_scales(sources, out=outs)
+    with torch.cuda.stream(fast):
+        for copy, out in zip(copies, bs.swizzle_scales(sources, out=outs), strict=True):
+            copy.copy_(out)
+    assert not slow.query()
+    torch.cuda.synchronize()
+    check_swizzled(copies, sources)
+
+
+def test_a_table_evicted_while_another_stream_still_needs_it(tables):
+    sources, outs = new_list()
+    bs.swizzle_scales(sources, out=outs)
+    refill(sources, outs)
+    torch.cuda.synchronize()
+    (address,) = (table.address for table in tables.cache.values())
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLEEP_CYCLES)
+        bs.swizzle_scales(sources, out=outs)
+    assert [table.address for table in tables.cache.values()] == [address]
+    tables.cache.clear()
+    junk = [torch.full((32,), -1, device="cuda") for _ in range(200)]
+    assert address not in [tensor.data_ptr() for tensor in junk]
+    torch.cuda.synchronize()
+    check_swizzled(outs, sources)
+
+
+def test_a_warm_list_is_one_kernel_and_no_copy(tables):
+    sources, outs = new_list()
+    for out in (outs, None):
+        bs.swizzle_scales(sources, out=out)
+        torch.cuda.synchronize()
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            bs.swizzle_scales(sources, out=out)
+            torch.cuda.synchronize()
+        on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
+        assert on_device == ["swizzle_list_kernel"]
