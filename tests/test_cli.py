@@ -181,6 +181,9 @@ def test_ambiguous_folder_and_nothing_to_cast(tmp_path):
         (["bench", "--shape", "4096"], "--shape must be like 4096x7168"),
         (["bench", "--shape", "9999999x9999999"], "memory"),
         (["bench", "--op", "cast"], "--op must be one of rowwise"),
+        (["bench", "--count", "2"], "--op rowwise takes no list"),
+        (["bench", "--op", "swizzle", "--count", "2", "--groups", "2"], "cannot go together"),
+        (["selftest", "--all"], "--all needs --resources"),
         (["bench", "--dtype", "int8"], "--dtype must be one of bfloat16"),
     ],
 )
@@ -202,7 +205,7 @@ def test_selftest_fails_on_a_wrong_byte(monkeypatch):
         y[3, 5] += 1
         return y
 
-    monkeypatch.setattr("blockscale.cli.selftest.fake_quantize", wrong)
+    monkeypatch.setattr("blockscale.cli.checks.casts.fake_quantize", wrong)
     result = run("selftest", "--format", "mxfp8", "--device", "cpu")
     assert result.exit_code == 1
     assert "FAILED mxfp8 fake_quantize" in result.stdout
@@ -219,6 +222,13 @@ def test_bench_reports_consistent_figures(native):
             result["gb_per_s"] / result["roof_gb_per_s"]
         )
     assert "columnwise mxfp8" in " ".join(run(*arguments, "--op", "columnwise").stdout.split())
+
+
+@pytest.mark.parametrize("several", ["--count", "--groups"])
+def test_bench_counts_the_scales_of_lists_and_groups(native, several):
+    arguments = ["bench", "--shape", "128x256", "--no-peer", "--device", native, several, 3]
+    (result,) = report(*arguments, "--op", "unswizzle-columnwise")["results"]
+    assert result["gb_per_s"] * result["kernel_us"] * 1e3 == pytest.approx(2 * 3 * 128 * 256 / 32)
 
 
 def test_python_dash_m():

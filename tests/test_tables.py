@@ -8,6 +8,7 @@ from swizzle_helpers import random_scales
 from test_swizzle_lists import check_swizzled
 
 import blockscale as bs
+from blockscale.testing import use_backend
 
 pytestmark = pytest.mark.cuda
 
@@ -124,3 +125,30 @@ def test_a_warm_list_is_one_kernel_and_no_copy(tables):
             torch.cuda.synchronize()
         on_device = [e.name for e in profile.events() if e.device_type.name == "CUDA"]
         assert on_device == ["swizzle_list_kernel"]
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (4096, 1024)])
+def test_chains_of_dependent_swizzles_do_not_race(shape):
+    """Each kernel starts before the last one ends, and overwrites what that one reads."""
+    start = random_scales(shape, "cuda")
+    sizes = torch.tensor([shape[0]], device="cuda")
+
+    def chain(linear, flat, grouped):
+        for _ in range(5):
+            bs.swizzle_scales(linear, out=flat)
+            bs.unswizzle_scales([flat], [shape], "columnwise", out=[linear])
+            bs.swizzle_scales(linear, "rowwise", sizes, out=grouped)
+            bs.unswizzle_scales(grouped[: flat.numel()], shape, "columnwise", out=linear)
+        return linear
+
+    buffers = start.clone(), bs.swizzle_scales(start), bs.swizzle_scales(start, group_sizes=sizes)
+    with use_backend("reference"):
+        expected = chain(*(buffer.clone() for buffer in buffers))
+    chain(*buffers)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        chain(*buffers)
+    for _ in range(20):
+        buffers[0].copy_(start)
+        graph.replay()
+        assert torch.equal(buffers[0], expected)

@@ -1,4 +1,4 @@
-"""The same operations in torchao, compiled, for `bench` to time beside ours."""
+"""The same operations in torchao, at their fastest, for `bench` to time beside ours."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ..formats import Format
-from ..layouts import Layout
+from ...formats import Format
+from ...layouts import Direction, Layout
 
 
 def installed() -> str | None:
@@ -53,6 +53,23 @@ def decode(
         return to_dtype(codes, scales, format.element.dtype, format.block_length, dtype)
 
     return _compile(run)
+
+
+def swizzle(
+    shape: tuple[int, int], direction: Direction, inverse: bool, device: torch.device
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """For one `uint8` tensor whose linear side has `shape`."""
+    from torchao.prototype.mx_formats.utils import from_blocked, to_blocked
+
+    def lines(scales: torch.Tensor) -> torch.Tensor:
+        return scales if direction == "rowwise" else scales.T
+
+    if inverse:
+        extents = shape if direction == "rowwise" else shape[::-1]
+        return _compile(lambda flat: lines(from_blocked(flat, *extents)).contiguous())
+    if device.type == "cuda":
+        return lambda scales: to_blocked(lines(scales), use_triton_kernel=True)
+    return _compile(lambda scales: to_blocked(lines(scales)))
 
 
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:

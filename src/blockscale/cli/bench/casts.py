@@ -1,18 +1,18 @@
-"""What `bench` times: an operation on rotating buffers, its roof and its peer."""
+"""Casts and decodes, on rotating buffers so that the cache is cold."""
 
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..formats import Format
-from ..layouts import Direction, Layout
-from ..ops import backends, dequantize, quantize, quantize_both
-from ..tensor import QuantizedTensor
-from ..testing import assert_same_bytes, reference_dequantize, reference_quantize
+from ...layouts import Direction
+from ...ops import dequantize, quantize, quantize_both
+from ...tensor import QuantizedTensor
+from ...testing import assert_same_bytes, reference_dequantize, reference_quantize
 from . import peers
+from .cases import Case, Contest, HostCalls, Rival, streams
 from .timing import Call
 
 #: The results of each cast.
@@ -25,25 +25,46 @@ _CASTS = {
 }
 _DECODES: dict[str, Direction] = {"dequantize": "rowwise", "dequantize-columnwise": "columnwise"}
 OPERATIONS = (*_CASTS, *_DECODES)
+TAKES_LISTS = TAKES_GROUPS = False
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+#: From this size two inputs keep the cache cold, and eight would not fit on every GPU.
+_LARGE_ELEMENTS = 1 << 27
 
 
-class Case(NamedTuple):
-    operation: str
-    shape: tuple[int, int]
-    format: Format
-    layout: Layout
-    dtype: torch.dtype
+def contest(case: Case, device: torch.device) -> Contest:
+    inputs = 2 if case.shape[0] * case.shape[1] >= _LARGE_ELEMENTS else 8
+    laps = 8 if device.type == "cuda" else 1
+    workloads = [_Workload(case, device) for _ in range(inputs)]
+    workloads[0].check()
+
+    def peer() -> Rival | None:
+        calls = _peer_calls(workloads) if peers.installed() else None
+        return None if calls is None else Rival(calls * laps, _agrees(workloads[0], calls[0]))
+
+    roofs, roof_bytes = zip(*(workload.roofs() for workload in workloads), strict=True)
+    return Contest(
+        [workload.call for workload in workloads] * laps,
+        workloads[0].nbytes,
+        [list(calls) * laps for calls in zip(*roofs, strict=True)],
+        roof_bytes[0],
+        peer,
+    )
 
 
-class Workload:
+def host_calls(case: Case, device: torch.device) -> HostCalls:
+    """On a CPU the kernel runs inside the call, so there the tensor is a single block."""
+    tiny = _Workload(case._replace(shape=(128, 128) if device.type == "cuda" else (1, 32)), device)
+    return HostCalls(tiny.call, tiny.allocating)
+
+
+class _Workload:
     """One random input of a case, and outputs for it."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
         self.x = x = torch.randn(case.shape, dtype=case.dtype, device=device)
-        operation, _, format, layout, _ = case
+        operation, format, layout = case.operation, case.format, case.layout
         self.allocating: functools.partial[Any]
         if operation in _DECODES:
             q = quantize(x, format, direction=_DECODES[operation], layout=layout)
@@ -73,7 +94,6 @@ class Workload:
 
     @property
     def nbytes(self) -> int:
-        """Each input read once and each output written once."""
         return self.x.nbytes + sum(q.nbytes for q in self.quantized)
 
     def check(self) -> None:
@@ -93,26 +113,20 @@ class Workload:
             assert_same_bytes(q, expected)
 
     def roofs(self) -> tuple[list[Call], int]:
-        """Calls that only stream memory, and the bytes that each moves. They spoil the outputs."""
         x = self.x
         if x.device.type != "cuda":
             return [functools.partial(torch.zeros_like(x).copy_, x)], 2 * x.nbytes
-        from ..gpu.stream import FROM_MEMORY, plan_streams
+        from ...gpu.stream import FROM_MEMORY
 
         tensors = [x.view(_INTEGERS[x.element_size()]), *(q._buffers[0] for q in self.quantized)]
         if self.case.operation in _DECODES:
             tensors.reverse()
-        arch = backends.choose(x.device).arch or 0
         size = x.numel() // 16 * 16  # an odd end would make every access narrow
-        kernels = plan_streams(tuple(t.dtype for t in tensors), size, FROM_MEMORY, x.device, arch)
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        calls: list[Call] = [functools.partial(kernel, tensors, addresses) for kernel in kernels]
-        return calls, size * sum(tensor.element_size() for tensor in tensors)
+        return streams(tensors, size, FROM_MEMORY), size * sum(t.element_size() for t in tensors)
 
 
-def peer_calls(workloads: list[Workload]) -> list[Call] | None:
-    """The peer on each workload's input, or `None` where it lacks the operation or the shape."""
-    operation, (rows, columns), format, layout, dtype = workloads[0].case
+def _peer_calls(workloads: list[_Workload]) -> list[Call] | None:
+    operation, (rows, columns), format, layout, dtype, *_ = workloads[0].case
     results = _CASTS.get(operation) or (_DECODES[operation],)
     lengths = [columns if result == "rowwise" else rows for result in results]
     if operation == "dequantize-columnwise" or dtype == torch.float16:
@@ -129,7 +143,7 @@ def peer_calls(workloads: list[Workload]) -> list[Call] | None:
     return [functools.partial(cast, workload.x) for workload in workloads]
 
 
-def peer_agrees(workload: Workload, call: Call) -> bool:
+def _agrees(workload: _Workload, call: Call) -> bool:
     """Whether the peer gives the bytes that `workload.call` left in the outputs."""
     theirs: Any = call()
     if workload.case.operation in _DECODES:

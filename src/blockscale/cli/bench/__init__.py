@@ -1,0 +1,110 @@
+"""`blockscale bench`: each operation beside the memory roof and the best installed peer."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from typing import Annotated, Any
+
+import typer
+
+from ...formats import FLOAT_DTYPES
+from .. import common
+from . import casts
+from .cases import Case
+from .figures import FAMILIES, bench
+
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
+
+
+def command(
+    operations: Annotated[
+        list[str] | None,
+        typer.Option("--op", help=f"One of {', '.join(FAMILIES)}. Default: the casts."),
+    ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option("--shape", help="ROWSxCOLUMNS of the data. Default: 4096x7168."),
+    ] = None,
+    formats: common.FormatsOption = None,
+    dtype: Annotated[str, typer.Option(help=f"One of {', '.join(_DTYPES)}.")] = "bfloat16",
+    layout: Annotated[str, typer.Option(help="Of the scales: swizzled or linear.")] = "swizzled",
+    count: Annotated[int | None, typer.Option(min=1, help="A list of so many tensors.")] = None,
+    groups: Annotated[int | None, typer.Option(min=1, help="So many groups of --shape.")] = None,
+    peer: Annotated[bool, typer.Option(help="Time the peer too, if it is installed.")] = True,
+    device: common.DeviceOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Time operations (of mxfp8 by default). --op, --shape and --format may be repeated."""
+    with common.user_errors():
+        for operation in (operations := operations or list(casts.OPERATIONS)):
+            _check_choice("--op", operation, tuple(FAMILIES))
+            if count and not FAMILIES[operation].TAKES_LISTS:
+                raise ValueError(f"--op {operation} takes no list, so --count cannot go with it")
+            if groups and not FAMILIES[operation].TAKES_GROUPS:
+                raise ValueError(f"--op {operation} has no groups, so --groups cannot go with it")
+        if count and groups:
+            raise ValueError("--count and --groups cannot go together")
+        _check_choice("--dtype", dtype, tuple(_DTYPES))
+        _check_choice("--layout", layout, ("swizzled", "linear"))
+        scale_layout: Any = layout
+        cases = [
+            Case(op, shape, format, scale_layout, _DTYPES[dtype], count or groups, bool(groups))
+            for shape, format, op in itertools.product(
+                [_parse_shape(shape) for shape in shapes or ["4096x7168"]],
+                common.parse_formats(formats, ["mxfp8"]),
+                operations,
+            )
+        ]
+        report = bench(cases, common.parse_device(device), peer)
+    if as_json:
+        common.print_json(report)
+    else:
+        print_report(report)
+
+
+def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{option} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def _parse_shape(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", text)
+    if not match or int(match[1]) * int(match[2]) < 16:
+        raise ValueError(f"--shape must be like 4096x7168, with at least 16 elements, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _time(microseconds: float | None) -> str:
+    return "-" if microseconds is None else f"{microseconds:.{2 if microseconds < 20 else 1}f}"
+
+
+def print_report(report: dict[str, Any]) -> None:
+    def row(result: dict[str, Any]) -> list[str]:
+        several = f"{result['count']} {'groups ' * result['grouped']}of " if result["count"] else ""
+        return [
+            result["op"],
+            result["format"],
+            several + "x".join(map(str, result["shape"])),
+            result["dtype"],
+            result["layout"],
+            _time(result["kernel_us"]),
+            f"{result['gb_per_s']:.{0 if result['gb_per_s'] >= 100 else 1}f}",
+            _time(result["roof_us"]),
+            f"{result['share_of_roof']:.1%}",
+            f"{result['host_us']:.1f} / {result['host_allocating_us']:.1f}",
+            f"{result['host_copy_us']:.1f} / {result['host_empty_us']:.1f}",
+            _time(result["peer_us"]) + ("*" if result["peer_same_bytes"] is False else ""),
+        ]
+
+    typer.echo("{device}; {backend}; torch {torch}".format(**report))
+    figures = ["µs", "GB/s", "roof µs", "of roof", "host µs", "torch µs", "peer µs"]
+    headers = ["op", "format", "shape", "dtype", "scales", *figures]
+    common.print_table(headers, map(row, report["results"]), text_columns=5)
+    typer.echo(f"roof: {report['roof']}; the share compares GB/s")
+    typer.echo("host: a warm call with out= / allocating; torch: copy_ / empty, timed the same way")
+    peer = f"{report['peer']}; * its bytes differ" if report["peer"] else "none timed"
+    typer.echo(f"peer: {peer}")
+    for result in report["results"]:
+        if result["peer_error"]:
+            typer.echo("the peer failed at {op}: {peer_error}".format(**result))

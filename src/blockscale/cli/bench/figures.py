@@ -1,0 +1,79 @@
+"""Times the contenders of each case, and states the figures."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from .. import common
+from . import casts, peers, swizzles, timing
+from .cases import Case
+
+#: Each operation's module, which has `contest` and `host_calls`.
+FAMILIES: dict[str, Any] = {op: family for family in (casts, swizzles) for op in family.OPERATIONS}
+
+
+def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str, Any]:
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"bench times CPUs and CUDA GPUs, got --device {device}")
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        results = [
+            describe(case) | kernel_figures(case, device, with_peer) | host_figures(case, device)
+            for case in common.progress(cases, "Timing")
+        ]
+    roof = "a kernel that only streams the same bytes" if device.type == "cuda" else "copy_"
+    peer = peers.installed() if with_peer else None
+    return common.describe_machine(device) | {"roof": roof, "peer": peer, "results": results}
+
+
+def describe(case: Case) -> dict[str, Any]:
+    return {
+        "op": case.operation,
+        "format": case.format.name,
+        "shape": list(case.shape),
+        "count": case.count,
+        "grouped": case.grouped,
+        "dtype": str(case.dtype).removeprefix("torch."),
+        "layout": case.layout,
+    }
+
+
+def kernel_figures(case: Case, device: torch.device, with_peer: bool) -> dict[str, Any]:
+    contest = FAMILIES[case.operation].contest(case, device)
+    contenders = {"ours": contest.ours}
+    rival = peer_error = None
+    try:
+        if with_peer and (rival := contest.peer()):
+            contenders["peer"] = rival.calls
+    except Exception as error:  # another library's failure to compile is a result, not our crash
+        peer_error = f"{type(error).__name__}: {error}".splitlines()[0]
+    roofs = {f"roof {index}": calls for index, calls in enumerate(contest.roofs)}
+
+    times = timing.kernel_times(contenders | roofs, device)
+    roof_us = min(times[name] for name in roofs)
+    speed, roof_speed = contest.nbytes / times["ours"] / 1e3, contest.roof_bytes / roof_us / 1e3
+    return {
+        "kernel_us": times["ours"],
+        "gb_per_s": speed,
+        "roof_us": roof_us,
+        "roof_gb_per_s": roof_speed,
+        "share_of_roof": speed / roof_speed,
+        "peer_us": times.get("peer"),
+        "peer_same_bytes": rival.same_bytes if rival else None,
+        "peer_error": peer_error,
+    }
+
+
+def host_figures(case: Case, device: torch.device) -> dict[str, float]:
+    calls = FAMILIES[case.operation].host_calls(case, device)
+    x = torch.ones((128, 128) if device.type == "cuda" else (1, 32), device=device)
+    contenders = {
+        "host_us": calls.with_out,
+        "host_allocating_us": calls.allocating,
+        "host_copy_us": functools.partial(torch.empty_like(x).copy_, x),
+        "host_empty_us": functools.partial(torch.empty, x.shape, dtype=torch.uint8, device=device),
+    }
+    return timing.host_times(contenders, device)

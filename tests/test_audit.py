@@ -1,0 +1,138 @@
+"""The launch audit. Compiling needs a process in which Triton does not interpret."""
+
+import json
+import random
+import textwrap
+
+import pytest
+import torch
+from helpers import DTYPES, LAYOUTS, run_python
+
+import blockscale as bs
+from blockscale.jobs import (
+    Blocking,
+    DequantizeJob,
+    Groups,
+    QuantizeJob,
+    ScaleLines,
+    SwizzleJob,
+    SwizzleListJob,
+)
+
+triton = pytest.importorskip("triton")
+
+from blockscale.gpu import audit, dequantize, quantize, runs, swizzle  # noqa: E402
+from blockscale.gpu.launch import Resources  # noqa: E402
+
+MXFP8 = bs.get_format("mxfp8")
+
+
+@pytest.mark.offline
+def test_no_kernel_spills_or_outgrows_its_gpu():
+    arguments = ["selftest", "--resources", "--json"]
+    code = f"from blockscale.cli import app; app({arguments}, standalone_mode=False)"
+    report = json.loads(run_python(code))
+    assert report["failures"] == []
+    audited = {(row["kernel"], row["arch"]) for row in report["kernels"]}
+    names = [kernel.fn.__name__ for kernel in audit.kernels()]
+    assert audited == {(name, f"sm_{arch}") for name in names for arch in (80, 89, 90, 100, 120)}
+
+
+@pytest.mark.offline
+def test_oversized_kernels_are_rejected(tmp_path):
+    (tmp_path / "oversized.py").write_text(
+        textwrap.dedent("""
+            import json, torch, triton, triton.language as tl
+            from blockscale.gpu import audit
+            from blockscale.gpu.launch import Launch, Pointer, throwaway_cache
+
+            @triton.jit
+            def gather(x_ptr: tl.tensor, N: tl.constexpr):
+                values = tl.load(x_ptr + tl.arange(0, N))
+                tl.store(x_ptr + tl.arange(0, N), tl.gather(values, values, 0))
+
+            def faults(size, warps, arch):
+                arguments = {"x_ptr": Pointer(0, torch.int32, True), "N": size}
+                with throwaway_cache():
+                    variant = Launch(gather, (1, 1, 1), arguments, warps).variant()
+                    return audit.check(variant, arch).faults
+
+            cases = (1024, 4, 90), (32768, 16, 90), (32768, 16, 120), (16384, 1, 90), (1000, 4, 90)
+            print(json.dumps([" ".join(faults(*case)) for case in cases]))
+        """)
+    )
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import oversized"
+    small, on_hopper, on_geforce, spilling, broken = json.loads(run_python(code))
+    assert small == ""
+    assert "shared memory" not in on_hopper
+    assert "131072 bytes of shared memory exceed 99 KiB" in on_geforce
+    assert "spills" in spilling
+    assert "power of 2" in broken
+
+
+def test_transformer_engines_failure_to_launch_is_a_fault():
+    assert audit.faults(Resources(1024, 64, 0, 0), 90) == []
+    assert audit.faults(Resources(1024, 65, 0, 0), 90) == [
+        "1024 threads of 65 registers exceed 65536"
+    ]
+
+
+def test_a_new_kernel_cannot_be_left_out(monkeypatch):
+    def new_kernel():
+        pass
+
+    monkeypatch.setattr(runs, "new_kernel", triton.jit(new_kernel), raising=False)
+    with pytest.raises(RuntimeError, match=r"no probe .* launches new_kernel"):
+        audit.reachable(90)
+
+
+def pairs_of(variant):
+    values = [item for item in audit.options(variant).items() if item[0] not in audit._TILE_SIZES]
+    return {(a, b) for a in values for b in values}
+
+
+def test_the_cover_has_every_tile_and_every_pair_of_options():
+    chosen = set(audit.select(90, every_tile=False))
+    for variants in audit.reachable(90).values():
+        few = [variant for variant in variants if variant in chosen]
+        assert set(map(audit.tile_of, few)) == set(map(audit.tile_of, variants))
+        assert set().union(*map(pairs_of, few)) == set().union(*map(pairs_of, variants))
+
+
+def random_launches(arch, generator):
+    def size():
+        return generator.randint(1, 2 ** generator.randint(1, 9)) << generator.randint(0, 9)
+
+    def strides(rows, columns):
+        padding = generator.choice([0, 0, 1, 4, 8, 16, 48])
+        return generator.choice([(columns + padding, 1), (1, rows + padding), (3 * columns, 3)])
+
+    pick, rows, columns = generator.choice, size(), size()
+    aligned, axis, layout, dtype = pick([True, False]), pick([0, 1]), pick(LAYOUTS), pick(DTYPES)
+    both = (Blocking(1, layout), Blocking(0, layout, pick([True, False])))
+    results = pick([(Blocking(axis, layout),), (Blocking(axis, None),), both])
+    matrix = rows, columns, *strides(rows, columns)
+    yield quantize.describe(QuantizeJob(MXFP8, dtype, *matrix, results, (0, 0)), arch, aligned)
+    job = DequantizeJob(MXFP8, dtype, rows, columns, Blocking(axis, layout), 0)
+    yield dequantize.describe(job, arch, aligned)
+    lines, inverse = ScaleLines(*matrix), pick([True, False])
+    groups = pick([None, Groups(size(), 1, pick([torch.int32, torch.int64]))])
+    yield swizzle.describe(SwizzleJob(lines, axis, inverse, groups), arch, aligned)
+    items = (lines,) * pick([1, 2, 50]) + (ScaleLines(128, 4, 4, 1),) * pick([0, 1])
+    job = SwizzleListJob(items, axis, inverse, pick([None, (0,) * len(items)]))
+    yield swizzle.describe_list(job, arch, aligned)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_probes_reach_whatever_random_calls_reach(arch):
+    """By the audit's own measure: each tile with each pair of options."""
+
+    def features(variant):
+        return {(variant.function, audit.tile_of(variant), pair) for pair in pairs_of(variant)}
+
+    probed = set()
+    for variants in audit.reachable(arch).values():
+        probed.update(*map(features, variants))
+    generator = random.Random(0)
+    reached = {launch.variant() for _ in range(4000) for launch in random_launches(arch, generator)}
+    assert {feature[1:] for variant in reached for feature in features(variant) - probed} == set()
