@@ -78,10 +78,9 @@ def _decodes() -> Iterator[DequantizeJob]:
 
 def _swizzles() -> Iterator[SwizzleJob]:
     groups = [Groups(count, 1, dtype) for count in (8, 300) for dtype in (torch.int32, torch.int64)]
-    for power, inner, axis, inverse, grouping in product(
-        range(7, 22), (3, 4), (0, 1), _FLAGS, (None, *groups)
+    for outer, inner, axis, inverse, grouping in product(
+        (2**power for power in range(7, 22)), (3, 4, 63, 64), (0, 1), _FLAGS, (None, *groups)
     ):
-        outer = 2**power
         for strides in ((inner, 1), (1, outer), (1, outer + 1)):
             yield SwizzleJob(ScaleLines(outer, inner, *strides), axis, inverse, grouping)
 

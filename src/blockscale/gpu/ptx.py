@@ -45,12 +45,14 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def follow_previous_kernel(OVERLAP: tl.constexpr) -> None:
-    """Under programmatic dependent launch (sm_90): let the stream's next kernel become resident,
-    if it asked for that, then block until the previous one has ended and its writes are visible."""
+def follow_previous_kernel(OVERLAP: tl.constexpr, INVITES: tl.constexpr = True) -> None:
+    """Under programmatic dependent launch (sm_90): block until the stream's previous kernel has
+    ended and its writes are visible. If this one `INVITES` the next, and that asked for it, it
+    becomes resident now; otherwise when this one's programs have ended."""
     if OVERLAP:
+        INVITE: tl.constexpr = "griddepcontrol.launch_dependents; " if INVITES else ""
         tl.inline_asm_elementwise(
-            "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0",
+            INVITE + "griddepcontrol.wait; // $0",
             "=r",
             [],
             dtype=tl.int32,

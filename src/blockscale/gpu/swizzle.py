@@ -75,7 +75,7 @@ def swizzle_groups_kernel(
         rows, row_stride, across = inner, inner_stride, (outer + 127) >> 7
         if TILE.wide:
             row_stride = row_stride // 16 * 16
-    ptx.follow_previous_kernel(TILE.overlap)
+    ptx.follow_previous_kernel(TILE.overlap, TILE.invites)
     first_row, size, first_tile, run = groups.find(
         sizes_ptr, sizes_stride, count, rows, across, 128 if AXIS == 1 else 4, TILE.tiles, CHUNK
     )
@@ -92,8 +92,8 @@ def swizzle_groups_kernel(
             inner if AXIS == 1 else size, outer_stride, inner_stride, in_group, INVERSE, TILE,
         )  # fmt: skip
     elif not INVERSE:
-        BYTES: tl.constexpr = 512 * TILE.tiles
-        start = flat_start + run.to(tl.int64) * BYTES
+        BYTES: tl.constexpr = 16 * TILE.rows * TILE.tiles
+        start = flat_start + run.to(tl.int64) * (512 * TILE.tiles) + tl.program_id(1) * BYTES
         offsets = start + tl.arange(0, BYTES)
         if start + BYTES <= flat_size:
             tl.store(flat_ptr + offsets, 0)
@@ -110,7 +110,7 @@ def describe(job: SwizzleJob, arch: int, aligned: bool) -> Launch:
         "TILE": run,
     }
     if job.groups is None:
-        grid = (cdiv(job.lines.tiles, run.tiles), 1, 1)
+        grid = run.grid(cdiv(job.lines.tiles, run.tiles))
         return Launch(swizzle_kernel, grid, arguments, run.warps, run.overlap)
 
     count = job.groups.count
@@ -120,7 +120,7 @@ def describe(job: SwizzleJob, arch: int, aligned: bool) -> Launch:
     }
     # Each group may end in a short run. The inverse takes the rows left over as one more group.
     worst = grouped_swizzled_size(*job.shape, job.axis, count + job.inverse)
-    grid = (cdiv(worst, 512 * run.tiles) + count, 1, 1)
+    grid = run.grid(cdiv(worst, 512 * run.tiles) + count)
     return Launch(swizzle_groups_kernel, grid, arguments, run.warps, run.overlap)
 
 
@@ -132,7 +132,7 @@ def describe_list(job: SwizzleListJob, arch: int, aligned: bool) -> Launch:
         "ALIGNED": aligned,
         "TILE": run,
     }
-    grid = (sum(cdiv(lines.tiles, run.tiles) for lines in job.items), 1, 1)
+    grid = run.grid(sum(cdiv(lines.tiles, run.tiles) for lines in job.items))
     return Launch(swizzle_list_kernel, grid, arguments, run.warps, run.overlap)
 
 
