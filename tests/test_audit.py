@@ -1,5 +1,7 @@
 """The launch audit. Compiling needs a process in which Triton does not interpret."""
 
+import collections
+import itertools
 import json
 import random
 import textwrap
@@ -86,9 +88,16 @@ def test_a_new_kernel_cannot_be_left_out(monkeypatch):
         audit.reachable(90)
 
 
-def pairs_of(variant):
-    values = [item for item in audit.options(variant).items() if item[0] not in audit._TILE_SIZES]
-    return {(a, b) for a in values for b in values}
+def pairs_of(variants):
+    """The pairs of option values that some variant has."""
+    table = [audit.options(variant) for variant in variants]
+    names = sorted(set().union(*table).difference(audit._TILE_SIZES))
+    columns = {name: [repr(options.get(name)) for options in table] for name in names}
+    return {
+        (a, b, values)
+        for a, b in itertools.combinations(names, 2)
+        for values in set(zip(columns[a], columns[b], strict=True))
+    }
 
 
 def test_the_cover_has_every_tile_and_every_pair_of_options():
@@ -96,7 +105,7 @@ def test_the_cover_has_every_tile_and_every_pair_of_options():
     for variants in audit.reachable(90).values():
         few = [variant for variant in variants if variant in chosen]
         assert set(map(audit.tile_of, few)) == set(map(audit.tile_of, variants))
-        assert set().union(*map(pairs_of, few)) == set().union(*map(pairs_of, variants))
+        assert not pairs_of(variants) - pairs_of(few)
 
 
 def random_launches(arch, generator):
@@ -127,12 +136,14 @@ def random_launches(arch, generator):
 def test_the_probes_reach_whatever_random_calls_reach(arch):
     """By the audit's own measure: each tile with each pair of options."""
 
-    def features(variant):
-        return {(variant.function, audit.tile_of(variant), pair) for pair in pairs_of(variant)}
+    def by_tile(variants):
+        groups = collections.defaultdict(list)
+        for variant in variants:
+            groups[variant.function, audit.tile_of(variant)].append(variant)
+        return groups
 
-    probed = set()
-    for variants in audit.reachable(arch).values():
-        probed.update(*map(features, variants))
+    probed = by_tile(itertools.chain(*audit.reachable(arch).values()))
     generator = random.Random(0)
     reached = {launch.variant() for _ in range(4000) for launch in random_launches(arch, generator)}
-    assert {feature[1:] for variant in reached for feature in features(variant) - probed} == set()
+    for key, variants in by_tile(reached).items():
+        assert not pairs_of(variants) - pairs_of(probed[key]), key

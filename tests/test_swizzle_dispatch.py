@@ -19,7 +19,7 @@ KINDS = [(ROWWISE, inner) for inner in (12, 11, 16, 13)] + [(COLUMNWISE, 16), (C
 
 
 def shape_of(direction, side, tiles):
-    """Scales with one `side`, and the most that fit `tiles`, less a few so that the end is ragged."""
+    """The most scales with one `side` that fit `tiles`, less a few to make the end ragged."""
     if direction == ROWWISE:
         return tiles // -(-side // 4) * 128 - 5, side
     return 4 * tiles - 1, side

@@ -52,9 +52,9 @@ def _results() -> Iterator[tuple[Blocking, ...]]:
 
 
 def _matrices() -> Iterator[tuple[int, int, int, int]]:
-    """Contiguous, padded in three ways, with a step, and the transposes of all those."""
+    """Contiguous, padded in three ways with and without a step, and the transposes of those."""
     for rows, columns in product(_ROWS, _COLUMNS):
-        for strides in ((columns, 1), (8208, 1), (8200, 1), (8193, 1), (2 * columns, 2)):
+        for strides in ((columns, 1), *product((32784, 32776, 32769), (1, 2))):
             yield rows, columns, *strides
             yield columns, rows, *strides[::-1]
 
