@@ -49,17 +49,18 @@ def test_oversized_kernels_are_rejected(tmp_path):
             from blockscale.gpu.launch import Launch, Pointer, throwaway_cache
 
             @triton.jit
-            def gather(x_ptr: tl.tensor, N: tl.constexpr):
+            def hoard(x_ptr: tl.tensor, N: tl.constexpr, SHARED: tl.constexpr):
                 values = tl.load(x_ptr + tl.arange(0, N))
-                tl.store(x_ptr + tl.arange(0, N), tl.gather(values, values, 0))
+                values = tl.gather(values, values, 0) if SHARED else values - tl.sum(values)
+                tl.store(x_ptr + tl.arange(0, N), values)
 
-            def faults(size, warps, arch):
-                arguments = {"x_ptr": Pointer(0, torch.int32, True), "N": size}
+            def faults(size, shared, arch):
+                arguments = {"x_ptr": Pointer(0, torch.int32, True), "N": size, "SHARED": shared}
                 with throwaway_cache():
-                    variant = Launch(gather, (1, 1, 1), arguments, warps).variant()
+                    variant = Launch(hoard, (1, 1, 1), arguments, 32).variant()
                     return audit.check(variant, arch).faults
 
-            cases = (1024, 4, 90), (32768, 16, 90), (32768, 16, 120), (16384, 1, 90), (1000, 4, 90)
+            cases = (1024, 0, 90), (32768, 1, 90), (32768, 1, 120), (131072, 0, 90), (1000, 0, 90)
             print(json.dumps([" ".join(faults(*case)) for case in cases]))
         """)
     )
