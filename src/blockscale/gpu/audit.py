@@ -12,11 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import probes
-from .launch import Resources, Variant, is_jit_function, measure
+from .launch import REGISTER_FILE, Resources, Variant, compile_variant, is_jit_function
 
 #: The most shared memory that one program may ask for, in KiB.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-_REGISTER_FILE = 65536
 _TILE_SIZES = ("TILE.rows", "TILE.columns", "TILE.tiles", "TILE.elements", "TILE.warps")
 
 
@@ -30,7 +29,7 @@ class Finding(NamedTuple):
 
 def check(variant: Variant, arch: int) -> Finding:
     try:
-        used = measure(variant, arch)
+        _, used = compile_variant(variant, arch)
     except Exception as error:  # Triton and ptxas have no common type for their failures
         cause = str(error).strip().splitlines() or [""]
         return Finding(variant, arch, None, [f"{type(error).__name__}: {cause[-1]}"])
@@ -41,10 +40,8 @@ def faults(used: Resources, arch: int) -> list[str]:
     found = []
     if used.stack_bytes:
         found.append(f"spills {used.stack_bytes} bytes")
-    if used.threads * used.registers > _REGISTER_FILE:
-        found.append(
-            f"{used.threads} threads of {used.registers} registers exceed {_REGISTER_FILE}"
-        )
+    if used.threads * used.registers > REGISTER_FILE:
+        found.append(f"{used.threads} threads of {used.registers} registers exceed {REGISTER_FILE}")
     if used.shared_bytes > SHARED_KIB[arch] * 1024:
         found.append(f"{used.shared_bytes} bytes of shared memory exceed {SHARED_KIB[arch]} KiB")
     return found

@@ -30,6 +30,8 @@ _RELEASE = ".".join(triton.__version__.split(".")[:2])
 #: The releases whose compiled kernels take their arguments as `_entry` lays them out.
 _KNOWN_TRITON = _RELEASE in ("3.6", "3.7", "3.8", "3.9")
 INTERPRETED: bool = triton.knobs.runtime.interpret
+#: The most registers of one program, on every architecture.
+REGISTER_FILE = 65536
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -122,8 +124,8 @@ def device_arch(device: torch.device) -> int:
     return 10 * major + minor
 
 
-def compile_variant(variant: Variant, arch: int) -> Any:
-    """Triton's compiled kernel for `sm_<arch>`. Needs no GPU."""
+def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
+    """Triton's compiled kernel for `sm_<arch>`, and what it needs. Takes no GPU."""
     signature, constants, attributes = {}, {}, {}
     for index, (kind, detail) in enumerate(variant.parameters):
         name = variant.function.arg_names[index]
@@ -133,12 +135,18 @@ def compile_variant(variant: Variant, arch: int) -> Any:
         elif detail > 1:
             attributes[(index,)] = [["tt.divisibility", detail]]
     source = ASTSource(variant.function, signature, constants, attributes)
-    options = _options(variant.warps, variant.overlap)
-    return triton.compile(source, target=GPUTarget("cuda", arch, 32), options=options)
+    target, options = GPUTarget("cuda", arch, 32), _options(variant.warps, variant.overlap)
+    # Left to itself, ptxas may spill a word to fit one more program on a multiprocessor. An
+    # explicit limit stops that, but makes every kernel hungrier, so it is only the second try.
+    for limit in (None, min(255, REGISTER_FILE // (32 * variant.warps))):
+        compiled = triton.compile(source, target=target, options=options | {"maxnreg": limit})
+        used = _resources(compiled)
+        if not used.stack_bytes:
+            break
+    return compiled, used
 
 
-def measure(variant: Variant, arch: int) -> Resources:
-    compiled = compile_variant(variant, arch)
+def _resources(compiled: Any) -> Resources:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -170,7 +178,7 @@ def is_jit_function(value: object) -> bool:
 
 @functools.cache  # bounded by the number of variants; a CUDA graph may hold any of them for good
 def _load(variant: Variant, device: torch.device) -> Any:
-    compiled = compile_variant(variant, device_arch(device))
+    compiled, _ = compile_variant(variant, device_arch(device))
     with torch.cuda.device(device):
         compiled._init_handles()
     return compiled

@@ -44,11 +44,9 @@ def choose_tile(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return Tile(64, 64, 8 if transposes == 2 or (arch < 89 and not wide) else 4, run)
     if job.rows % 16:
         return Tile(128, 32, 2, run) if transposes == 1 else Tile(64, 64, 4, run)
-    if (
-        len(job.results) > transposes
-        and job.columns % 128 == job.rows % 128 == job.row_stride % 16 == 0
-    ):
-        return Tile(64, 128, 2, run)
+    whole = job.columns % 128 == job.rows % 128 == job.row_stride % 16 == 0
+    if len(job.results) > transposes and whole and arch == 90 and run == 8:
+        return Tile(64, 128, 2, run)  # takes every register: elsewhere it would spill
     return Tile(64, 64, 2, run)
 
 
