@@ -62,7 +62,7 @@ def overlap_error(first: str, second: str) -> ValueError:
 class Plan:
     """A job's kernel, behind the checks that depend on addresses."""
 
-    __slots__ = ("_apart", "_copies", "_kernel", "_names")
+    __slots__ = ("_apart", "_checked", "_copies", "_kernel", "_names")
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class Plan:
         """
         self._kernel = kernel_or_none(job, device)
         self._copies = copies
+        self._checked: list[int] = []
         self._names = list(given or ())
         spans = [byte_span(tensor) for tensor in (given or {}).values()]
         written = [name.startswith("out") for name in self._names]
@@ -91,17 +92,19 @@ class Plan:
         if self._kernel is None:
             return
         addresses = [*map(_address, tensors)]
-        for address in addresses:
-            if address < LOW_ADDRESS:
-                check_not_freed(tensors)
-                break
-        for i, j, low, high in self._apart:
-            if low < addresses[j] - addresses[i] < high:
-                raise overlap_error(self._names[i], self._names[j])
+        if addresses != self._checked:  # a training loop brings the same ones again and again
+            for address in addresses:
+                if address < LOW_ADDRESS:
+                    check_not_freed(tensors)
+                    break
+            for i, j, low, high in self._apart:
+                if low < addresses[j] - addresses[i] < high:
+                    raise overlap_error(self._names[i], self._names[j])
+            self._checked = addresses
         if self._copies:
             tensors = [
                 tensors[0].detach().clone(memory_format=torch.contiguous_format),
                 *tensors[1:],
             ]
-            addresses[0] = _address(tensors[0])
+            addresses = [*map(_address, tensors)]
         self._kernel(tensors, addresses)

@@ -84,8 +84,8 @@ def _plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _C
     if many or not call.moved:
         return call
     source, out = qs[0]._buffers[1], outs[0]._buffers[1] if outs else None
-    shape = call.shapes and call.shapes[0]
-    return call._replace(single=plan_single(source, shape, call.direction, bool(shape), None, out))
+    shape, inverse = call.shapes and call.shapes[0], call.shapes is not None
+    return call._replace(single=plan_single(source, shape, call.direction, inverse, None, out))
 
 
 def _relayout(q: Any, out: Any, layout: Layout) -> Any:
@@ -138,7 +138,7 @@ def _reorder(call: _Call, qs: _Tensors, outs: _Tensors | None, many: bool) -> li
     if many:
         return reorder_list(sources, call.shapes, call.direction, None, targets)
     shape, target = call.shapes and call.shapes[0], targets[0] if targets else None
-    return [reorder(sources[0], shape, call.direction, bool(shape), None, target)]
+    return [reorder(sources[0], shape, call.direction, call.shapes is not None, None, target)]
 
 
 def _copies(

@@ -64,7 +64,7 @@ class _Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case = case
         self.x = x = torch.randn(case.shape, dtype=case.dtype, device=device)
-        operation, format, layout = case.operation, case.format, case.layout
+        operation, format, layout = case.operation, case.format.name, case.layout
         self.allocating: functools.partial[Any]
         if operation in _DECODES:
             q = quantize(x, format, direction=_DECODES[operation], layout=layout)
