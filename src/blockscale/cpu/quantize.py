@@ -62,6 +62,8 @@ class _State:
 
     def store_scales(self, blocks: Value, address: Callable[[Value], Value]) -> None:
         def store(group: list[Value]) -> None:
+            # Swizzled scales are scattered, so no hardware prefetcher finds their next line.
+            memory.prefetch(address(group[0]) + 64, 1)
             for block in group:
                 byte = self.scaling(block, memory.load_scalar).byte
                 memory.store(address(block), byte.resize(8))
