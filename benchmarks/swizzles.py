@@ -1,6 +1,6 @@
 """The swizzle tables of docs/performance.md: `python benchmarks/swizzles.py > swizzles.json`.
 
-`python benchmarks/plot_widths.py swizzles.json` then draws the sweep of widths.
+`benchmarks/plot_widths.py` then draws the sweep of widths.
 """
 
 import json
