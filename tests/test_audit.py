@@ -12,18 +12,22 @@ from helpers import DTYPES, LAYOUTS, run_python
 
 import blockscale as bs
 from blockscale.jobs import (
+    AdamJob,
     Blocking,
     DequantizeJob,
     Groups,
+    NormJob,
     QuantizeJob,
+    ScaleJob,
     ScaleLines,
+    SgdJob,
     SwizzleJob,
     SwizzleListJob,
 )
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu import audit, dequantize, quantize, runs, swizzle  # noqa: E402
+from blockscale.gpu import adam, audit, dequantize, norm, quantize, runs, scale, sgd, swizzle  # noqa: E402
 from blockscale.gpu.launch import Resources  # noqa: E402
 
 MXFP8 = bs.get_format("mxfp8")
@@ -131,6 +135,17 @@ def random_launches(arch, generator):
     items = (lines,) * pick([1, 2, 50]) + (ScaleLines(128, 4, 4, 1),) * pick([0, 1])
     job = SwizzleListJob(items, axis, inverse, pick([None, (0,) * len(items)]))
     yield swizzle.describe_list(job, arch, aligned)
+
+    def facts(*optional):
+        names = ["first", *(name for name in optional if pick([True, False]))]
+        lists = {name: (pick([dtype, torch.float32]),) * 2 for name in names}
+        return (rows, columns), lists, *pick([({}, ("lr",)), ({"skip": torch.int32}, ())])
+
+    flags = generator.choices([True, False], k=3)
+    yield from scale.describe(ScaleJob(*facts("out")), arch)
+    yield from norm.describe(NormJob(*facts(), *flags[:2]), arch)
+    yield from adam.describe(AdamJob(*facts("masters", "max_exp_avg_sqs", "steps"), *flags), arch)
+    yield from sgd.describe(SgdJob(*facts("masters", "momentum_buffers", "steps"), *flags), arch)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -1,8 +1,9 @@
 """Block-scaled casts for PyTorch, with Transformer Engine's bytes on GPUs and CPUs.
 
-The names in `__all__`, here and in `blockscale.testing`, are the public interface.
+The names in `__all__`, here and in `multi_tensor`, `optim` and `testing`, are the public interface.
 """
 
+from . import multi_tensor, optim
 from .formats import Format, get_format
 from .ops import (
     dequantize,
@@ -26,6 +27,8 @@ __all__ = [
     "empty",
     "fake_quantize",
     "get_format",
+    "multi_tensor",
+    "optim",
     "quantize",
     "quantize_both",
     "swizzle",

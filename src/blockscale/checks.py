@@ -38,14 +38,25 @@ def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on device {device}, got {tensor.device}")
 
 
+def check_scalar(
+    name: str, scalar: torch.Tensor, dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    """One element that kernels read on the device."""
+    check_dense(name, scalar)
+    check_dtype(name, scalar, dtypes)
+    if scalar.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {tuple(scalar.shape)}")
+    check_device(name, scalar, device)
+
+
+def check_dtype(name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        allowed = " or ".join(map(str, dtypes))
+        raise TypeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
+
+
 def check_flag(name: str, flag: torch.Tensor, device: torch.device) -> None:
-    """A flag is one int32 or fp32 element that kernels read on the device."""
-    check_dense(name, flag)
-    if flag.dtype not in (torch.int32, torch.float32):
-        raise TypeError(f"{name} must have dtype torch.int32 or torch.float32, got {flag.dtype}")
-    if flag.numel() != 1:
-        raise ValueError(f"{name} must have one element, got shape {tuple(flag.shape)}")
-    check_device(name, flag, device)
+    check_scalar(name, flag, (torch.int32, torch.float32), device)
 
 
 def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torch.device) -> None:

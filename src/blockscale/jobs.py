@@ -8,15 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .formats import Format
 from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv
 
-#: Takes a job's tensors and their addresses, in the order that the job states.
-Kernel = Callable[[Sequence[torch.Tensor], list[int]], None]
+#: Takes a job's tensors and their addresses, in the order that the job states. A number that
+#: changes from call to call stands in both lists as it is.
+Kernel = Callable[[Sequence[Any], list[Any]], None]
 
 
 @dataclass(frozen=True)
@@ -148,4 +149,51 @@ class SwizzleListJob:
         return not any(lines.tiles for lines in self.items)
 
 
-Job = QuantizeJob | DequantizeJob | SwizzleJob | SwizzleListJob
+@dataclass(frozen=True)
+class MultiTensorJob:
+    """Tensors: each list in turn, the scalars on the device, the numbers, then any result.
+
+    The tensors of one item are dense and in the same order in memory, so they are read as flat.
+    Lists and scalars have the names of the public function's parameters.
+    """
+
+    sizes: tuple[int, ...]
+    lists: dict[str, tuple[torch.dtype, ...]]
+    on_device: dict[str, torch.dtype]
+    numbers: tuple[str, ...]
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.sizes
+
+
+@dataclass(frozen=True)
+class ScaleJob(MultiTensorJob):
+    pass
+
+
+@dataclass(frozen=True)
+class NormJob(MultiTensorJob):
+    #: The largest magnitude, not the root of the sum of squares.
+    largest: bool
+    per_tensor: bool
+
+
+@dataclass(frozen=True)
+class AdamJob(MultiTensorJob):
+    maximize: bool
+    decoupled_weight_decay: bool
+    bias_correction: bool
+
+
+@dataclass(frozen=True)
+class SgdJob(MultiTensorJob):
+    maximize: bool
+    nesterov: bool
+    wd_after_momentum: bool
+
+
+#: Added to a norm before the limit is divided by it, as in torch's clipping.
+CLIP_EPSILON = 1e-6
+
+Job = QuantizeJob | DequantizeJob | SwizzleJob | SwizzleListJob | MultiTensorJob

@@ -1,7 +1,16 @@
-"""Numba kernels over explicit vectors. Swizzles move few bytes, and use torch's own operations."""
+"""Numba kernels over explicit vectors. Swizzles and lists use torch's own operations."""
 
-from ..reference import plan_swizzle, plan_swizzle_list
+from ..reference import plan_adam, plan_norm, plan_scale, plan_sgd, plan_swizzle, plan_swizzle_list
 from .dequantize import plan_dequantize
 from .quantize import plan_quantize
 
-__all__ = ["plan_dequantize", "plan_quantize", "plan_swizzle", "plan_swizzle_list"]
+__all__ = [
+    "plan_adam",
+    "plan_dequantize",
+    "plan_norm",
+    "plan_quantize",
+    "plan_scale",
+    "plan_sgd",
+    "plan_swizzle",
+    "plan_swizzle_list",
+]

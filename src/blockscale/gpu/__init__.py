@@ -1,7 +1,20 @@
 """Triton kernels for sm_80 to sm_120."""
 
+from .adam import plan_adam
 from .dequantize import plan_dequantize
+from .norm import plan_norm
 from .quantize import plan_quantize
+from .scale import plan_scale
+from .sgd import plan_sgd
 from .swizzle import plan_swizzle, plan_swizzle_list
 
-__all__ = ["plan_dequantize", "plan_quantize", "plan_swizzle", "plan_swizzle_list"]
+__all__ = [
+    "plan_adam",
+    "plan_dequantize",
+    "plan_norm",
+    "plan_quantize",
+    "plan_scale",
+    "plan_sgd",
+    "plan_swizzle",
+    "plan_swizzle_list",
+]

@@ -53,6 +53,12 @@ class Pointer(NamedTuple):
     aligned: bool = False
 
 
+class Word(NamedTuple):
+    """A 64-bit integer that each call brings, in the place of the job's address number `index`."""
+
+    index: int  # type: ignore[assignment]
+
+
 class Hinted(NamedTuple):
     """An integer whose divisibility lets accesses be wide. Each class is one compilation."""
 
@@ -207,21 +213,24 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
     head = [*launch.grid, compiled.function, *options]
     at_stream = len(head) + len(values)
     places = [
-        at_stream + 1 + value.index if isinstance(value, Pointer) else len(head) + i
+        at_stream + 1 + value.index if isinstance(value, (Pointer, Word)) else len(head) + i
         for i, value in enumerate(values)
     ]
     order = [0, 1, 2, at_stream, *range(3, len(head)), *places]
     return _Entry(run, [*head, *map(_plain, values)], operator.itemgetter(*order))
 
 
-def _launch_ordinarily(launch: Launch, device: torch.device, tensors: Sequence[Any]) -> None:
+def _launch_ordinarily(
+    launch: Launch, device: torch.device, tensors: Sequence[Any], addresses: list[int]
+) -> None:
     """Triton's own launch: the same kernel, with more host time. The interpreter needs it."""
-    arguments = {
-        name: tensors[value.index].data.view(value.dtype)
-        if isinstance(value, Pointer)
-        else _plain(value)
-        for name, value in launch.arguments.items()
-    }
+
+    def argument(value: Any) -> Any:
+        if isinstance(value, Pointer):
+            return tensors[value.index].data.view(value.dtype)
+        return addresses[value.index] if isinstance(value, Word) else _plain(value)
+
+    arguments = {name: argument(value) for name, value in launch.arguments.items()}
     guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with guard, np.errstate(all="ignore"):  # the interpreter's NumPy warns of each Inf
         launch.function[launch.grid](**arguments, **launch.options)
@@ -238,7 +247,7 @@ def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
 
     if INTERPRETED or not _KNOWN_TRITON:
         return lambda tensors, addresses: _launch_ordinarily(
-            describe(not any(addresses[index] & 15 for index in wide)), device, tensors
+            describe(not any(addresses[index] & 15 for index in wide)), device, tensors, addresses
         )
 
     entry = functools.cache(lambda aligned: _entry(describe(aligned), device))

@@ -5,21 +5,26 @@ option. A test sends random calls through the same rules, and fails on a variant
 """
 
 from collections.abc import Iterator
-from itertools import product
+from itertools import compress, product
+from typing import Any
 
 import torch
 
 from ..formats import FLOAT_DTYPES, FORMATS
 from ..jobs import (
+    AdamJob,
     Blocking,
     DequantizeJob,
     Groups,
+    NormJob,
     QuantizeJob,
+    ScaleJob,
     ScaleLines,
+    SgdJob,
     SwizzleJob,
     SwizzleListJob,
 )
-from . import dequantize, quantize, stream, swizzle
+from . import adam, dequantize, norm, quantize, scale, sgd, stream, swizzle
 from .launch import Launch
 
 _FLAGS = (False, True)
@@ -38,6 +43,7 @@ def launches(arch: int) -> Iterator[Launch]:
             for offsets in (None, (0,)):
                 items = SwizzleListJob((job.lines,), job.axis, job.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
+    yield from _multi_tensor(arch)
     for dtypes, chunk in product(_stream_dtypes(), stream.FROM_MEMORY):
         yield stream.describe(dtypes, 4096, chunk, arch, True)
     for chunk in stream.FROM_CACHE:
@@ -83,6 +89,24 @@ def _swizzles() -> Iterator[SwizzleJob]:
     ):
         for strides in ((inner, 1), (1, outer), (1, outer + 1)):
             yield SwizzleJob(ScaleLines(outer, inner, *strides), axis, inverse, grouping)
+
+
+def _multi_tensor(arch: int) -> Iterator[Launch]:
+    """Sizes, alignments and scalars are run-time values of these kernels."""
+
+    def lists(*optional: str) -> Iterator[tuple[Any, ...]]:
+        for dtype, *present in product((torch.float32, torch.bfloat16), *[_FLAGS] * len(optional)):
+            yield (1,), dict.fromkeys(["first", *compress(optional, present)], (dtype,)), {}, ()
+
+    for facts in lists("out"):
+        yield from scale.describe(ScaleJob(*facts), arch)
+    for facts, flags in product(lists(), product(_FLAGS, repeat=2)):
+        yield from norm.describe(NormJob(*facts, *flags), arch)
+    for flags in product(_FLAGS, repeat=3):
+        for facts in lists("masters", "max_exp_avg_sqs", "steps"):
+            yield from adam.describe(AdamJob(*facts, *flags), arch)
+        for facts in lists("masters", "momentum_buffers", "steps"):
+            yield from sgd.describe(SgdJob(*facts, *flags), arch)
 
 
 def _stream_dtypes() -> Iterator[tuple[torch.dtype, ...]]:

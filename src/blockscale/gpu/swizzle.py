@@ -146,6 +146,6 @@ def plan_swizzle_list(job: SwizzleListJob, device: torch.device, arch: int) -> K
     facts: Sequence[Sequence[int]] = job.items
     if job.offsets is not None:
         facts = [(offset, *lines) for offset, lines in zip(job.offsets, job.items, strict=True)]
-    roles = 2 if job.offsets is None else 1
+    roles = [True] * (2 if job.offsets is None else 1)
     launch = functools.partial(describe_list, job, arch)
-    return tables.bind_list(launch, roles, programs, facts, device)
+    return tables.bind_list([launch], roles, programs, facts, device)

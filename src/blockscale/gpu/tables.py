@@ -40,8 +40,18 @@ def find(
     """
     program = tl.program_id(0)
     owners_ptr = (table_ptr + items * (1 + FIELDS)).to(tl.pointer_type(tl.int32))
-    row_ptr = table_ptr + tl.load(owners_ptr + program).to(tl.int64) * (1 + FIELDS)
-    return row_ptr + 1, program - tl.load(row_ptr).to(tl.int32)
+    row_ptr = row(table_ptr, tl.load(owners_ptr + program), FIELDS)
+    return row_ptr, program - first_program(row_ptr)
+
+
+@triton.jit
+def row(table_ptr: tl.tensor, item: tl.tensor, FIELDS: tl.constexpr) -> tl.tensor:
+    return table_ptr + item.to(tl.int64) * (1 + FIELDS) + 1
+
+
+@triton.jit
+def first_program(row_ptr: tl.tensor) -> tl.tensor:
+    return tl.load(row_ptr - 1).to(tl.int32)
 
 
 @triton.jit
@@ -83,38 +93,44 @@ class _Table:
 
 
 def bind_list(
-    describe: Callable[[bool], Launch],
-    roles: int,
+    describes: Sequence[Callable[[bool], Launch]],
+    roles: Sequence[bool],
     programs: Sequence[int],
     facts: Sequence[Sequence[int]],
     device: torch.device,
 ) -> Kernel:
-    """The kernel for a list whose item i has `programs[i]` programs and `facts[i]`.
+    """Launches, on one table, for a list whose item i has `programs[i]` programs and `facts[i]`.
 
-    Its tensors are those of every item in the first of `roles`, then those in the next, and after
-    them any that the launch takes directly. `describe(True)` may assume that all are aligned.
+    The kernel's tensors are those of every item in the first role, then those in the next, and
+    after them any that a launch takes directly. A role that is `False` has no tensors, and zeros
+    for addresses. `describe(True)` may assume that all are aligned.
     """
     counts = np.array(programs, dtype=np.int64)
-    listed = roles * len(counts)
+    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
+    columns = 1 + np.flatnonzero(roles)
+    listed = len(columns) * len(counts)
     template = np.column_stack(
-        [counts.cumsum() - counts, np.zeros((len(counts), roles), np.int64), np.array(facts)]
+        [counts.cumsum() - counts, np.zeros((len(counts), len(roles)), np.int64), np.array(facts)]
     )
     token = object()
 
     def build(addresses: list[int]) -> _Table:
         rows = template.copy()
-        located = rows[:, 1 : 1 + roles]
-        located.T[:] = np.array(addresses[:listed], dtype=np.int64).reshape(roles, -1)
-        table = _Table(rows, np.arange(len(counts), dtype=np.int32).repeat(counts), device)
-        table.aligned = not (located[counts > 0] & 15).any()
+        located = np.fromiter(addresses, np.int64, listed).reshape(len(columns), -1)
+        rows[:, columns] = located.T
+        table = _Table(rows, owners, device)
+        table.aligned = not (np.bitwise_or.reduce(located)[counts > 0] & 15).any()
         return table
 
     def remember(key: tuple[Any, ...], table: _Table) -> _Table:
         return cache.put(key, table, table.tensor.nbytes + _ENTRY_WEIGHT)
 
     @functools.cache
-    def launcher(aligned: bool) -> Kernel:
-        return bind(lambda direct_aligned: describe(aligned and direct_aligned), device)
+    def launchers(aligned: bool) -> list[Kernel]:
+        def bound(describe: Callable[[bool], Launch]) -> Kernel:
+            return bind(lambda direct_aligned: describe(aligned and direct_aligned), device)
+
+        return [bound(describe) for describe in describes]
 
     def table_on_gpu(key: tuple[Any, ...], addresses: list[int]) -> _Table:
         table: _Table | None = cache.get(key)
@@ -145,8 +161,8 @@ def bind_list(
         else:
             with torch.cuda.device(device):
                 table = table_on_gpu(key, addresses)
-        launcher(table.aligned)(
-            (table.tensor, *tensors[listed:]), [table.address, *addresses[listed:]]
-        )
+        direct = (table.tensor, *tensors[listed:]), [table.address, *addresses[listed:]]
+        for launch in launchers(table.aligned):
+            launch(*direct)
 
     return kernel

@@ -9,14 +9,19 @@ from typing import NamedTuple
 
 import torch
 
-from ..jobs import DequantizeJob, Job, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
+from .. import jobs
+from ..jobs import Job, Kernel
 
 _PACKAGES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _PLANNERS = {
-    QuantizeJob: "plan_quantize",
-    DequantizeJob: "plan_dequantize",
-    SwizzleJob: "plan_swizzle",
-    SwizzleListJob: "plan_swizzle_list",
+    jobs.QuantizeJob: "plan_quantize",
+    jobs.DequantizeJob: "plan_dequantize",
+    jobs.SwizzleJob: "plan_swizzle",
+    jobs.SwizzleListJob: "plan_swizzle_list",
+    jobs.ScaleJob: "plan_scale",
+    jobs.NormJob: "plan_norm",
+    jobs.AdamJob: "plan_adam",
+    jobs.SgdJob: "plan_sgd",
 }
 _PORTABLE_ARCH = 80
 

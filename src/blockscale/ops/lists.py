@@ -2,7 +2,8 @@
 
 Reading a tensor's shape, strides, dtype and device from Python takes four times as long as
 letting Dynamo's C++ guard compare them. So a warm call finds its plan by addresses alone, and the
-guard confirms that the same kinds of tensors lie there.
+guard confirms that the same kinds of tensors lie there. When tensors have moved, as fresh gradients
+do, the guards of the last few plans for lists of that length are tried.
 """
 
 from __future__ import annotations
@@ -18,28 +19,42 @@ from ..jobs import Job
 from . import plans
 
 SEQUENCES = (tuple, list)
-#: Both are weighed in tensors, with 64 more for each entry.
-by_signature, by_address = Cache(1 << 17), Cache(1 << 17)
+#: All are weighed in tensors, with 64 more for each entry.
+by_signature, by_length, by_address = Cache(1 << 17), Cache(1 << 19), Cache(1 << 18)
 ENTRY_WEIGHT = 64
+#: How many plans for lists of one length are tried before the signature is read.
+_CANDIDATES = 4
 
 _address = torch.Tensor.data_ptr
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
 
 
 class Footprint:
-    """The memory that named tensors take. Those whose name starts with `out` are written."""
+    """The memory that named tensors take."""
 
-    def __init__(self, given: dict[str, torch.Tensor]) -> None:
-        self._names = list(given)
-        self._spans = np.array([plans.byte_span(tensor) for tensor in given.values()], np.int64)
-        self._written = np.array([name.startswith("out") for name in given], bool)
+    def __init__(
+        self, spans: dict[str, int], written: Sequence[bool], twins: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        """The first tensor of each of the `twins` may lie exactly where the second does."""
+        self._names = list(spans)
+        self._spans = np.array(list(spans.values()), np.int64)
+        self._written = np.array(written, bool)
+        self._twins = np.array(twins, np.int64).reshape(-1, 2).T
+
+    @classmethod
+    def of(cls, given: dict[str, torch.Tensor]) -> Footprint:
+        """Those whose name starts with `out` are written."""
+        spans = {name: plans.byte_span(tensor) for name, tensor in given.items()}
+        return cls(spans, [name.startswith("out") for name in given])
 
     def check(self, addresses: Sequence[int]) -> None:
         """Raise if a written tensor shares memory with any other."""
         if not self._written.any():
             return
-        starts = np.array(addresses, np.int64)
-        order = np.flatnonzero(self._spans)
+        starts = np.fromiter(addresses, np.int64, len(addresses))
+        counted, (first, second) = self._spans > 0, self._twins
+        counted[first[starts[first] == starts[second]]] = False
+        order = np.flatnonzero(counted)
         order = order[starts[order].argsort(kind="stable")]
         starts, written = starts[order], self._written[order]
         ends = starts + self._spans[order]
@@ -55,9 +70,9 @@ class Footprint:
 class ListPlan:
     """A list job's kernel, and what must be checked when its tensors have moved."""
 
-    def __init__(self, job: Job, device: torch.device, given: dict[str, torch.Tensor]) -> None:
+    def __init__(self, job: Job, device: torch.device, footprint: Footprint) -> None:
         self.kernel = plans.kernel_or_none(job, device)
-        self.footprint = Footprint(given)
+        self.footprint = footprint
 
 
 class _HasPlan(Protocol):
@@ -78,11 +93,32 @@ def find(
     """The plan of a call, and its tensors' addresses. `make` checks the call and plans it."""
     try:
         addresses = [*map(_address, tensors)]
-        unchanged, found = by_address[(options, *addresses)]
-        if unchanged(*tensors):
-            return found, addresses
+        key = (options, *addresses)
+        known = by_address.get(key)
     except plans.MISS:
-        pass
+        make()  # names the tensor that has no address, or the option that has no hash
+        raise
+    if known is not None and known[0](*tensors):
+        return known[1], addresses
+
+    known = _plan_of(options, tensors, make)
+    found = known[1]
+    if found.plan.kernel is not None:
+        if min(addresses) < plans.LOW_ADDRESS:
+            plans.check_not_freed(tensors)
+        found.plan.footprint.check(addresses)
+    by_address.put(key, known, len(tensors) + ENTRY_WEIGHT)
+    return found, addresses
+
+
+def _plan_of(
+    options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
+) -> tuple[Callable[..., bool], _T]:
+    """A guard that passes tensors like these, wherever they lie, and their plan."""
+    candidates: list[tuple[Callable[..., bool], _T]] = by_length.get((options, len(tensors)), [])
+    for known in candidates:
+        if known[0](*tensors):
+            return known
 
     weight = len(tensors) + ENTRY_WEIGHT
     signature: Hashable = None
@@ -93,12 +129,7 @@ def find(
         found = None
     if found is None:
         found = by_signature.put(signature, make(), weight)
-
-    addresses = [*map(_address, tensors)]
-    if found.plan.kernel is not None:
-        if min(addresses) < plans.LOW_ADDRESS:
-            plans.check_not_freed(tensors)
-        found.plan.footprint.check(addresses)
-    guard = _Guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    by_address.put((options, *addresses), (guard.check, found), weight)
-    return found, addresses
+    known = _Guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, found
+    candidates = [known, *candidates][:_CANDIDATES]
+    by_length.put((options, len(tensors)), candidates, weight * len(candidates))
+    return known

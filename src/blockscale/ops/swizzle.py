@@ -165,7 +165,7 @@ def _copies(
                 if not _is_same_memory(source, target) or (part == "scales" and q.layout != layout):
                     given[f"out{index}.{part}"] = target
         plans.check_not_freed(list(given.values()))
-        lists.Footprint(given).check([tensor.data_ptr() for tensor in given.values()])
+        lists.Footprint.of(given).check([tensor.data_ptr() for tensor in given.values()])
     return pairs
 
 

@@ -197,7 +197,8 @@ def _plan_list(sources: _Tensors, shapes: Any, direction: str, outs: _Tensors | 
         for source, result, offset in zip(sources, results, offsets, strict=True)
     ]
     copies = [i for i, source in enumerate(sources) if inverse and not source.is_contiguous()]
-    return _ListCall(lists.ListPlan(job, sources[0].device, given), copies, size, views)
+    plan = lists.ListPlan(job, sources[0].device, lists.Footprint.of(given))
+    return _ListCall(plan, copies, size, views)
 
 
 def reorder_list(

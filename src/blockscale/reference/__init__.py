@@ -2,12 +2,17 @@
 
 from .backend import plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
 from .casts import dequantize, quantize
+from .multi_tensor import plan_adam, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle
 
 __all__ = [
     "dequantize",
+    "plan_adam",
     "plan_dequantize",
+    "plan_norm",
     "plan_quantize",
+    "plan_scale",
+    "plan_sgd",
     "plan_swizzle",
     "plan_swizzle_list",
     "quantize",

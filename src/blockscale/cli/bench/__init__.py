@@ -84,10 +84,10 @@ def print_report(report: dict[str, Any]) -> None:
         several = f"{result['count']} {'groups ' * result['grouped']}of " if result["count"] else ""
         return [
             result["op"],
-            result["format"],
+            result["format"] or "-",
             several + "x".join(map(str, result["shape"])),
             result["dtype"],
-            result["layout"],
+            result["layout"] or "-",
             _time(result["kernel_us"]),
             f"{result['gb_per_s']:.{0 if result['gb_per_s'] >= 100 else 1}f}",
             _time(result["roof_us"]),

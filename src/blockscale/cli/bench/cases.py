@@ -27,6 +27,8 @@ class Case(NamedTuple):
     #: The length of the list, or the number of groups. `None` is one plain tensor.
     count: int | None = None  # type: ignore[assignment]
     grouped: bool = False
+    #: In place of `shape`, the sizes of a list's flat tensors.
+    sizes: tuple[int, ...] | None = None
 
 
 class Rival(NamedTuple):
@@ -52,6 +54,7 @@ class HostCalls(NamedTuple):
 
     with_out: Call
     allocating: Call
+    repeats: int = 500
 
 
 def streams(tensors: Sequence[torch.Tensor], size: int, chunks: Iterable[Chunk]) -> list[Call]:

@@ -26,6 +26,7 @@ _CASTS = {
 _DECODES: dict[str, Direction] = {"dequantize": "rowwise", "dequantize-columnwise": "columnwise"}
 OPERATIONS = (*_CASTS, *_DECODES)
 TAKES_LISTS = TAKES_GROUPS = False
+HAS_FORMAT = True
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 #: From this size two inputs keep the cache cold, and eight would not fit on every GPU.

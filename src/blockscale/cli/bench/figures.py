@@ -9,11 +9,13 @@ from typing import Any
 import torch
 
 from .. import common
-from . import casts, peers, swizzles, timing
+from . import casts, multi_tensor, peers, swizzles, timing
 from .cases import Case
 
 #: Each operation's module, which has `contest` and `host_calls`.
-FAMILIES: dict[str, Any] = {op: family for family in (casts, swizzles) for op in family.OPERATIONS}
+FAMILIES: dict[str, Any] = {
+    op: family for family in (casts, swizzles, multi_tensor) for op in family.OPERATIONS
+}
 
 
 def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str, Any]:
@@ -25,19 +27,21 @@ def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str,
             for case in common.progress(cases, "Timing")
         ]
     roof = "a kernel that only streams the same bytes" if device.type == "cuda" else "copy_"
-    peer = peers.installed() if with_peer else None
+    names = {peers.installed() if FAMILIES[c.operation].HAS_FORMAT else "torch" for c in cases}
+    peer = " and ".join(sorted(filter(None, names))) or None if with_peer else None
     return common.describe_machine(device) | {"roof": roof, "peer": peer, "results": results}
 
 
 def describe(case: Case) -> dict[str, Any]:
+    has_format = FAMILIES[case.operation].HAS_FORMAT
     return {
         "op": case.operation,
-        "format": case.format.name,
+        "format": case.format.name if has_format else None,
         "shape": list(case.shape),
         "count": case.count,
         "grouped": case.grouped,
         "dtype": str(case.dtype).removeprefix("torch."),
-        "layout": case.layout,
+        "layout": case.layout if has_format else None,
     }
 
 
@@ -76,4 +80,4 @@ def host_figures(case: Case, device: torch.device) -> dict[str, float]:
         "host_copy_us": functools.partial(torch.empty_like(x).copy_, x),
         "host_empty_us": functools.partial(torch.empty, x.shape, dtype=torch.uint8, device=device),
     }
-    return timing.host_times(contenders, device)
+    return timing.host_times(contenders, device, calls.repeats)

@@ -14,7 +14,7 @@ from . import peers
 from .cases import Case, Contest, HostCalls, Rival, streams
 
 OPERATIONS = ("swizzle", "swizzle-columnwise", "unswizzle", "unswizzle-columnwise")
-TAKES_LISTS = TAKES_GROUPS = True
+TAKES_LISTS = TAKES_GROUPS = HAS_FORMAT = True
 _REPEATS = {"cuda": 200, "cpu": 8}
 
 

@@ -11,7 +11,6 @@ import torch
 Call = Callable[[], object]
 
 _REPLAYS = 7
-_HOST_CALLS = 500
 
 
 def kernel_times(
@@ -26,7 +25,9 @@ def kernel_times(
     return _medians(timers)
 
 
-def host_times(contenders: Mapping[str, Call], device: torch.device) -> dict[str, float]:
+def host_times(
+    contenders: Mapping[str, Call], device: torch.device, repeats: int
+) -> dict[str, float]:
     """Wall time of a warm call, without waiting for the device."""
 
     def timer(call: Call) -> Callable[[], float]:
@@ -35,9 +36,9 @@ def host_times(contenders: Mapping[str, Call], device: torch.device) -> dict[str
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             start = time.perf_counter()
-            for _ in range(_HOST_CALLS):
+            for _ in range(repeats):
                 call()
-            return (time.perf_counter() - start) * 1e6 / _HOST_CALLS
+            return (time.perf_counter() - start) * 1e6 / repeats
 
         return measure
 

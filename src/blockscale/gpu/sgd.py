@@ -1,0 +1,93 @@
+"""Stochastic gradient descent, with momentum."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from ..jobs import Kernel, SgdJob
+from . import chunks, scalars, update
+from .chunks import Slots, Span, Values
+from .launch import Launch
+
+_ROLES = (*update.ROLES, "momentum_buffers", "steps")
+
+
+@dataclass(frozen=True)
+class Options:
+    masters: bool
+    momentum: bool
+    counts: bool
+    maximize: bool
+    nesterov: bool
+    wd_after_momentum: bool
+
+
+@triton.jit
+def _sgd(
+    slots: "Slots",
+    span: "Span",
+    values: "Values",
+    WHOLE: tl.constexpr,
+    OPTIONS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    lr, momentum, dampening, weight_decay, is_first, factors = values
+    if OPTIONS.momentum:
+        buffer = chunks.load(slots[3], span, WHOLE)
+    p, g = update.load(slots, span, factors, WHOLE, OPTIONS)
+    if not OPTIONS.wd_after_momentum:
+        g = tl.fma(weight_decay, p, g)
+    if OPTIONS.momentum:
+        buffer = tl.where(is_first, g, tl.fma(buffer, momentum, (1 - dampening) * g))
+        chunks.store(slots[3], span, buffer, WHOLE, TILE)
+        g = tl.fma(momentum, buffer, g) if OPTIONS.nesterov else buffer
+    if OPTIONS.wd_after_momentum:
+        g = tl.fma(weight_decay, p, g)
+    update.store(slots, span, tl.fma(-lr, g, p), WHOLE, OPTIONS, TILE)
+
+
+@triton.jit
+def sgd_kernel(
+    table_ptr: tl.tensor,
+    items: tl.tensor,
+    lr: tl.tensor,
+    momentum: tl.tensor,
+    dampening: tl.tensor,
+    weight_decay: tl.tensor,
+    first_run: tl.tensor,
+    grad_scale: tl.tensor,
+    grad_norm: tl.tensor,
+    max_grad_norm: tl.tensor,
+    skip: tl.tensor,
+    OPTIONS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    slots, start, count = chunks.find(table_ptr, items, 5, TILE)
+    values = (
+        scalars.read(lr),
+        scalars.read(momentum),
+        scalars.read(dampening),
+        scalars.read(weight_decay),
+        update.steps_taken(slots[4]) == 0 if OPTIONS.counts else scalars.is_set(first_run),
+        update.gradient_factors(grad_scale, grad_norm, max_grad_norm, OPTIONS),
+    )
+    if not scalars.is_set(skip):
+        chunks.apply(_sgd, slots, start, count, values, 4, OPTIONS, TILE)
+
+
+def describe(job: SgdJob, arch: int) -> list[Launch]:
+    options = Options(
+        masters="masters" in job.lists,
+        momentum="momentum_buffers" in job.lists,
+        counts="steps" in job.lists,
+        maximize=job.maximize,
+        nesterov=job.nesterov,
+        wd_after_momentum=job.wd_after_momentum,
+    )
+    return update.describe(sgd_kernel, job, len(_ROLES), options, arch)
+
+
+def plan_sgd(job: SgdJob, device: torch.device, arch: int) -> Kernel:
+    return chunks.bind(job, _ROLES, describe(job, arch), device)

@@ -1,0 +1,213 @@
+"""Operations on whole lists of tensors, in the same few launches for any list.
+
+A list's tensors share one device, and may mix fp32, fp16 and bf16 and have any shapes. A scalar is
+a number, or one fp32 element on that device, which is read there. Arithmetic is fp32. Nothing waits
+for the device, and autograd records nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from .checks import check_dense
+from .ops.flat_checks import Lists
+from .ops.flat_lists import check_lengths, run
+
+__all__ = ["adam", "norm", "norms", "scale", "sgd"]
+
+_Tensors = Sequence[torch.Tensor]
+_Scalar = float | torch.Tensor
+
+
+def scale(
+    tensors: _Tensors,
+    scale: _Scalar,
+    out: _Tensors | None = None,
+    found_inf: torch.Tensor | None = None,
+) -> list[torch.Tensor]:
+    """Multiply each tensor by `scale`, in place or into `out`, and return the results.
+
+    Args:
+        out: tensors of the same shapes, in any of the three dtypes.
+        found_inf: one int32 or fp32 element. It is set to 1 if a stored result is not finite, and
+            is never cleared.
+    """
+    _require(scale=scale)
+    given: Lists = {"tensors": tensors}
+    if out is not None and out is not tensors:
+        given["out"] = out
+    run("scale", (), given, {"scale": scale, "found_inf": found_inf})
+    results = tensors if out is None else out
+    return results if isinstance(results, list) else list(results)
+
+
+def norm(
+    tensors: _Tensors,
+    ord: float = 2,
+    *,
+    scale: _Scalar | None = None,
+    found_inf: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """The norm of all the elements together: fp32, of rank 0, and the same bits on every call.
+
+    Args:
+        ord: 2, or `math.inf` for the largest magnitude.
+        scale: multiplies each element first. The tensors stay as they are.
+        found_inf: set to 1 if the norm is not finite. Squares are summed in fp32, so that can
+            happen with finite elements of about 1e19 or more.
+    """
+    return _norm(tensors, ord, scale, found_inf, False)
+
+
+def norms(
+    tensors: _Tensors,
+    ord: float = 2,
+    *,
+    scale: _Scalar | None = None,
+    found_inf: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """As `norm`, but a vector with the norm of each tensor."""
+    return _norm(tensors, ord, scale, found_inf, True)
+
+
+def _norm(
+    tensors: _Tensors,
+    order: float,
+    factor: _Scalar | None,
+    found_inf: torch.Tensor | None,
+    per_tensor: bool,
+) -> torch.Tensor:
+    if order not in (2, math.inf):
+        raise ValueError(f"ord must be 2 or math.inf, got {order!r}")
+    given: Lists = {"tensors": tensors}
+    count = check_lengths(given)
+    shape = (count,) if per_tensor else ()
+    if count:
+        check_dense("tensors[0]", tensors[0])
+        result = tensors[0].new_empty(shape, dtype=torch.float32)
+    else:
+        devices = [s.device for s in (factor, found_inf) if isinstance(s, torch.Tensor)]
+        result = torch.zeros(shape, dtype=torch.float32, device=devices[0] if devices else None)
+    scalars = {"scale": factor, "found_inf": found_inf}
+    run("norm", (order != 2, per_tensor), given, scalars, result)
+    return result
+
+
+def adam(
+    params: _Tensors,
+    grads: _Tensors,
+    exp_avgs: _Tensors,
+    exp_avg_sqs: _Tensors,
+    *,
+    step: _Scalar | _Tensors,
+    lr: _Scalar = 1e-3,
+    beta1: _Scalar = 0.9,
+    beta2: _Scalar = 0.999,
+    eps: _Scalar = 1e-8,
+    weight_decay: _Scalar = 0.0,
+    decoupled_weight_decay: bool = False,
+    bias_correction: bool = True,
+    maximize: bool = False,
+    max_exp_avg_sqs: _Tensors | None = None,
+    masters: Sequence[torch.Tensor | None] | None = None,
+    grad_scale: _Scalar | None = None,
+    grad_norm: _Scalar | None = None,
+    max_grad_norm: _Scalar | None = None,
+    skip: bool | torch.Tensor | None = None,
+) -> None:
+    """One step of Adam or, with `decoupled_weight_decay`, of AdamW. Gradients are only read.
+
+    Args:
+        exp_avgs, exp_avg_sqs: the moments, in fp32 or bf16.
+        step: the number of this step, from 1, as an int or an int32 or fp32 element. Or a list
+            with an fp32 count of each parameter's earlier steps, which the call advances.
+        max_exp_avg_sqs: the largest second moments so far, for AMSGrad.
+        masters: for each parameter its fp32 weight, or the int16 remainder that makes a bf16
+            parameter one, or `None`. Both the master and the parameter are written.
+        grad_scale: divides the gradients.
+        grad_norm, max_grad_norm: clip the gradients as if their norm, after `grad_scale`, were
+            `grad_norm`.
+        skip: a bool, or an int32 or fp32 element. Unless it is zero, nothing is written.
+    """
+    given: Lists = {"params": params, "grads": grads}
+    if masters is not None:
+        given["masters"] = masters
+    given |= {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
+    if max_exp_avg_sqs is not None:
+        given["max_exp_avg_sqs"] = max_exp_avg_sqs
+    scalars = _require(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+    if isinstance(step, (list, tuple)):
+        given["steps"] = step
+    elif isinstance(step, (int, float)) and not (1 <= step < 2**31 and step % 1 == 0):
+        raise ValueError(f"step must be a whole number from 1 to 2**31 - 1, got {step}")
+    else:
+        scalars |= _require(step=step)
+    scalars |= _gradient_scalars(grad_scale, grad_norm, max_grad_norm, skip)
+    flags = bool(maximize), bool(decoupled_weight_decay), bool(bias_correction)
+    run("adam", flags, given, scalars)
+
+
+def sgd(
+    params: _Tensors,
+    grads: _Tensors,
+    momentum_buffers: _Tensors | None = None,
+    *,
+    lr: _Scalar = 1e-3,
+    momentum: _Scalar = 0.0,
+    dampening: _Scalar = 0.0,
+    weight_decay: _Scalar = 0.0,
+    nesterov: bool = False,
+    wd_after_momentum: bool = False,
+    first_run: bool | torch.Tensor | _Tensors = False,
+    maximize: bool = False,
+    masters: Sequence[torch.Tensor | None] | None = None,
+    grad_scale: _Scalar | None = None,
+    grad_norm: _Scalar | None = None,
+    max_grad_norm: _Scalar | None = None,
+    skip: bool | torch.Tensor | None = None,
+) -> None:
+    """One step of SGD. `masters` and the arguments after it are those of `adam`.
+
+    Args:
+        momentum_buffers: needed unless `momentum` is the number 0, and left alone if it is.
+        wd_after_momentum: adds the weight decay to the step, past the buffer.
+        first_run: the buffers become the gradients, whatever they held. It is a bool or an int32
+            or fp32 element. Or it is a list of step counts as in `adam`, of which zero means first.
+    """
+    given: Lists = {"params": params, "grads": grads}
+    if masters is not None:
+        given["masters"] = masters
+    scalars = _require(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
+    if isinstance(momentum, torch.Tensor) or momentum != 0:
+        if momentum_buffers is None:
+            raise ValueError("momentum needs momentum_buffers, one for each of params")
+        given["momentum_buffers"] = momentum_buffers
+    if isinstance(first_run, (list, tuple)):
+        given["steps"] = first_run
+    else:
+        scalars["first_run"] = first_run
+    scalars |= _gradient_scalars(grad_scale, grad_norm, max_grad_norm, skip)
+    run("sgd", (bool(maximize), bool(nesterov), bool(wd_after_momentum)), given, scalars)
+
+
+def _require(**scalars: object) -> dict[str, object]:
+    for name, scalar in scalars.items():
+        if scalar is None:
+            raise TypeError(f"{name} must be a number or a tensor, got None")
+    return scalars
+
+
+def _gradient_scalars(
+    grad_scale: object, grad_norm: object, max_grad_norm: object, skip: object
+) -> dict[str, object]:
+    if (grad_norm is None) != (max_grad_norm is None):
+        raise ValueError("grad_norm and max_grad_norm go together: give both or neither")
+    return {
+        "grad_scale": grad_scale,
+        "grad_norm": grad_norm,
+        "max_grad_norm": max_grad_norm,
+        "skip": skip,
+    }

@@ -1,0 +1,155 @@
+"""Scaling, norms and updates in torch's own operations. Scalars are read on the host."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ..jobs import CLIP_EPSILON, AdamJob, Kernel, MultiTensorJob, NormJob, ScaleJob, SgdJob
+
+#: Elements at a time, so that temporaries are small and stay in the cache.
+_PIECE = 1 << 18
+
+_Tensors = dict[str, torch.Tensor]
+_Scalars = dict[str, Any]
+
+
+def _fp32(number: float) -> float:
+    return array("f", [number])[0]
+
+
+def _unpack(job: MultiTensorJob, operands: Sequence[Any]) -> tuple[list[_Tensors], _Scalars]:
+    """Each item's tensors and the scalars, by name. `found_inf` stays a tensor."""
+    count = len(job.sizes)
+    items = [
+        {name: operands[role * count + item].data for role, name in enumerate(job.lists)}
+        for item in range(count)
+    ]
+    given = zip([*job.on_device, *job.numbers], operands[len(job.lists) * count :], strict=False)
+    return items, {
+        name: value.data if name == "found_inf" else _fp32(float(value)) for name, value in given
+    }
+
+
+def _pieces(item: _Tensors) -> Iterator[_Tensors]:
+    flat = [tensor.as_strided((tensor.numel(),), (1,)).split(_PIECE) for tensor in item.values()]
+    return (dict(zip(item, pieces, strict=True)) for pieces in zip(*flat, strict=True))
+
+
+def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
+    if "found_inf" in scalars and values.numel() and not values.abs().max().isfinite():
+        scalars["found_inf"].fill_(1)
+
+
+def plan_scale(job: ScaleJob) -> Kernel:
+    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+        items, scalars = _unpack(job, operands)
+        for item in items:
+            for piece in _pieces(item):
+                out = piece.get("out", piece["tensors"])
+                _flag_non_finite(out.copy_(piece["tensors"].float() * scalars["scale"]), scalars)
+
+    return kernel
+
+
+def plan_norm(job: NormJob) -> Kernel:
+    def join(terms: torch.Tensor) -> torch.Tensor:
+        return terms.max() if job.largest and terms.numel() else terms.sum()
+
+    def partial(values: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
+        values = values.float() * scalars["scale"] if "scale" in scalars else values.float()
+        return join(values.abs() if job.largest else values.square())
+
+    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+        items, scalars = _unpack(job, operands)
+        each = [[partial(piece["tensors"], scalars) for piece in _pieces(item)] for item in items]
+        totals = torch.stack([join(torch.stack(partials)) for partials in each])
+        totals = totals if job.per_tensor else join(totals)
+        totals = (totals if job.largest else totals.sqrt()).abs()  # torch's NaN may have a sign
+        _flag_non_finite(operands[-1].copy_(totals), scalars)
+
+    return kernel
+
+
+def _load_weight(piece: _Tensors) -> torch.Tensor:
+    master = piece.get("masters", piece["params"])
+    if master.dtype != torch.int16:
+        return master.float()
+    return ((piece["params"].view(torch.int16).int() << 16) + master).view(torch.float32)
+
+
+def _store_weight(piece: _Tensors, weight: torch.Tensor) -> None:
+    master = piece.get("masters", piece["params"])
+    if master.dtype == torch.int16:
+        bits = weight.view(torch.int32).masked_fill(weight.isnan(), 0x7FC00000)
+        master.copy_(bits)
+        piece["params"].view(torch.int16).copy_((bits + 0x8000) >> 16)
+    else:
+        piece["params"].copy_(weight)
+        master.copy_(weight)
+
+
+#: Takes a piece's state, weight and gradient, and gives the direction of descent.
+_Rule = Callable[[_Tensors, torch.Tensor, torch.Tensor, _Scalars], torch.Tensor]
+
+
+def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
+    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+        items, scalars = _unpack(job, operands)
+        if scalars.get("skip"):
+            return
+        factor = -1.0 if job.maximize else 1.0
+        if "grad_norm" in scalars:
+            ratio = scalars["max_grad_norm"] / _fp32(scalars["grad_norm"] + CLIP_EPSILON)
+            factor *= 1.0 if ratio > 1 else _fp32(ratio)
+        for item in items:
+            if "steps" in item:
+                step = float(item.pop("steps").add_(1))
+                scalars |= {"step": step, "first_run": step == 1}
+            for piece in _pieces(item):
+                p, g = _load_weight(piece), piece["grads"].float()
+                g = g / scalars["grad_scale"] if "grad_scale" in scalars else g
+                direction = rule(piece, p, g if factor == 1 else g * factor, scalars)
+                _store_weight(piece, p.sub_(direction, alpha=scalars["lr"]))
+
+    return kernel
+
+
+def plan_adam(job: AdamJob) -> Kernel:
+    def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
+        beta1, beta2, decay = scalars["beta1"], scalars["beta2"], scalars["weight_decay"]
+        if not job.decoupled_weight_decay:
+            g = g.add(p, alpha=decay)
+        m = (g * (1 - beta1)).add_(piece["exp_avgs"].float(), alpha=beta1)
+        v = (g * (1 - beta2)).mul_(g).add_(piece["exp_avg_sqs"].float(), alpha=beta2)
+        piece["exp_avgs"].copy_(m)
+        piece["exp_avg_sqs"].copy_(v)
+        if "max_exp_avg_sqs" in piece:
+            v = v.maximum(piece["max_exp_avg_sqs"])
+            piece["max_exp_avg_sqs"].copy_(v)
+        if job.bias_correction:
+            m.div_(1 - beta1 ** scalars["step"])
+            v.div_(1 - beta2 ** scalars["step"])
+        u: torch.Tensor = m.div_(v.sqrt_().add_(scalars["eps"]))
+        return u.add_(p, alpha=decay) if job.decoupled_weight_decay else u
+
+    return _plan_update(job, rule)
+
+
+def plan_sgd(job: SgdJob) -> Kernel:
+    def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
+        momentum, decay = scalars["momentum"], scalars["weight_decay"]
+        if not job.wd_after_momentum:
+            g = g.add(p, alpha=decay)
+        if (stored := piece.get("momentum_buffers")) is not None:
+            buffer = g
+            if not scalars.get("first_run"):
+                buffer = (g * (1 - scalars["dampening"])).add_(stored.float(), alpha=momentum)
+            stored.copy_(buffer)
+            g = g.add(buffer, alpha=momentum) if job.nesterov else buffer
+        return g.add(p, alpha=decay) if job.wd_after_momentum else g
+
+    return _plan_update(job, rule)
