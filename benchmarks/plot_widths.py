@@ -28,7 +28,7 @@ def main(source: str, target: str) -> None:
         panel.plot(*points("swizzle" + suffix, True, "roof_us"), "--", color="gray", label="roof")
         panel.set(title=direction, xlabel="Width of the data (4096 rows)")
         panel.grid(alpha=0.3)
-        panel.legend(loc="upper left")
+        panel.legend(loc="lower right", ncols=2, fontsize="small")
     panels[0].set(ylabel=f"µs on an {report['device']}", ylim=(0, None))
     figure.savefig(target, metadata={"Date": None})
 
