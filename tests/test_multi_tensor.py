@@ -16,6 +16,7 @@ from list_helpers import (
 )
 
 from blockscale import multi_tensor
+from blockscale.ops import lists
 
 ORDERS = (2, math.inf)
 
@@ -33,7 +34,7 @@ def check_norms(tensors, order, factor=None):
     assert_close_lists(actual, [each.float(), each.norm(order).float()], rtol=1e-6, atol=0)
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.product(DTYPES, DTYPES))
+@pytest.mark.parametrize(("source", "target"), list(itertools.product(DTYPES, DTYPES)))
 def test_scale_gives_torchs_bytes_for_every_16_bit_pattern(device, source, target):
     bits = torch.arange(-(2**15), 2**15, dtype=torch.int32)
     if source == torch.float32:
@@ -174,6 +175,19 @@ def test_memory_that_is_used_again_with_another_dtype_or_size(device):
         whole = memory.view(dtype).fill_(1.5)
         multi_tensor.scale([whole[:size]], 3)
         assert whole.tolist() == [4.5] * size + [1.5] * (64 - size)
+
+
+@pytest.mark.parametrize("places", [(0, 1, 2), (0, 1, 0), (0, 1, 1, 0, 1)])
+def test_moved_and_repeated_tensors_find_their_plan_by_its_guard(native, places, monkeypatch):
+    def check(sizes):
+        tensors = random_list(native, sizes=sizes)
+        check_norms([tensors[place] for place in places], 2)
+
+    check((3, 4, 5))
+    with monkeypatch.context() as patch:
+        patch.setattr(lists, "_guard", None)
+        check((3, 4, 5))
+    check((3, 6, 5))
 
 
 def test_autograd_learns_of_the_write(device):

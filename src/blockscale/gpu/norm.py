@@ -15,8 +15,9 @@ from . import chunks, ptx, scalars, tables
 from .chunks import Slot, Span
 from .launch import Launch, Pointer
 
-#: Elements and warps: of a chunk, and of the partial results that are joined at a time.
-TILE_SHAPE = (8192, 8)
+#: Elements and warps: of a chunk, and of the partial results that are joined at a time. On an
+#: H100, chunks of 8192 gain 1% on large tensors, and lose 25% on tensors of 4096.
+_SHAPE = (4096, 4)
 _WHOLE_LIST, _EACH_TENSOR = (16384, 32), (1024, 4)
 
 
@@ -104,7 +105,7 @@ def final_norm_kernel(
 
 
 def describe(job: NormJob, arch: int) -> list[Launch]:
-    tile = chunks.tile_for(job, TILE_SHAPE, arch)
+    tile = chunks.Tile.of(*_SHAPE, arch)
     partials = sum(chunks.programs(job, tile))
     shared = {
         "result_ptr": Pointer(scalars.end(job), torch.float32),
@@ -116,7 +117,7 @@ def describe(job: NormJob, arch: int) -> list[Launch]:
     shape, results = (_EACH_TENSOR, len(job.sizes)) if job.per_tensor else (_WHOLE_LIST, 1)
     return [
         chunks.describe(partial_norm_kernel, job, tile, partials, **shared),
-        chunks.describe(final_norm_kernel, job, chunks.Tile(*shape, arch, True), results, **shared),
+        chunks.describe(final_norm_kernel, job, chunks.Tile.of(*shape, arch), results, **shared),
     ]
 
 

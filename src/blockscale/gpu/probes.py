@@ -92,11 +92,11 @@ def _swizzles() -> Iterator[SwizzleJob]:
 
 
 def _multi_tensor(arch: int) -> Iterator[Launch]:
-    """Sizes, alignments and scalars are run-time values of these kernels."""
+    """Sizes, dtypes, alignments and scalars are run-time values of these kernels."""
 
     def lists(*optional: str) -> Iterator[tuple[Any, ...]]:
-        for dtype, *present in product((torch.float32, torch.bfloat16), *[_FLAGS] * len(optional)):
-            yield (1,), dict.fromkeys(["first", *compress(optional, present)], (dtype,)), {}, ()
+        for present in product(_FLAGS, repeat=len(optional)):
+            yield (1,), dict.fromkeys(compress(optional, present), (torch.float32,)), {}, ()
 
     for facts in lists("out"):
         yield from scale.describe(ScaleJob(*facts), arch)

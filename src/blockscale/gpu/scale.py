@@ -10,8 +10,8 @@ from .chunks import Slots, Span, Values
 from .launch import Launch
 
 _ROLES = ("tensors", "out")
-#: Elements and warps.
-TILE_SHAPE = (4096, 8)
+#: Elements and warps. On an H100, 4 warps take half as long again on 1000 tensors of 4096.
+_SHAPE = (4096, 8)
 
 
 @triton.jit
@@ -49,7 +49,7 @@ def scale_kernel(
 
 
 def describe(job: ScaleJob, arch: int) -> list[Launch]:
-    tile = chunks.tile_for(job, TILE_SHAPE, arch)
+    tile = chunks.Tile.of(*_SHAPE, arch)
     grid = sum(chunks.programs(job, tile))
     return [chunks.describe(scale_kernel, job, tile, grid, IN_PLACE="out" not in job.lists)]
 

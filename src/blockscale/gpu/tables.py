@@ -5,6 +5,7 @@ its tensors, then facts such as sizes. After the rows comes the item of each pro
 """
 
 import functools
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,11 +113,11 @@ def bind_list(
     template = np.column_stack(
         [counts.cumsum() - counts, np.zeros((len(counts), len(roles)), np.int64), np.array(facts)]
     )
-    token = object()
+    token, pack = object(), struct.Struct(f"{listed}q").pack
 
-    def build(addresses: list[int]) -> _Table:
+    def build(addresses: bytes) -> _Table:
         rows = template.copy()
-        located = np.fromiter(addresses, np.int64, listed).reshape(len(columns), -1)
+        located = np.frombuffer(addresses, np.int64).reshape(len(columns), -1)
         rows[:, columns] = located.T
         table = _Table(rows, owners, device)
         table.aligned = not (np.bitwise_or.reduce(located)[counts > 0] & 15).any()
@@ -132,7 +133,7 @@ def bind_list(
 
         return [bound(describe) for describe in describes]
 
-    def table_on_gpu(key: tuple[Any, ...], addresses: list[int]) -> _Table:
+    def table_on_gpu(key: tuple[Any, ...], addresses: bytes) -> _Table:
         table: _Table | None = cache.get(key)
         if torch._C._cuda_isCurrentStreamCapturing():
             # A table made here is filled by the replay, so no eager call may find it.
@@ -153,14 +154,15 @@ def bind_list(
         return table
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
-        key = (token, *addresses[:listed])
+        packed = pack(*addresses[:listed])
+        key = token, packed
         if device.type != "cuda":
-            table = cache.get(key) or remember(key, build(addresses))
+            table = cache.get(key) or remember(key, build(packed))
         elif torch._C._cuda_getDevice() == device.index:
-            table = table_on_gpu(key, addresses)
+            table = table_on_gpu(key, packed)
         else:
             with torch.cuda.device(device):
-                table = table_on_gpu(key, addresses)
+                table = table_on_gpu(key, packed)
         direct = (table.tensor, *tensors[listed:]), [table.address, *addresses[listed:]]
         for launch in launchers(table.aligned):
             launch(*direct)

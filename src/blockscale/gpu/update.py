@@ -13,8 +13,9 @@ from .launch import Launch
 
 #: The first roles of every rule. Its own state follows, and the step counts come last.
 ROLES = ("params", "grads", "masters")
-#: Elements and warps.
-TILE_SHAPE = (2048, 8)
+#: Elements and warps. On an H100, with bf16 parameters, 4 or 16 elements to a thread are slower
+#: than 8.
+_SHAPE = (2048, 8)
 _COUNTS_SHAPE = (128, 4)
 _CLIP_EPSILON = tl.constexpr(CLIP_EPSILON)
 
@@ -104,11 +105,11 @@ def count_kernel(
 def describe(
     function: Any, job: MultiTensorJob, roles: int, options: object, arch: int
 ) -> list[Launch]:
-    tile = chunks.tile_for(job, TILE_SHAPE, arch)
+    tile = chunks.Tile.of(*_SHAPE, arch)
     grid = sum(chunks.programs(job, tile))
     launches = [chunks.describe(function, job, tile, grid, OPTIONS=options)]
     if "steps" in job.lists:
-        tile = chunks.Tile(*_COUNTS_SHAPE, arch, True)
+        tile = chunks.Tile.of(*_COUNTS_SHAPE, arch)
         grid = cdiv(len(job.sizes), tile.elements)
         launches.append(chunks.describe(count_kernel, job, tile, grid, roles=roles))
     return launches

@@ -19,12 +19,15 @@ _JOBS: dict[str, type[MultiTensorJob]] = {
     "adam": AdamJob,
     "sgd": SgdJob,
 }
+#: Telling autograd of a write costs a sixth of a tensor's host time, and it never saves an
+#: optimizer's state.
+_SEEN_BY_AUTOGRAD = ("tensors", "out", "params", "masters")
 _Tensor = torch.Tensor
 
 
 class _Call(NamedTuple):
     plan: lists.ListPlan
-    #: The ranges of the call's tensors that are written.
+    #: The ranges of the call's tensors whose writes autograd is told of.
     written: list[slice]
     #: Each tensor that the kernel takes a copy of: its place, the copy's strides, and whether it
     #: is written.
@@ -190,7 +193,8 @@ def _plan(
     written, parts, staged, twins = [], [], [], []
     for role, name in enumerate(given):
         is_output = is_written(operation, name, given)
-        parts += [slice(role * count, (role + 1) * count)] * is_output
+        if is_output and name in _SEEN_BY_AUTOGRAD:
+            parts.append(slice(role * count, (role + 1) * count))
         for item, model in enumerate(models):
             index = role * count + item
             tensor, leader = tensors[index], leaders[item]
@@ -204,7 +208,8 @@ def _plan(
             if name in ("out", "masters") and is_alike:
                 twins.append((item, index))
     for name, scalar in on_device.items():
-        parts += [slice(len(spans), len(spans) + 1)] * (name == "found_inf")
+        if name == "found_inf":
+            parts.append(slice(len(spans), len(spans) + 1))
         spans[name] = scalar.nbytes
         written.append(name == "found_inf")
 

@@ -8,11 +8,15 @@ do, the guards of the last few plans for lists of that length are tried.
 
 from __future__ import annotations
 
+import operator
+import struct
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from ..caches import Cache
 from ..jobs import Job
@@ -47,11 +51,11 @@ class Footprint:
         spans = {name: plans.byte_span(tensor) for name, tensor in given.items()}
         return cls(spans, [name.startswith("out") for name in given])
 
-    def check(self, addresses: Sequence[int]) -> None:
+    def check(self, addresses: ArrayLike) -> None:
         """Raise if a written tensor shares memory with any other."""
         if not self._written.any():
             return
-        starts = np.fromiter(addresses, np.int64, len(addresses))
+        starts = np.asarray(addresses, np.int64)
         counted, (first, second) = self._spans > 0, self._twins
         counted[first[starts[first] == starts[second]]] = False
         order = np.flatnonzero(counted)
@@ -60,9 +64,10 @@ class Footprint:
         ends = starts + self._spans[order]
         # In the order of addresses: a written tensor must start behind all earlier tensors, and
         # any tensor behind all earlier written ones.
-        for earlier, later in ((ends, written), (np.where(written, ends, 0), True)):
-            clashes = np.flatnonzero((starts < np.roll(np.maximum.accumulate(earlier), 1)) & later)
-            for clash in clashes[clashes > 0][:1]:
+        for earlier, later in ((ends, written[1:]), (np.where(written, ends, 0), True)):
+            clashes = (starts[1:] < np.maximum.accumulate(earlier)[:-1]) & later
+            if clashes.any():
+                clash = 1 + clashes.argmax()
                 pair = sorted([order[earlier[:clash].argmax()], order[clash]])
                 raise plans.overlap_error(*(self._names[index] for index in pair))
 
@@ -93,20 +98,21 @@ def find(
     """The plan of a call, and its tensors' addresses. `make` checks the call and plans it."""
     try:
         addresses = [*map(_address, tensors)]
-        key = (options, *addresses)
+        key = options, struct.pack(f"{len(addresses)}q", *addresses)
         known = by_address.get(key)
     except plans.MISS:
         make()  # names the tensor that has no address, or the option that has no hash
         raise
-    if known is not None and known[0](*tensors):
+    if known is not None and known[0](tensors):
         return known[1], addresses
 
     known = _plan_of(options, tensors, make)
     found = known[1]
     if found.plan.kernel is not None:
-        if min(addresses) < plans.LOW_ADDRESS:
+        starts = np.frombuffer(key[1], np.int64)
+        if starts.min() < plans.LOW_ADDRESS:
             plans.check_not_freed(tensors)
-        found.plan.footprint.check(addresses)
+        found.plan.footprint.check(starts)
     by_address.put(key, known, len(tensors) + ENTRY_WEIGHT)
     return found, addresses
 
@@ -117,7 +123,7 @@ def _plan_of(
     """A guard that passes tensors like these, wherever they lie, and their plan."""
     candidates: list[tuple[Callable[..., bool], _T]] = by_length.get((options, len(tensors)), [])
     for known in candidates:
-        if known[0](*tensors):
+        if known[0](tensors):
             return known
 
     weight = len(tensors) + ENTRY_WEIGHT
@@ -129,7 +135,31 @@ def _plan_of(
         found = None
     if found is None:
         found = by_signature.put(signature, make(), weight)
-    known = _Guard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check, found
+    known = _guard(tensors), found
     candidates = [known, *candidates][:_CANDIDATES]
     by_length.put((options, len(tensors)), candidates, weight * len(candidates))
     return known
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], bool]:
+    """Dynamo's guard fails on a tensor that it is given twice, so repeats go to further guards."""
+    seen: Counter[int] = Counter()
+    layers = defaultdict(list)
+    for place, identity in enumerate(map(id, tensors)):
+        layers[seen[identity]].append(place)
+        seen[identity] += 1
+
+    def check_of(layer: Sequence[torch.Tensor]) -> Callable[..., bool]:
+        guard = _Guard(*layer, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        return guard.check  # type: ignore[no-any-return]
+
+    if len(layers) == 1:
+        check = check_of(tensors)
+        return lambda given: check(*given)
+    # An itemgetter of one place would not give a sequence.
+    picks = [
+        operator.itemgetter(*places if len(places) > 1 else [slice(places[0], places[0] + 1)])
+        for places in layers.values()
+    ]
+    checks = [(check_of(pick(tensors)), pick) for pick in picks]
+    return lambda given: all(check(*pick(given)) for check, pick in checks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,12 @@ def check_range(name: str, value: Any, below: float = math.inf) -> None:
     elif not 0 <= value < below:
         limit = "finite" if below == math.inf else f"below {below}"
         raise ValueError(f"{name} must be at least 0 and {limit}, got {value}")
+
+
+def _reciprocal(value: float | torch.Tensor) -> float | torch.Tensor:
+    return (
+        value.reciprocal() if isinstance(value, torch.Tensor) else 1 / value
+    )  # `/` is two kernels
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -168,7 +175,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.grad_norm = None
         if must_look:
             grads = [grad for work in works for grad in work.grads]
-            factor = None if grad_scale is None else grad_scale**-1
+            factor = None if grad_scale is None else _reciprocal(grad_scale)
             total = shards.norm(grads, math.inf if limit is None else 2, factor, self.overflowed)
             if limit is not None:
                 self.grad_norm = total
@@ -202,17 +209,20 @@ class FusedOptimizer(torch.optim.Optimizer):
         """All that can be refused is refused here, before any group is updated."""
         params = group["params"]
         grads = [param.grad for param in params]
-        if type(None) in map(type, grads):
+        try:
+            layouts = {grad.layout for grad in grads}
+        except AttributeError:
             params = [param for param, grad in zip(params, grads, strict=True) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
+            layouts = {grad.layout for grad in grads}
         if not params:
             return None
-        if params[0].device != device or {grad.layout for grad in grads} != {torch.strided}:
+        if params[0].device != device or layouts != {torch.strided}:
             self._check_params(group, params)
         scalars = {k: self._on_device(k, v, device) for k, v in self._scalars(group).items()}
         try:
             columns = self._read_state(group, params)
-        except KeyError:
+        except (KeyError, TypeError):  # a key, or all of a parameter's state, is missing
             self._fill_state(group, params)
             columns = self._read_state(group, params)
         columns |= {"params": params, "grads": grads}
@@ -228,8 +238,8 @@ class FusedOptimizer(torch.optim.Optimizer):
                 self._check_params(group, params)
             if not has_masters:
                 return {}
-        states = [self.state.get(param, {}) for param in params]
-        columns = {key: [state[key] for state in states] for key in keys}
+        states: list[Any] = [*map(self.state.get, params)]
+        columns = {key: [*map(operator.itemgetter(key), states)] for key in keys}
         if has_masters:
             columns[MASTER] = [
                 None if param.dtype is torch.float32 else state[MASTER]
