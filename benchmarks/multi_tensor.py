@@ -27,6 +27,11 @@ def kernels(op: str, sizes: Sequence[int], dtype: torch.dtype, device: torch.dev
     return figures.kernel_figures(case, device, dtype == torch.float32)
 
 
+def unaligned(op: str, sizes: Sequence[int], device: torch.device) -> float:
+    call, _ = multi_tensor.workload(op, sizes, torch.float32, device, True, offset=1)
+    return timing.kernel_times({op: [call] * 10}, device)[op]
+
+
 def host(op: str, count: int, device: torch.device) -> dict[str, float]:
     make = functools.partial(multi_tensor.workload, op, [16] * count, torch.float32, device)
     return timing.host_times({"ours": make(True)[0], "torch": make(False)[0]}, device, 10)
@@ -98,6 +103,7 @@ def main() -> None:
             "extra_bytes": extra_bytes(sizes, device),
             "fp32": {op: kernels(op, sizes, torch.float32, device) for op in operations},
             "bf16": {op: kernels(op, sizes, torch.bfloat16, device) for op in operations},
+            "unaligned_us": {op: unaligned(op, sizes, device) for op in operations},
             "host_us": {op: host(op, len(sizes), device) for op in operations},
             "fresh_us": {who: fresh_gradients(f, sizes, device) for who, f in FAMILIES.items()},
             "grad_scaler_us": under_grad_scaler(sizes, device),

@@ -76,6 +76,15 @@ def test_a_fault_in_the_last_group_leaves_the_first_alone(native, kind, fault):
     assert_same_lists(params[:2], before)
 
 
+def test_a_parameter_that_has_outgrown_its_state_is_placed():
+    params = [torch.ones(2), torch.ones(2)]
+    optimizer, params[1].grad = optim.Adam(params), torch.ones(2)
+    optimizer.step()
+    params[1].data = params[1].grad.data = torch.ones(3)
+    with pytest.raises(ValueError, match=r"exp_avgs\[0\] must .* 0 is parameter 1 of group 0"):
+        optimizer.step()
+
+
 def test_a_named_parameter_is_called_by_its_name():
     model = torch.nn.Embedding(4, 2, sparse=True)
     model(torch.tensor([1])).sum().backward()
@@ -88,6 +97,8 @@ def test_a_named_parameter_is_called_by_its_name():
     [
         (optim.Adam, {"lr": -1}, "lr must be at least 0"),
         (optim.Adam, {"betas": (0.9, 1.0)}, "beta2 must be at least 0 and below 1"),
+        (optim.Adam, {"betas": (0.9, 1 - 1e-8)}, "below 1 in fp32"),
+        (optim.SGD, {"lr": torch.tensor(-0.1)}, "lr must be at least 0"),
         (optim.AdamW, {"lr": torch.ones(2)}, "lr must have one element"),
         (optim.AdamW, {"moment_dtype": torch.float16}, "moment_dtype must be"),
         (optim.AdamW, {"differentiable": True}, "not supported"),

@@ -227,6 +227,59 @@ def test_a_master_that_torch_left_behind_is_made_anew():
     assert_same_lists(params, before)
 
 
+def test_loading_keeps_how_this_run_stores_its_state():
+    params = random_list("cpu", [torch.bfloat16], SIZES)
+    plain = optim.AdamW(params)
+    step_all(plain)
+    plain.state["epoch"] = 3
+    ours = optim.AdamW(params, master_weights=True, moment_dtype=torch.bfloat16)
+    ours.load_state_dict(plain.state_dict())
+    step_all(ours)
+    state = ours.state[params[0]]
+    assert (state["exp_avg"].dtype, state["master_param"].dtype) == (torch.bfloat16, torch.float32)
+    assert ours.state["epoch"] == 3
+
+    plain.load_state_dict(ours.state_dict())
+    assert plain.param_groups[0]["master_weights"]
+    wide = optim.AdamW(clones(params, dtype=torch.float32))
+    wide.load_state_dict(ours.state_dict())
+    assert "master_param" not in wide.state[params_of(wide)[0]]
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        optim.SGD(params).load_state_dict(ours.state_dict())
+
+
+def test_momentum_that_torch_gathered_is_past_its_first_step():
+    ours, theirs = pair(*OPTIONS[7], "cpu")
+    for param in params_of(ours):
+        param.requires_grad_()
+    ours.init_state()
+    theirs.load_state_dict(through_a_file(ours.state_dict()))
+    step_all(theirs)
+    ours.load_state_dict(theirs.state_dict())
+    assert [state["step"] for state in ours.state.values()] == [1, 1, 1]
+
+
+def test_built_in_inference_mode_or_before_the_weights_exist():
+    param = torch.nn.Parameter(torch.ones(2, device="meta"))
+    late = optim.SGD([param], lr=0.25)
+    torch.utils.swap_tensors(param, torch.nn.Parameter(torch.ones(2)))
+    with torch.inference_mode():
+        early = optim.SGD([param], lr=0.25)
+    param.grad = torch.ones(2)
+    late.step()
+    early.step()
+    assert param.tolist() == [0.5, 0.5]
+
+
+def test_a_tied_weight_counts_once():
+    param = torch.ones(1)
+    param.grad = torch.tensor([4.0])
+    assert optim.clip_grad_norm_([param, param], 2.0) == 4
+    assert param.grad.item() == pytest.approx(2)
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="0 of group 0 is listed twice"):
+        optim.SGD([param, param])
+
+
 def test_state_of_another_model_is_refused_whole():
     ours, _ = pair("AdamW", {}, "cpu")
     step_all(ours)

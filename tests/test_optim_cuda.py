@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ def test_replays_with_a_changing_lr_equal_eager_steps(kind, options):
         assert_same_lists(snapshot(captured), snapshot(eager))
 
 
-def test_a_whole_captured_training_step():
+def test_a_captured_backward_and_step_equal_eager_ones():
     model, x = torch.nn.Linear(64, 64, device="cuda"), torch.randn(8, 64, device="cuda")
     twin = copy.deepcopy(model)
     optimizers = [optim.AdamW(m.parameters(), max_grad_norm=0.1) for m in (model, twin)]
@@ -77,6 +78,14 @@ def test_a_whole_captured_training_step():
     for _ in range(4):
         train(twin, optimizers[1])
     assert_same_lists(*map(snapshot, optimizers))
+
+
+def test_the_manuals_training_step_learns():
+    page = (Path(__file__).parents[1] / "docs" / "optimizers.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    assert names["loss"] < names["first_loss"] / 2
+    assert names["lr"] < 1e-6
 
 
 def operations(count):

@@ -63,8 +63,10 @@ def check_placements(mesh):
         return [t.full_tensor() if isinstance(t, DTensor) else t for t in tensors]
 
     give_gradients()
+    version = spread[0]._version
     for params in (whole, spread):
         optim.SGD(params, 0.5, 0.9, max_grad_norm=1.0, store_param_remainders=True).step()
+    assert spread[0]._version > version
     assert_close_lists(gathered(spread), whole)
     for order in (2, math.inf):
         give_gradients()

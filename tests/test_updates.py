@@ -80,6 +80,13 @@ def test_numbers_and_tensors_give_the_same_bytes(device, norm, factor, step_dtyp
         assert_same_lists(a, b)
 
 
+def test_a_large_tensor_in_another_memory_order(native):
+    lists = [[x.view(600, 500).T for x in role] for role in adam_lists(native, sizes=[300_000])]
+    expected = list(expected_adam(lists, 2))
+    multi_tensor.adam(*lists, step=2, **ADAM)
+    check_lists(lists, expected)
+
+
 def test_each_parameter_has_its_own_count(device):
     lists = adam_lists(device, sizes=(2100, 0, 5))
     steps = [torch.tensor(count, device=device) for count in (0.0, 4.0, 9.0)]
@@ -133,6 +140,13 @@ def test_a_remainders_tie_goes_away_from_zero_and_its_nan_shows(device):
     assert param[:2].tolist() == [1 + 2**-7, -1 - 2**-7]
     assert remainder[:2].tolist() == [-(2**15)] * 2
     assert param[2].isnan()
+
+
+def test_a_zeroed_parameter_ignores_a_negative_remainder(device):
+    param = torch.tensor([0.0, -0.0], dtype=torch.bfloat16, device=device)
+    remainder = torch.full((2,), -5, dtype=torch.int16, device=device)
+    multi_tensor.sgd([param], [torch.ones_like(param)], lr=1, masters=[remainder])
+    assert (param.tolist(), remainder.tolist()) == ([-1, -1], [0, 0])
 
 
 @pytest.mark.parametrize("first_run", [False, True])

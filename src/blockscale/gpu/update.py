@@ -39,6 +39,8 @@ def _load_weight(
     elif slots[2][1] == chunks.INT16:
         high = chunks.load_as(slots[0], span, tl.int16, WHOLE).to(tl.int32)
         remainder = chunks.load_as(slots[2], span, tl.int16, WHOLE).to(tl.int32)
+        # A zero cannot lend. It has such a remainder only if someone has zeroed the parameter.
+        remainder = tl.where(high & 0x7FFF == 0, tl.maximum(remainder, 0), remainder)
         weight = ((high << 16) + remainder).to(tl.float32, bitcast=True)
     else:
         weight = chunks.load(slots[2], span, WHOLE)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -27,15 +28,25 @@ class _Work(NamedTuple):
     scalars: dict[str, Any]
     #: The gradients, still as DTensors where they are.
     grads: list[torch.Tensor]
+    #: The parameters, if `columns` has only their local shards.
+    wrappers: list[torch.Tensor]
 
 
 def check_range(name: str, value: Any, below: float = math.inf) -> None:
+    """As the kernels see it, in fp32. A value on a GPU is not read."""
     if isinstance(value, torch.Tensor):
         if value.numel() != 1:
             raise ValueError(f"{name} must have one element, got shape {tuple(value.shape)}")
-    elif not 0 <= value < below:
+        if not value.is_cpu:
+            return
+    if not 0 <= array("f", [value])[0] < below:
         limit = "finite" if below == math.inf else f"below {below}"
-        raise ValueError(f"{name} must be at least 0 and {limit}, got {value}")
+        raise ValueError(f"{name} must be at least 0 and {limit} in fp32, got {value}")
+
+
+def _new_flag(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros((), dtype=torch.int32, device=device)
 
 
 def _reciprocal(value: float | torch.Tensor) -> float | torch.Tensor:
@@ -66,7 +77,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         self.max_grad_norm = max_grad_norm
         self._check_limit()
         self.grad_norm: torch.Tensor | None = None
-        self.overflowed = torch.zeros((), dtype=torch.int32, device=self._device())
+        self.overflowed = _new_flag(self._device())
 
     def _state_keys(self, group: Group) -> Sequence[str]:
         """But for the master."""
@@ -97,6 +108,13 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):  # else torch's own error follows
             self._check_group(self.defaults | param_group)
         super().add_param_group(param_group)
+        group, seen = self.param_groups[-1], set()
+        for param in group["params"]:
+            if param in seen:
+                name = self._name(group, param)
+                self.param_groups.pop()
+                raise ValueError(f"{name} is listed twice; give a tied weight once")
+            seen.add(param)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "overflowed")}
@@ -104,7 +122,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but masters and moments keep their own dtypes. Takes torch's state too."""
-        states: dict[torch.Tensor, dict[str, Any]] = {}
+        states: dict[Any, Any] = {}
 
         def withhold(_: object, given: dict[str, Any]) -> dict[str, Any]:
             groups = saved.merge_groups(self.param_groups, given["param_groups"])
@@ -149,6 +167,8 @@ class FusedOptimizer(torch.optim.Optimizer):
     def _step(self, grad_scale: Any) -> None:
         device = self._device()
         found_inf, amp_scale = getattr(self, "found_inf", None), getattr(self, "grad_scale", None)
+        if isinstance(found_inf, int):  # GradScaler's sum over no gradients
+            found_inf = None
         if found_inf is not None:
             check_flag("found_inf", found_inf, device)
         if isinstance(grad_scale, torch.Tensor):
@@ -160,7 +180,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         works = [work for group in self.param_groups if (work := self._gather(group, device))]
 
         if self.overflowed.device != device:  # the model has moved
-            self.overflowed = self.overflowed.to(device)
+            self.overflowed = _new_flag(device)
         if found_inf is None:
             self.overflowed.zero_()
         else:
@@ -180,8 +200,14 @@ class FusedOptimizer(torch.optim.Optimizer):
             if limit is not None:
                 self.grad_norm = total
                 shared |= {"grad_norm": total, "max_grad_norm": limit}
-        for group, columns, scalars, _ in works:
-            self._update(group, columns, scalars | shared | {"masters": columns.get(MASTER)})
+        for group, columns, scalars, _, wrappers in works:
+            try:
+                self._update(group, columns, scalars | shared | {"masters": columns.get(MASTER)})
+            except (TypeError, ValueError) as error:
+                first = self._name(group, (wrappers or columns["params"])[0])
+                raise type(error)(f"{error} (among those with a gradient, 0 is {first})") from None
+            if wrappers:
+                torch.autograd.graph.increment_version(wrappers)
 
     def _device(self) -> torch.device:
         first = (group["params"][0].device for group in self.param_groups if group["params"])
@@ -206,7 +232,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         return value
 
     def _gather(self, group: Group, device: torch.device) -> _Work | None:
-        """All that can be refused is refused here, before any group is updated."""
+        """Bad dtypes, devices, layouts and scalars are refused before any group is updated."""
         params = group["params"]
         grads = [param.grad for param in params]
         try:
@@ -226,10 +252,11 @@ class FusedOptimizer(torch.optim.Optimizer):
             self._fill_state(group, params)
             columns = self._read_state(group, params)
         columns |= {"params": params, "grads": grads}
-        if shards.any_in(params):
+        wrappers = params if shards.any_in(params) else []
+        if wrappers:
             grads = columns["grads"] = list(map(shards.placed_like, grads, params))
             columns = {key: shards.local(column) for key, column in columns.items()}
-        return _Work(group, columns, scalars, grads)
+        return _Work(group, columns, scalars, grads, wrappers)
 
     def _read_state(self, group: Group, params: list[torch.Tensor]) -> Columns:
         keys, has_masters = self._state_keys(group), saved.has_masters(group)

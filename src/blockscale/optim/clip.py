@@ -25,15 +25,18 @@ def clip_grad_norm_(
     """Scale the gradients in place so that their norm is at most `max_norm`, as torch's does.
 
     It returns the norm before clipping, in fp32. Only `error_if_nonfinite` waits for the device.
-    Norms other than 2 and inf are taken by torch. `foreach` has no effect.
+    Norms other than 2 and inf are taken by torch. A tied weight counts once. `foreach` has no
+    effect.
     """
     params = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
     if not params and isinstance(parameters, GeneratorType):
         warnings.warn("parameters is an empty generator, so nothing is clipped", stacklevel=3)
+    params = list(dict(zip(map(id, params), params, strict=True)).values())
     grads = [grad for param in params if (grad := param.grad) is not None]
     if not grads:
         return torch.tensor(0.0)
-    whole, order = grads, float(norm_type)
+    whole = given = grads
+    order = float(norm_type)
     if shards.any_in(grads):
         whole = [shards.placed_like(p.grad, p) for p in params if p.grad is not None]
         grads = shards.local(grads)
@@ -49,4 +52,6 @@ def clip_grad_norm_(
             "with error_if_nonfinite=False they are scaled all the same"
         )
     multi_tensor.scale(grads, (max_norm / (total + CLIP_EPSILON)).clamp_(max=1.0).float())
+    if given is not grads:
+        torch.autograd.graph.increment_version(given)
     return total

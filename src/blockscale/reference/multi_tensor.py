@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -34,13 +35,16 @@ def _unpack(job: MultiTensorJob, operands: Sequence[Any]) -> tuple[list[_Tensors
     }
 
 
-def _pieces(item: _Tensors) -> Iterator[_Tensors]:
+def _pieces(item: _Tensors) -> Iterable[_Tensors]:
+    if next(iter(item.values())).numel() <= _PIECE:
+        return [item]
     flat = [tensor.as_strided((tensor.numel(),), (1,)).split(_PIECE) for tensor in item.values()]
     return (dict(zip(item, pieces, strict=True)) for pieces in zip(*flat, strict=True))
 
 
 def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
-    if "found_inf" in scalars and values.numel() and not values.abs().max().isfinite():
+    # A finite sum, which is the quickest to take, clears every term.
+    if "found_inf" in scalars and not math.isfinite(values.sum()) and not values.isfinite().all():
         scalars["found_inf"].fill_(1)
 
 
@@ -50,7 +54,11 @@ def plan_scale(job: ScaleJob) -> Kernel:
         for item in items:
             for piece in _pieces(item):
                 out = piece.get("out", piece["tensors"])
-                _flag_non_finite(out.copy_(piece["tensors"].float() * scalars["scale"]), scalars)
+                if out.dtype == torch.float32:
+                    torch.mul(piece["tensors"].float(), scalars["scale"], out=out)
+                else:
+                    out.copy_(piece["tensors"].float() * scalars["scale"])
+                _flag_non_finite(out, scalars)
 
     return kernel
 
@@ -78,7 +86,10 @@ def _load_weight(piece: _Tensors) -> torch.Tensor:
     master = piece.get("masters", piece["params"])
     if master.dtype != torch.int16:
         return master.float()
-    return ((piece["params"].view(torch.int16).int() << 16) + master).view(torch.float32)
+    high = piece["params"].view(torch.int16).int()
+    # A zero cannot lend. It has such a remainder only if someone has zeroed the parameter.
+    remainder = master.where(high & 0x7FFF != 0, master.clamp(min=0))
+    return ((high << 16) + remainder).view(torch.float32)
 
 
 def _store_weight(piece: _Tensors, weight: torch.Tensor) -> None:
@@ -121,7 +132,7 @@ def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
 def plan_adam(job: AdamJob) -> Kernel:
     def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
         beta1, beta2, decay = scalars["beta1"], scalars["beta2"], scalars["weight_decay"]
-        if not job.decoupled_weight_decay:
+        if decay and not job.decoupled_weight_decay:
             g = g.add(p, alpha=decay)
         m = (g * (1 - beta1)).add_(piece["exp_avgs"].float(), alpha=beta1)
         v = (g * (1 - beta2)).mul_(g).add_(piece["exp_avg_sqs"].float(), alpha=beta2)
@@ -134,7 +145,7 @@ def plan_adam(job: AdamJob) -> Kernel:
             m.div_(1 - beta1 ** scalars["step"])
             v.div_(1 - beta2 ** scalars["step"])
         u: torch.Tensor = m.div_(v.sqrt_().add_(scalars["eps"]))
-        return u.add_(p, alpha=decay) if job.decoupled_weight_decay else u
+        return u.add_(p, alpha=decay) if decay and job.decoupled_weight_decay else u
 
     return _plan_update(job, rule)
 
@@ -142,7 +153,7 @@ def plan_adam(job: AdamJob) -> Kernel:
 def plan_sgd(job: SgdJob) -> Kernel:
     def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
         momentum, decay = scalars["momentum"], scalars["weight_decay"]
-        if not job.wd_after_momentum:
+        if decay and not job.wd_after_momentum:
             g = g.add(p, alpha=decay)
         if (stored := piece.get("momentum_buffers")) is not None:
             buffer = g
@@ -150,6 +161,6 @@ def plan_sgd(job: SgdJob) -> Kernel:
                 buffer = (g * (1 - scalars["dampening"])).add_(stored.float(), alpha=momentum)
             stored.copy_(buffer)
             g = g.add(buffer, alpha=momentum) if job.nesterov else buffer
-        return g.add(p, alpha=decay) if job.wd_after_momentum else g
+        return g.add(p, alpha=decay) if decay and job.wd_after_momentum else g
 
     return _plan_update(job, rule)

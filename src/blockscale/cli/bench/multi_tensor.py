@@ -22,13 +22,22 @@ _REPEATS = {"cuda": 10, "cpu": 2}
 
 
 def workload(
-    operation: str, sizes: Sequence[int], dtype: torch.dtype, device: torch.device, ours: bool
+    operation: str,
+    sizes: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    ours: bool,
+    offset: int = 0,
 ) -> tuple[Call, list[torch.Tensor]]:
-    """Our call or torch's on the same random list, and the tensors that it writes."""
+    """Our call or torch's on the same random list, and the tensors that it writes.
+
+    Each tensor starts `offset` elements past an aligned address.
+    """
     generator = torch.Generator(device).manual_seed(0)
 
     def random_list() -> list[torch.Tensor]:
-        return [torch.randn(n, dtype=dtype, device=device, generator=generator) for n in sizes]
+        draw = functools.partial(torch.randn, dtype=dtype, device=device, generator=generator)
+        return [draw(offset + size)[offset:] for size in sizes]
 
     tensors, found_inf = random_list(), torch.zeros((), device=device)
     factor = torch.full((), -1.0 if operation == "scale" else 2.0, device=device)
