@@ -185,9 +185,16 @@ def test_moved_and_repeated_tensors_find_their_plan_by_its_guard(native, places,
 
     check((3, 4, 5))
     with monkeypatch.context() as patch:
-        patch.setattr(lists, "_guard", None)
+        patch.setattr(lists, "_guards", None)
         check((3, 4, 5))
     check((3, 6, 5))
+
+
+def test_a_change_at_the_end_of_a_long_list_is_seen(native):
+    tensors = random_list(native, sizes=[2] * 600)
+    check_norms(tensors, 2)
+    tensors[-1] = torch.full((5,), 9.0, dtype=torch.float16, device=native)
+    check_norms(tensors, 2)
 
 
 def test_autograd_learns_of_the_write(device):

@@ -127,6 +127,7 @@ def plan_norm(job: NormJob, device: torch.device, arch: int) -> Kernel:
 
     def kernel(tensors: Sequence[Any], addresses: list[Any]) -> None:
         partials = tensors[-1].new_empty(count)
-        both([*tensors, partials], [*addresses, partials.data_ptr()])
+        addresses.append(partials.data_ptr())
+        both([*tensors, partials], addresses)
 
     return kernel

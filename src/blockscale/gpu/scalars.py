@@ -35,18 +35,17 @@ def end(job: MultiTensorJob) -> int:
 
 
 def encoding(job: MultiTensorJob, kernel: Kernel) -> Kernel:
-    """`kernel`, with the job's scalars turned into words."""
+    """`kernel`, with the job's scalars turned into words, in the caller's list of addresses."""
     first = len(job.lists) * len(job.sizes)
     integers = [first + i for i, dtype in enumerate(job.on_device.values()) if dtype == torch.int32]
     first += len(job.on_device)
     numbers = slice(first, first + len(job.numbers))
 
     def encoded(tensors: Sequence[Any], addresses: list[Any]) -> None:
-        words = addresses.copy()
-        words[numbers] = _words(addresses[numbers])
+        addresses[numbers] = _words(addresses[numbers])
         for index in integers:
-            words[index] += 1
-        kernel(tensors, words)
+            addresses[index] += 1
+        kernel(tensors, addresses)
 
     return encoded
 

@@ -139,7 +139,7 @@ def _launch(
     on_device: dict[str, torch.Tensor],
     values: dict[str, float],
     result: torch.Tensor | None,
-    tensors: list[torch.Tensor],
+    tensors: list[Any],
     no_master: tuple[int, ...],
 ) -> None:
     call, addresses = lists.find(
@@ -149,11 +149,13 @@ def _launch(
     )
     if call.plan.kernel is None:
         return
-    operands: list[Any] = [*tensors, *values.values()]
+    # Even a copy of a list of thousands shows in the host time, so these grow in place.
+    tensors += values.values()
     addresses += values.values()  # type: ignore[arg-type]
     if result is not None:
-        operands.append(result)
+        tensors.append(result)
         addresses.append(result.data_ptr())
+    operands = tensors.copy() if call.staged else tensors
     for index, strides, _ in call.staged:
         source = tensors[index].data
         operands[index] = source.new_empty_strided(source.shape, strides).copy_(source)

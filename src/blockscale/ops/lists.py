@@ -1,16 +1,13 @@
 """Plans for calls on lists, where the host's cost of each tensor decides the speed.
 
 Reading a tensor's shape, strides, dtype and device from Python takes four times as long as
-letting Dynamo's C++ guard compare them. So a warm call finds its plan by addresses alone, and the
-guard confirms that the same kinds of tensors lie there. When tensors have moved, as fresh gradients
-do, the guards of the last few plans for lists of that length are tried.
+letting Dynamo's C++ guard compare them. So a warm call tries the guards of the last few plans for
+such a list. Addresses are no part of a plan, and fresh gradients find theirs as quickly.
 """
 
 from __future__ import annotations
 
-import operator
 import struct
-from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -23,11 +20,14 @@ from ..jobs import Job
 from . import plans
 
 SEQUENCES = (tuple, list)
-#: All are weighed in tensors, with 64 more for each entry.
-by_signature, by_length, by_address = Cache(1 << 17), Cache(1 << 19), Cache(1 << 18)
+#: Weighed in tensors, with 64 more for each entry: plans, plans with their guards, and the
+#: addresses that have been checked for a plan.
+by_signature, by_outline, checked = Cache(1 << 17), Cache(1 << 19), Cache(1 << 18)
 ENTRY_WEIGHT = 64
-#: How many plans for lists of one length are tried before the signature is read.
-_CANDIDATES = 4
+#: How many guards are tried before the signature is read.
+_CANDIDATES = 8
+#: Tensors to a guard: few enough to be still in the CPU's cache when their addresses are read.
+_BLOCK = 256
 
 _address = torch.Tensor.data_ptr
 _Guard: Any = torch._C._dynamo.guards.TensorGuards
@@ -96,70 +96,61 @@ def find(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
 ) -> tuple[_T, list[int]]:
     """The plan of a call, and its tensors' addresses. `make` checks the call and plans it."""
-    try:
-        addresses = [*map(_address, tensors)]
-        key = options, struct.pack(f"{len(addresses)}q", *addresses)
-        known = by_address.get(key)
-    except plans.MISS:
-        make()  # names the tensor that has no address, or the option that has no hash
-        raise
-    if known is not None and known[0](tensors):
-        return known[1], addresses
-
-    known = _plan_of(options, tensors, make)
-    found = known[1]
+    found, addresses = _look_up(options, tensors, make)
     if found.plan.kernel is not None:
-        starts = np.frombuffer(key[1], np.int64)
-        if starts.min() < plans.LOW_ADDRESS:
-            plans.check_not_freed(tensors)
-        found.plan.footprint.check(starts)
-    by_address.put(key, known, len(tensors) + ENTRY_WEIGHT)
+        key = found.plan, struct.pack(f"{len(addresses)}q", *addresses)
+        if key not in checked:
+            starts = np.frombuffer(key[1], np.int64)
+            if starts.min() < plans.LOW_ADDRESS:
+                plans.check_not_freed(tensors)
+            found.plan.footprint.check(starts)
+            checked.put(key, None, len(tensors) + ENTRY_WEIGHT)
     return found, addresses
 
 
-def _plan_of(
+def _look_up(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
-) -> tuple[Callable[..., bool], _T]:
-    """A guard that passes tensors like these, wherever they lie, and their plan."""
-    candidates: list[tuple[Callable[..., bool], _T]] = by_length.get((options, len(tensors)), [])
-    for known in candidates:
-        if known[0](tensors):
-            return known
+) -> tuple[_T, list[int]]:
+    outline: Hashable = None
+    try:
+        outline = options, len(tensors), tensors[0].shape
+        candidates = by_outline[outline]
+    except plans.MISS:
+        candidates = []
+    for guards, found in candidates:
+        addresses: list[int] = []
+        for block, passes in guards:
+            part = tensors[block]
+            if not passes(*part):
+                break
+            addresses += map(_address, part)
+        else:
+            return found, addresses
 
     weight = len(tensors) + ENTRY_WEIGHT
     signature: Hashable = None
     try:
-        signature = (options, *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+        facts = [(t.shape, t.stride(), t.dtype, t.device, t.layout) for t in tensors]
+        signature = (options, *facts)
         found = by_signature[signature]
     except plans.MISS:
         found = None
     if found is None:
         found = by_signature.put(signature, make(), weight)
-    known = _guard(tensors), found
-    candidates = [known, *candidates][:_CANDIDATES]
-    by_length.put((options, len(tensors)), candidates, weight * len(candidates))
-    return known
+    candidates = [(_guards(tensors), found), *candidates][:_CANDIDATES]
+    by_outline.put(outline, candidates, weight * len(candidates))
+    return found, [*map(_address, tensors)]
 
 
-def _guard(tensors: Sequence[torch.Tensor]) -> Callable[[Sequence[torch.Tensor]], bool]:
-    """Dynamo's guard fails on a tensor that it is given twice, so repeats go to further guards."""
-    seen: Counter[int] = Counter()
-    layers = defaultdict(list)
+def _guards(tensors: Sequence[torch.Tensor]) -> list[tuple[slice, Callable[..., bool]]]:
+    """One for each block. A guard fails on a tensor that it gets twice, so a repeat ends one."""
+    starts, seen = [0], set[int]()
     for place, identity in enumerate(map(id, tensors)):
-        layers[seen[identity]].append(place)
-        seen[identity] += 1
-
-    def check_of(layer: Sequence[torch.Tensor]) -> Callable[..., bool]:
-        guard = _Guard(*layer, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-        return guard.check  # type: ignore[no-any-return]
-
-    if len(layers) == 1:
-        check = check_of(tensors)
-        return lambda given: check(*given)
-    # An itemgetter of one place would not give a sequence.
-    picks = [
-        operator.itemgetter(*places if len(places) > 1 else [slice(places[0], places[0] + 1)])
-        for places in layers.values()
+        if identity in seen or len(seen) == _BLOCK:
+            starts.append(place)
+            seen.clear()
+        seen.add(identity)
+    return [
+        (block, _Guard(*tensors[block], dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
+        for block in map(slice, starts, [*starts[1:], None])
     ]
-    checks = [(check_of(pick(tensors)), pick) for pick in picks]
-    return lambda given: all(check(*pick(given)) for check, pick in checks)

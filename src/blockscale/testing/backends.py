@@ -35,7 +35,7 @@ def use_backend(name: str, *, arch: int | None = None) -> Iterator[None]:
 
 
 def _forget_plans() -> None:
-    for cache in (plans.cache, lists.by_signature, lists.by_length, lists.by_address):
+    for cache in (plans.cache, lists.by_signature, lists.by_outline, lists.checked):
         cache.clear()
 
 
