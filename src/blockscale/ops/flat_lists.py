@@ -66,7 +66,8 @@ def run(
         else:
             allowed = "a tensor" if name == "found_inf" else "a number or a tensor"
             raise TypeError(f"{name} must be {allowed}, got {type(scalar).__name__}")
-    if not check_lengths(given):
+    count = check_lengths(given)
+    if not count:
         return
 
     tensors, no_master = _flatten(given, on_device)
@@ -80,7 +81,7 @@ def run(
     written = [t.detach() for name, t in present if is_written(operation, name, given)]
     names = ";".join([" ".join(given), " ".join(on_device), " ".join(values)])
     written += [] if result is None else [result]
-    facts = [check_lengths(given), *no_master]
+    facts = [count, *no_master]
     _multi_tensor(operation, list(flags), names, facts, read, written, list(values.values()))
 
 

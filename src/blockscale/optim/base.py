@@ -50,9 +50,16 @@ def _new_flag(device: torch.device) -> torch.Tensor:
 
 
 def _reciprocal(value: float | torch.Tensor) -> float | torch.Tensor:
-    return (
-        value.reciprocal() if isinstance(value, torch.Tensor) else 1 / value
-    )  # `/` is two kernels
+    """`1 / tensor` would launch two kernels."""
+    return value.reciprocal() if isinstance(value, torch.Tensor) else 1 / value
+
+
+def _check_param(name: str, param: torch.Tensor, device: torch.device) -> None:
+    for label, tensor in ((name, param), (f"the gradient of {name}", param.grad)):
+        if tensor is not None:
+            check_dense(label, tensor)
+            check_dtype(label, tensor, FLOAT_DTYPES)
+            check_device(label, tensor, device)
 
 
 def _is_capturing(device: torch.device) -> bool:
@@ -213,12 +220,14 @@ class FusedOptimizer(torch.optim.Optimizer):
         first = (group["params"][0].device for group in self.param_groups if group["params"])
         return next(first, torch.device("cpu"))
 
-    def _name(self, group: Group, param: torch.Tensor) -> str:
-        place = next(i for i, other in enumerate(group["params"]) if other is param)
+    def _name_at(self, group: Group, place: int) -> str:
         if "param_names" in group:
             return f"parameter {group['param_names'][place]}"
         number = next(i for i, other in enumerate(self.param_groups) if other is group)
         return f"parameter {place} of group {number}"
+
+    def _name(self, group: Group, param: torch.Tensor) -> str:
+        return self._name_at(group, [*map(id, group["params"])].index(id(param)))
 
     @staticmethod
     def _on_device(name: str, value: Any, device: torch.device) -> Any:
@@ -275,23 +284,10 @@ class FusedOptimizer(torch.optim.Optimizer):
         return columns
 
     def _check_params(self, group: Group, params: list[torch.Tensor]) -> None:
-        device = self._device()
-
-        def check(name: str, param: torch.Tensor) -> None:
-            for label, tensor in ((name, param), (f"the gradient of {name}", param.grad)):
-                if tensor is not None:
-                    check_dense(label, tensor)
-                    check_dtype(label, tensor, FLOAT_DTYPES)
-                    check_device(label, tensor, device)
-
-        for param in params:
-            try:
-                check("", param)
-            except (TypeError, ValueError):
-                break  # finding a name takes a search, so only a faulty parameter gets one
-        else:
-            return
-        check(self._name(group, param), param)
+        device, chosen = self._device(), set(map(id, params))
+        for place, param in enumerate(group["params"]):
+            if id(param) in chosen:
+                _check_param(self._name_at(group, place), param, device)
 
     def _fill_state(self, group: Group, params: list[torch.Tensor]) -> None:
         self._check_params(group, params)
