@@ -65,6 +65,20 @@ def fresh_gradients(family: Any, sizes: Sequence[int], device: torch.device) -> 
     return eager_us(step)
 
 
+def reallocated_gradients(family: Any, sizes: Sequence[int], device: torch.device) -> float:
+    """Every step frees its gradients, and takes new ones from torch's allocator."""
+    params = [torch.randn(size, device=device) for size in sizes]
+    optimizer = family.AdamW(params, fused=True)
+
+    def step(number: int) -> None:
+        optimizer.zero_grad()
+        for param, grad in zip(params, torch._foreach_neg(params), strict=True):
+            param.grad = grad
+        optimizer.step()
+
+    return eager_us(step)
+
+
 def under_grad_scaler(sizes: Sequence[int], device: torch.device) -> dict[str, float]:
     """Kernel time of AdamW's step, with the same scale given to it and given by `GradScaler`."""
     params = [torch.randn(size, device=device) for size in sizes]
@@ -106,6 +120,9 @@ def main() -> None:
             "unaligned_us": {op: unaligned(op, sizes, device) for op in operations},
             "host_us": {op: host(op, len(sizes), device) for op in operations},
             "fresh_us": {who: fresh_gradients(f, sizes, device) for who, f in FAMILIES.items()},
+            "reallocated_us": {
+                who: reallocated_gradients(f, sizes, device) for who, f in FAMILIES.items()
+            },
             "grad_scaler_us": under_grad_scaler(sizes, device),
         }
     report["one tensor"] = {"host_us": {op: host(op, 1, device) for op in multi_tensor.OPERATIONS}}

@@ -103,14 +103,14 @@ def test_a_table_evicted_while_another_stream_still_needs_it(tables):
     bs.swizzle_scales(sources, out=outs)
     refill(sources, outs)
     torch.cuda.synchronize()
-    (address,) = (table.address for table in tables.cache.values())
+    addresses = {upload.address for upload in tables.cache.values()}
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(SLEEP_CYCLES)
         bs.swizzle_scales(sources, out=outs)
-    assert [table.address for table in tables.cache.values()] == [address]
+    assert {upload.address for upload in tables.cache.values()} == addresses
     tables.cache.clear()
     junk = [torch.full((32,), -1, device="cuda") for _ in range(200)]
-    assert address not in [tensor.data_ptr() for tensor in junk]
+    assert addresses.isdisjoint(tensor.data_ptr() for tensor in junk)
     torch.cuda.synchronize()
     check_swizzled(outs, sources)
 
@@ -152,3 +152,14 @@ def test_chains_of_dependent_swizzles_do_not_race(shape):
         buffers[0].copy_(start)
         graph.replay()
         assert torch.equal(buffers[0], expected)
+
+
+def test_moved_tensors_share_their_owners_and_keep_no_pinned_memory(tables):
+    lists = [new_list() for _ in range(20)]
+    for index, (sources, outs) in enumerate(lists):
+        if index == 2:
+            before = torch.cuda.host_memory_stats()["num_host_alloc"]
+        check_swizzled(bs.swizzle_scales(sources, out=outs), sources)
+        torch.cuda.synchronize()
+    assert len(tables.cache) == 1 + len(lists)
+    assert torch.cuda.host_memory_stats()["num_host_alloc"] == before

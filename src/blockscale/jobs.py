@@ -6,7 +6,7 @@ that it gets are checked, and have something to write.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -15,9 +15,11 @@ import torch
 from .formats import Format
 from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv
 
+#: A list or, for a job on lists, an `array` of int64, whose bytes are a key at no further cost.
+Addresses = MutableSequence[int]
 #: Takes a job's tensors and their addresses, in the order that the job states. A number that
-#: changes from call to call stands in both lists as it is.
-Kernel = Callable[[Sequence[Any], list[Any]], None]
+#: changes from call to call stands among the tensors, and has no address.
+Kernel = Callable[[Sequence[Any], Addresses], None]
 
 
 @dataclass(frozen=True)

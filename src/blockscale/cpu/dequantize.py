@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..jobs import DequantizeJob, Kernel
+from ..jobs import Addresses, DequantizeJob, Kernel
 from . import codec, memory, panels, threads
 from .compiler import Variant, compile_kernel, vector_step
 from .memory import Count
@@ -95,7 +95,7 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
     panel_count = panels.count(job.rows, job.columns, LONG_COLUMNS)
     arguments = job.rows, job.columns, job.blocking.axis, strides
 
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         threads.run(kernel, panel_count, job.rows * job.columns, *addresses, *arguments)
 
     return run

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..jobs import Blocking, Kernel, QuantizeJob
+from ..jobs import Addresses, Blocking, Kernel, QuantizeJob
 from ..layouts import scale_extents, swizzled_extents
 from . import codec, memory, panels, threads
 from .compiler import Variant, compile_kernel, vector_step
@@ -234,7 +234,7 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
     ]
     padded = [2 * i + 2 for i, result in enumerate(job.results) if _has_padding(job, result)]
 
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         if job.skip_dtype is not None and tensors[-1].item():
             return
         for index in padded:

@@ -74,7 +74,7 @@ def _adam(
 @triton.jit
 def adam_kernel(
     table_ptr: tl.tensor,
-    items: tl.tensor,
+    owners_ptr: tl.tensor,
     lr: tl.tensor,
     beta1: tl.tensor,
     beta2: tl.tensor,
@@ -88,7 +88,7 @@ def adam_kernel(
     OPTIONS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    slots, start, count = chunks.find(table_ptr, items, 7, TILE)
+    slots, start, count = chunks.find(table_ptr, owners_ptr, 7, TILE)
     values = (
         scalars.read(lr),
         scalars.read(beta1),

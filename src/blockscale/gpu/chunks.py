@@ -59,7 +59,7 @@ def programs(job: MultiTensorJob, tile: Tile) -> list[int]:
 
 def describe(function: Any, job: MultiTensorJob, tile: Tile, grid: int, **others: Any) -> Launch:
     """Parameters that are neither the table's nor among `others` are scalars of the job."""
-    arguments = tables.arguments(len(job.sizes)) | {"TILE": tile} | others
+    arguments = tables.ARGUMENTS | {"items": len(job.sizes), "TILE": tile} | others
     arguments = {
         name: arguments[name] if name in arguments else scalars.argument(job, name)
         for name in function.arg_names
@@ -87,11 +87,11 @@ def bind(
 
 @triton.jit
 def find(
-    table_ptr: tl.tensor, items: tl.tensor, ROLES: tl.constexpr, TILE: tl.constexpr
+    table_ptr: tl.tensor, owners_ptr: tl.tensor, ROLES: tl.constexpr, TILE: tl.constexpr
 ) -> tuple["Slots", tl.tensor, tl.tensor]:
     """Each role's slot, where this program's chunk starts, and its length. It then waits for the
     previous kernel."""
-    row_ptr, chunk = tables.find(table_ptr, items, ROLES + FACTS)
+    row_ptr, chunk = tables.find(table_ptr, owners_ptr, ROLES + FACTS)
     start = chunk.to(tl.int64) * TILE.elements
     count = tl.minimum(tl.load(row_ptr + ROLES) - start, TILE.elements).to(tl.int32)
     kinds = tl.load(row_ptr + ROLES + 1).to(tl.int32)

@@ -24,7 +24,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
-from ..jobs import Kernel
+from ..jobs import Addresses, Kernel
 
 _RELEASE = ".".join(triton.__version__.split(".")[:2])
 #: The releases whose compiled kernels take their arguments as `_entry` lays them out.
@@ -221,7 +221,7 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
 
 
 def _launch_ordinarily(
-    launch: Launch, device: torch.device, tensors: Sequence[Any], addresses: list[int]
+    launch: Launch, device: torch.device, tensors: Sequence[Any], addresses: Addresses
 ) -> None:
     """Triton's own launch: the same kernel, with more host time. The interpreter needs it."""
 
@@ -254,7 +254,7 @@ def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
     own_device, current_device = device.index, torch._C._cuda_getDevice
     current_stream = torch._C._cuda_getCurrentRawStream
 
-    def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         low_bits = 0
         for index in wide:
             low_bits |= addresses[index]

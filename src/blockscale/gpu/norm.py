@@ -10,7 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..jobs import Kernel, NormJob
+from ..jobs import Addresses, Kernel, NormJob
 from . import chunks, ptx, scalars, tables
 from .chunks import Slot, Span
 from .launch import Launch, Pointer
@@ -51,13 +51,13 @@ def _terms(
 @triton.jit
 def partial_norm_kernel(
     table_ptr: tl.tensor,
-    items: tl.tensor,
+    owners_ptr: tl.tensor,
     partials_ptr: tl.tensor,
     scale: tl.tensor,
     LARGEST: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    slots, start, count = chunks.find(table_ptr, items, 1, TILE)
+    slots, start, count = chunks.find(table_ptr, owners_ptr, 1, TILE)
     factor = scalars.read(scale)
     if chunks.is_whole(slots, count, 1, TILE):
         span = start, tl.arange(0, TILE.elements), count
@@ -125,7 +125,7 @@ def plan_norm(job: NormJob, device: torch.device, arch: int) -> Kernel:
     launches = describe(job, arch)
     both, count = chunks.bind(job, ("tensors",), launches, device), launches[0].grid[0]
 
-    def kernel(tensors: Sequence[Any], addresses: list[Any]) -> None:
+    def kernel(tensors: Sequence[Any], addresses: Addresses) -> None:
         partials = tensors[-1].new_empty(count)
         addresses.append(partials.data_ptr())
         both([*tensors, partials], addresses)

@@ -13,8 +13,9 @@ import torch
 import triton
 import triton.language as tl
 
-from ..jobs import Kernel, MultiTensorJob
+from ..jobs import Addresses, Kernel, MultiTensorJob
 from .launch import Word
+from .tables import FIRST_DIRECT
 
 #: What leaves a result as it is. Other scalars are zero when a call has none.
 _NEUTRAL = {"scale": 1.0, "grad_scale": 1.0, "max_grad_norm": math.inf}
@@ -26,12 +27,16 @@ def _words(numbers: Iterable[float]) -> list[int]:
 
 def argument(job: MultiTensorJob, name: str) -> Word | int:
     names = [*job.on_device, *job.numbers]
-    return Word(1 + names.index(name)) if name in names else _words([_NEUTRAL.get(name, 0.0)])[0]
+    return (
+        Word(FIRST_DIRECT + names.index(name))
+        if name in names
+        else _words([_NEUTRAL.get(name, 0.0)])[0]
+    )
 
 
 def end(job: MultiTensorJob) -> int:
     """The number, among a launch's tensors, of the first one after the scalars."""
-    return 1 + len(job.on_device) + len(job.numbers)
+    return FIRST_DIRECT + len(job.on_device) + len(job.numbers)
 
 
 def encoding(job: MultiTensorJob, kernel: Kernel) -> Kernel:
@@ -41,8 +46,8 @@ def encoding(job: MultiTensorJob, kernel: Kernel) -> Kernel:
     first += len(job.on_device)
     numbers = slice(first, first + len(job.numbers))
 
-    def encoded(tensors: Sequence[Any], addresses: list[Any]) -> None:
-        addresses[numbers] = _words(addresses[numbers])
+    def encoded(tensors: Sequence[Any], addresses: Addresses) -> None:
+        addresses[first:first] = array("q", _words(tensors[numbers]))
         for index in integers:
             addresses[index] += 1
         kernel(tensors, addresses)

@@ -38,13 +38,13 @@ def _scale(
 @triton.jit
 def scale_kernel(
     table_ptr: tl.tensor,
-    items: tl.tensor,
+    owners_ptr: tl.tensor,
     scale: tl.tensor,
     found_inf: tl.tensor,
     IN_PLACE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    slots, start, count = chunks.find(table_ptr, items, 2, TILE)
+    slots, start, count = chunks.find(table_ptr, owners_ptr, 2, TILE)
     chunks.apply(_scale, slots, start, count, (scalars.read(scale), found_inf), 2, IN_PLACE, TILE)
 
 

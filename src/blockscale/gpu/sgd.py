@@ -51,7 +51,7 @@ def _sgd(
 @triton.jit
 def sgd_kernel(
     table_ptr: tl.tensor,
-    items: tl.tensor,
+    owners_ptr: tl.tensor,
     lr: tl.tensor,
     momentum: tl.tensor,
     dampening: tl.tensor,
@@ -64,7 +64,7 @@ def sgd_kernel(
     OPTIONS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    slots, start, count = chunks.find(table_ptr, items, 5, TILE)
+    slots, start, count = chunks.find(table_ptr, owners_ptr, 5, TILE)
     values = (
         scalars.read(lr),
         scalars.read(momentum),

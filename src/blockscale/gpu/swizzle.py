@@ -33,13 +33,13 @@ def swizzle_kernel(
 @triton.jit
 def swizzle_list_kernel(
     table_ptr: tl.tensor,
-    items: tl.tensor,
+    owners_ptr: tl.tensor,
     packed_ptr: tl.tensor,  # with it, the table has offsets in place of the results' addresses
     INVERSE: tl.constexpr,
     ALIGNED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row_ptr, run = tables.find(table_ptr, items, 6)
+    row_ptr, run = tables.find(table_ptr, owners_ptr, 6)
     source, result = tl.load(row_ptr), tl.load(row_ptr + 1)
     if packed_ptr is not None:
         result += packed_ptr.to(tl.int64)
@@ -126,8 +126,9 @@ def describe(job: SwizzleJob, arch: int, aligned: bool) -> Launch:
 
 def describe_list(job: SwizzleListJob, arch: int, aligned: bool) -> Launch:
     run = runs.choose_run(job.items, arch, aligned)
-    arguments = tables.arguments(len(job.items)) | {
-        "packed_ptr": None if job.offsets is None else Pointer(1, torch.uint8, aligned),
+    packed = Pointer(tables.FIRST_DIRECT, torch.uint8, aligned)
+    arguments = tables.ARGUMENTS | {
+        "packed_ptr": None if job.offsets is None else packed,
         "INVERSE": job.inverse,
         "ALIGNED": aligned,
         "TILE": run,

@@ -1,12 +1,13 @@
 """One launch for a list of tensors, through a table on the device.
 
 A table has a row of int64 for each item of the list: its first program, the address of each of
-its tensors, then facts such as sizes. After the rows comes the item of each program, as int32.
+its tensors, then facts such as sizes. The item of each program, its owner, is in a vector of its
+own, which is long and stays the same when the tensors move.
 """
 
 import functools
-import struct
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,31 +17,34 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ..caches import Cache
-from ..jobs import Kernel
+from ..jobs import Addresses, Kernel
 from .launch import Launch, Pointer, bind
 
 #: Weighed in bytes. Each entry counts 64 KiB more, so that there are at most 1024.
 cache = Cache(64 << 20)
 _ENTRY_WEIGHT = 64 << 10
 #: What CUDA graphs have captured. Nothing tells us when a graph is destroyed.
-_captured: set["_Table"] = set()
-
-
-def arguments(items: int) -> dict[str, Any]:
-    """What a kernel must be given to call `find`. Its other tensors are numbered from 1."""
-    return {"table_ptr": Pointer(0, torch.int64), "items": items}
+_captured: set["_Upload"] = set()
+_serials = itertools.count(1)
+_ECHO_SLOTS = 4096
+#: The number, among a launch's tensors, of the first one that is neither the table nor the owners.
+FIRST_DIRECT = 2
+#: What a kernel must be given to call `find`.
+ARGUMENTS: dict[str, Any] = {
+    "table_ptr": Pointer(0, torch.int64),
+    "owners_ptr": Pointer(1, torch.int32),
+}
 
 
 @triton.jit
 def find(
-    table_ptr: tl.tensor, items: tl.tensor, FIELDS: tl.constexpr
+    table_ptr: tl.tensor, owners_ptr: tl.tensor, FIELDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A pointer to the addresses and facts of this program's item, and its number in that item.
 
     No kernel writes a table, so this may come before `ptx.follow_previous_kernel`.
     """
     program = tl.program_id(0)
-    owners_ptr = (table_ptr + items * (1 + FIELDS)).to(tl.pointer_type(tl.int32))
     row_ptr = row(table_ptr, tl.load(owners_ptr + program), FIELDS)
     return row_ptr, program - first_program(row_ptr)
 
@@ -63,34 +67,67 @@ def pointer(address: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> t
     return result
 
 
-class _Table:
-    """Sent to the device on the current stream, without waiting for it."""
+@functools.cache
+def _echoes() -> tuple[torch.Tensor, NDArray[np.int64]]:
+    """Pinned words that all uploads share: a new pinned allocation can take a millisecond."""
+    with torch.inference_mode(False):
+        words = torch.zeros(_ECHO_SLOTS, dtype=torch.int64, device="cpu", pin_memory=True)
+    return words, words.numpy()
 
-    __slots__ = ("_arrival", "_source", "address", "aligned", "streams", "tensor")
 
-    def __init__(
-        self, rows: NDArray[np.int64], owners: NDArray[np.int32], device: torch.device
-    ) -> None:
-        size = rows.size + (len(owners) + 1) // 2
+class _Upload:
+    """An array, sent to the device on the current stream without waiting for it."""
+
+    __slots__ = ("_serial", "_source", "address", "aligned", "streams", "tensor")
+
+    def __init__(self, array: NDArray[Any], aligned: bool, device: torch.device) -> None:
         pinned = device.type == "cuda"  # the interpreter's tables stay on the CPU
-        self._source = torch.empty(size + 2, dtype=torch.int64, device="cpu", pin_memory=pinned)
+        size = (array.nbytes + 7) // 8 + 1
+        self._source = torch.empty(size, dtype=torch.int64, device="cpu", pin_memory=pinned)
         words = self._source.numpy()
-        words[: rows.size] = rows.ravel()
-        words[rows.size :].view(np.int32)[: len(owners)] = owners
-        words[size:] = 1, 0
+        words.view(array.dtype)[: array.size] = array.ravel()
+        words[-1] = self._serial = next(_serials)
         self.tensor = self._source.to(device, non_blocking=True)
-        self.address = self.tensor.data_ptr()
-        self._arrival = words[-1:]
-        self.aligned = False
+        self.address, self.aligned = self.tensor.data_ptr(), aligned
         #: The streams on which it is known to be ready, and safe from the allocator.
         self.streams: set[int] = set()
 
     def report_arrival(self) -> None:
         """Have the device echo a word. An event would do, but a capture forbids to query one."""
-        self._source[-1:].copy_(self.tensor[-2:-1], non_blocking=True)
+        _echoes()[0][self._serial % _ECHO_SLOTS].copy_(self.tensor[-1], non_blocking=True)
+        del self._source  # torch hands it out again once the copy is done
 
     def has_arrived(self) -> bool:
-        return bool(self._arrival[0])
+        """False again once a later upload has taken the slot, which costs only a new upload."""
+        return bool(_echoes()[1][self._serial % _ECHO_SLOTS] == self._serial)
+
+
+def _remember(key: Hashable, upload: _Upload) -> _Upload:
+    return cache.put(key, upload, upload.tensor.nbytes + _ENTRY_WEIGHT)
+
+
+def _resident(key: Any, build: Callable[[Any], _Upload], device: torch.device) -> _Upload:
+    """The upload for `key`, safe to read on the current stream of `device`, which is current."""
+    upload: _Upload | None = cache.get(key)
+    if device.type != "cuda":
+        return upload or _remember(key, build(key))
+    if torch._C._cuda_isCurrentStreamCapturing():
+        # One that is made here is filled by the replay, so no eager call may find it.
+        if upload is None or not upload.has_arrived():
+            upload = build(key)
+        _captured.add(upload)
+        return upload
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    if upload is not None and stream in upload.streams:
+        return upload
+    if upload is not None and upload.has_arrived():
+        upload.tensor.record_stream(torch.cuda.current_stream())
+    else:
+        upload = build(key)
+        upload.report_arrival()
+        _remember(key, upload)
+    upload.streams.add(stream)
+    return upload
 
 
 def bind_list(
@@ -107,24 +144,21 @@ def bind_list(
     for addresses. `describe(True)` may assume that all are aligned.
     """
     counts = np.array(programs, dtype=np.int64)
-    owners = np.arange(len(counts), dtype=np.int32).repeat(counts)
     columns = 1 + np.flatnonzero(roles)
     listed = len(columns) * len(counts)
     template = np.column_stack(
         [counts.cumsum() - counts, np.zeros((len(counts), len(roles)), np.int64), np.array(facts)]
     )
-    token, pack = object(), struct.Struct(f"{listed}q").pack
+    token, index = object(), device.index if device.type == "cuda" else None
 
-    def build(addresses: bytes) -> _Table:
+    def build_table(key: tuple[object, bytes]) -> _Upload:
         rows = template.copy()
-        located = np.frombuffer(addresses, np.int64).reshape(len(columns), -1)
+        located = np.frombuffer(key[1], np.int64).reshape(len(columns), -1)
         rows[:, columns] = located.T
-        table = _Table(rows, owners, device)
-        table.aligned = not (np.bitwise_or.reduce(located)[counts > 0] & 15).any()
-        return table
+        return _Upload(rows, not (np.bitwise_or.reduce(located)[counts > 0] & 15).any(), device)
 
-    def remember(key: tuple[Any, ...], table: _Table) -> _Table:
-        return cache.put(key, table, table.tensor.nbytes + _ENTRY_WEIGHT)
+    def build_owners(key: object) -> _Upload:
+        return _Upload(np.arange(len(counts), dtype=np.int32).repeat(counts), True, device)
 
     @functools.cache
     def launchers(aligned: bool) -> list[Kernel]:
@@ -133,38 +167,16 @@ def bind_list(
 
         return [bound(describe) for describe in describes]
 
-    def table_on_gpu(key: tuple[Any, ...], addresses: bytes) -> _Table:
-        table: _Table | None = cache.get(key)
-        if torch._C._cuda_isCurrentStreamCapturing():
-            # A table made here is filled by the replay, so no eager call may find it.
-            if table is None or not table.has_arrived():
-                table = build(addresses)
-            _captured.add(table)
-            return table
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        if table is not None and stream in table.streams:
-            return table
-        if table is not None and table.has_arrived():
-            table.tensor.record_stream(torch.cuda.current_stream())
-        else:
-            table = build(addresses)
-            table.report_arrival()
-            remember(key, table)
-        table.streams.add(stream)
-        return table
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
-        packed = pack(*addresses[:listed])
-        key = token, packed
-        if device.type != "cuda":
-            table = cache.get(key) or remember(key, build(packed))
-        elif torch._C._cuda_getDevice() == device.index:
-            table = table_on_gpu(key, packed)
-        else:
-            with torch.cuda.device(device):
-                table = table_on_gpu(key, packed)
-        direct = (table.tensor, *tensors[listed:]), [table.address, *addresses[listed:]]
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        if index is not None and torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return kernel(tensors, addresses)
+        table = _resident((token, bytes(addresses[:listed])), build_table, device)
+        owners = _resident(token, build_owners, device)
+        direct = table.tensor, owners.tensor, *tensors[listed:]
+        located = [table.address, owners.address, *addresses[listed:]]
         for launch in launchers(table.aligned):
-            launch(*direct)
+            launch(direct, located)
+        return None
 
     return kernel

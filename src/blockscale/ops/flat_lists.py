@@ -152,7 +152,6 @@ def _launch(
         return
     # Even a copy of a list of thousands shows in the host time, so these grow in place.
     tensors += values.values()
-    addresses += values.values()  # type: ignore[arg-type]
     if result is not None:
         tensors.append(result)
         addresses.append(result.data_ptr())

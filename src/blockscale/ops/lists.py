@@ -7,16 +7,18 @@ such a list. Addresses are no part of a plan, and fresh gradients find theirs as
 
 from __future__ import annotations
 
+import itertools
 import struct
+from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
 from ..caches import Cache
-from ..jobs import Job
+from ..jobs import Addresses, Job
 from . import plans
 
 SEQUENCES = (tuple, list)
@@ -56,6 +58,9 @@ class Footprint:
         if not self._written.any():
             return
         starts = np.asarray(addresses, np.int64)
+        # Most often nothing overlaps at all, which two plain sorts show in a fifth of the time.
+        if (np.sort(starts)[1:] >= np.sort(starts + self._spans)[:-1]).all():
+            return
         counted, (first, second) = self._spans > 0, self._twins
         counted[first[starts[first] == starts[second]]] = False
         order = np.flatnonzero(counted)
@@ -94,23 +99,23 @@ def is_eager(tensors: Sequence[object]) -> bool:
 
 def find(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
-) -> tuple[_T, list[int]]:
+) -> tuple[_T, Addresses]:
     """The plan of a call, and its tensors' addresses. `make` checks the call and plans it."""
-    found, addresses = _look_up(options, tensors, make)
+    found, packed = _look_up(options, tensors, make)
     if found.plan.kernel is not None:
-        key = found.plan, struct.pack(f"{len(addresses)}q", *addresses)
+        key = found.plan, packed
         if key not in checked:
-            starts = np.frombuffer(key[1], np.int64)
+            starts = np.frombuffer(packed, np.int64)
             if starts.min() < plans.LOW_ADDRESS:
                 plans.check_not_freed(tensors)
             found.plan.footprint.check(starts)
             checked.put(key, None, len(tensors) + ENTRY_WEIGHT)
-    return found, addresses
+    return found, array("q", packed)
 
 
 def _look_up(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
-) -> tuple[_T, list[int]]:
+) -> tuple[_T, bytes]:
     outline: Hashable = None
     try:
         outline = options, len(tensors), tensors[0].shape
@@ -118,14 +123,14 @@ def _look_up(
     except plans.MISS:
         candidates = []
     for guards, found in candidates:
-        addresses: list[int] = []
-        for block, passes in guards:
+        packed = []
+        for block, passes, pack in guards:
             part = tensors[block]
             if not passes(*part):
                 break
-            addresses += map(_address, part)
+            packed.append(pack(*map(_address, part)))
         else:
-            return found, addresses
+            return found, b"".join(packed)
 
     weight = len(tensors) + ENTRY_WEIGHT
     signature: Hashable = None
@@ -139,10 +144,16 @@ def _look_up(
         found = by_signature.put(signature, make(), weight)
     candidates = [(_guards(tensors), found), *candidates][:_CANDIDATES]
     by_outline.put(outline, candidates, weight * len(candidates))
-    return found, [*map(_address, tensors)]
+    return found, array("q", map(_address, tensors)).tobytes()
 
 
-def _guards(tensors: Sequence[torch.Tensor]) -> list[tuple[slice, Callable[..., bool]]]:
+class _Block(NamedTuple):
+    place: slice
+    passes: Callable[..., bool]
+    pack: Callable[..., bytes]
+
+
+def _guards(tensors: Sequence[torch.Tensor]) -> list[_Block]:
     """One for each block. A guard fails on a tensor that it gets twice, so a repeat ends one."""
     starts, seen = [0], set[int]()
     for place, identity in enumerate(map(id, tensors)):
@@ -151,6 +162,10 @@ def _guards(tensors: Sequence[torch.Tensor]) -> list[tuple[slice, Callable[..., 
             seen.clear()
         seen.add(identity)
     return [
-        (block, _Guard(*tensors[block], dynamic_dims_sizes=None, dynamic_dims_strides=None).check)
-        for block in map(slice, starts, [*starts[1:], None])
+        _Block(
+            slice(start, end),
+            _Guard(*tensors[start:end], dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+            struct.Struct(f"{end - start}q").pack,
+        )
+        for start, end in itertools.pairwise([*starts, len(tensors)])
     ]

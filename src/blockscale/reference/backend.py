@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import DequantizeJob, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
+from ..jobs import Addresses, DequantizeJob, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
 from ..layouts import buffer_specs
 from .casts import dequantize, quantize
 from .swizzle import swizzle, swizzle_groups, unswizzle, unswizzle_groups
 
 
 def plan_quantize(job: QuantizeJob) -> Kernel:
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         matrix = tensors[0].detach().reshape(job.rows, job.columns)
         values = []
         for result in job.results:
@@ -39,7 +39,7 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
     shape, axis = (job.rows, job.columns), job.blocking.axis
     linear = buffer_specs(job.format, shape, "rowwise" if axis else "columnwise", "linear")
 
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         codes, scales, out = tensors
         if job.blocking.layout == "swizzled":
             scales = unswizzle(scales, linear["scales"].shape, axis)
@@ -59,7 +59,7 @@ def _reorder(job: SwizzleJob, source: torch.Tensor, *sizes: torch.Tensor) -> tor
 
 
 def plan_swizzle(job: SwizzleJob) -> Kernel:
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         source, out, *sizes = tensors
         out.data.view(torch.uint8).copy_(_reorder(job, source, *sizes))
 
@@ -69,7 +69,7 @@ def plan_swizzle(job: SwizzleJob) -> Kernel:
 def plan_swizzle_list(job: SwizzleListJob) -> Kernel:
     singles = [SwizzleJob(lines, job.axis, job.inverse) for lines in job.items]
 
-    def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         for index, single in enumerate(singles):
             result = _reorder(single, tensors[index])
             if job.offsets is None:

@@ -9,7 +9,16 @@ from typing import Any
 
 import torch
 
-from ..jobs import CLIP_EPSILON, AdamJob, Kernel, MultiTensorJob, NormJob, ScaleJob, SgdJob
+from ..jobs import (
+    CLIP_EPSILON,
+    AdamJob,
+    Addresses,
+    Kernel,
+    MultiTensorJob,
+    NormJob,
+    ScaleJob,
+    SgdJob,
+)
 
 #: Elements at a time, so that temporaries are small and stay in the cache.
 _PIECE = 1 << 18
@@ -49,7 +58,7 @@ def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
 
 
 def plan_scale(job: ScaleJob) -> Kernel:
-    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+    def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         for item in items:
             for piece in _pieces(item):
@@ -71,7 +80,7 @@ def plan_norm(job: NormJob) -> Kernel:
         values = values.float() * scalars["scale"] if "scale" in scalars else values.float()
         return join(values.abs() if job.largest else values.square())
 
-    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+    def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         each = [[partial(piece["tensors"], scalars) for piece in _pieces(item)] for item in items]
         totals = torch.stack([join(torch.stack(partials)) for partials in each])
@@ -108,7 +117,7 @@ _Rule = Callable[[_Tensors, torch.Tensor, torch.Tensor, _Scalars], torch.Tensor]
 
 
 def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
-    def kernel(operands: Sequence[Any], addresses: list[Any]) -> None:
+    def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         if scalars.get("skip"):
             return
