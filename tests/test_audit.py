@@ -126,8 +126,10 @@ def random_launches(arch, generator):
     both = (Blocking(1, layout), Blocking(0, layout, pick([True, False])))
     results = pick([(Blocking(axis, layout),), (Blocking(axis, None),), both])
     matrix = rows, columns, *strides(rows, columns)
-    yield quantize.describe(QuantizeJob(MXFP8, dtype, *matrix, results, (0, 0)), arch, aligned)
-    job = DequantizeJob(MXFP8, dtype, rows, columns, Blocking(axis, layout), 0)
+    yield quantize.describe(
+        QuantizeJob(dtype, *matrix, results, MXFP8, ((0, 0),) * 2), arch, aligned
+    )
+    job = DequantizeJob(MXFP8, dtype, rows, columns, Blocking(axis, layout), (0, 0))
     yield dequantize.describe(job, arch, aligned)
     lines, inverse = ScaleLines(*matrix), pick([True, False])
     groups = pick([None, Groups(size(), 1, pick([torch.int32, torch.int64]))])

@@ -21,8 +21,8 @@ RESULTS = {
 
 def describe(rows, columns, results="rowwise", layout="swizzled", arch=90):
     blockings = tuple(Blocking(axis, layout, transposed) for axis, transposed in RESULTS[results])
-    format, strides = bs.get_format("mxfp8"), (rows,) * len(blockings)
-    job = QuantizeJob(format, torch.bfloat16, rows, columns, columns, 1, blockings, strides)
+    format, strides = bs.get_format("mxfp8"), ((rows, 1),) * len(blockings)
+    job = QuantizeJob(torch.bfloat16, rows, columns, columns, 1, blockings, format, strides)
     return quantize.describe(job, arch, True)
 
 

@@ -127,7 +127,7 @@ def zeros(*shape, **options):
         ({"scales": zeros(4, 2, device="meta")}, ValueError, "scales must be on device cpu"),
         ({"scales": None}, TypeError, "scales must be a torch.Tensor"),
         ({"shape": (4, 60)}, ValueError, "data must have shape"),
-        ({"tensor_scale": torch.ones(())}, ValueError, "mxfp8 has none"),
+        ({"tensor_scale": torch.ones(())}, ValueError, "does not apply to mxfp8"),
     ],
 )
 def test_from_buffers_refuses(change, error, message):

@@ -112,7 +112,7 @@ def test_descriptions_guards_and_plain_tensors_are_compared():
 def test_use_backend_switches_warm_calls_and_restores(monkeypatch):
     x = sample((2, 32))
     bs.quantize(x, "mxfp8")
-    monkeypatch.setattr("blockscale.reference.backend.quantize", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("blockscale.reference.backend.quantize", lambda *a, **k: 1 / 0)
     with pytest.raises(ZeroDivisionError), use_backend("reference"):
         bs.quantize(x, "mxfp8")
     assert bs.quantize(x, "mxfp8").shape == x.shape

@@ -128,10 +128,14 @@ def test_opcheck(native, call):
     ops = torch.ops.blockscale
     x = sample((33, 70), device=native)
     buffers = pytree.tree_leaves(cast(call, x + 1, layout="swizzled"))
-    skip = torch.zeros(1, device=native) if call == "both" else None
-    torch.library.opcheck(ops.quantize_into, (x, buffers, "mxfp8", "swizzled", call, skip))
+    given = ("skip", [torch.zeros(1, device=native)]) if call == "both" else ("", [])
+    torch.library.opcheck(
+        ops.quantize_into, (x, buffers, "mxfp8", "swizzled", call, False, *given, None)
+    )
     direction = "columnwise" if call == "columnwise" else "rowwise"
     torch.library.opcheck(
-        ops.dequantize_into, (buffers[:2], x.clone(), "mxfp8", direction, "swizzled")
+        ops.dequantize_into, (buffers[:2], x.clone(), "mxfp8", direction, "swizzled", False)
     )
-    torch.library.opcheck(ops.fake_quantize, (x.T, "mxfp8", direction))
+    torch.library.opcheck(
+        ops.fake_quantize_into, (x.T, x.T.contiguous(), "mxfp8", direction, False, "", [], None)
+    )

@@ -6,6 +6,7 @@ The names in `__all__`, here and in `multi_tensor`, `optim` and `testing`, are t
 from . import multi_tensor, optim
 from .formats import Format, get_format
 from .ops import (
+    amax,
     dequantize,
     empty,
     fake_quantize,
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Format",
     "QuantizedTensor",
+    "amax",
     "dequantize",
     "empty",
     "fake_quantize",

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .formats import FLOAT_DTYPES
-from .layouts import BufferSpec
+from .formats import FLOAT_DTYPES, HADAMARD_POINTS, Format, check_takes
+from .layouts import BufferSpec, block_axis, matrix_shape
 
 
 def check_dense(name: str, tensor: object) -> None:
@@ -31,6 +31,20 @@ def check_input(x: torch.Tensor) -> None:
     check_float_dtype("x's dtype", x.dtype)
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension, got rank 0; reshape it to (1,)")
+
+
+def check_hadamard(shape: Sequence[int], direction: str) -> None:
+    length = matrix_shape(shape)[block_axis(direction)]
+    if length % HADAMARD_POINTS != 0:
+        raise ValueError(
+            f"hadamard=True needs a multiple of {HADAMARD_POINTS} elements along the blocks, got "
+            f"{length} for {direction} blocks of shape {tuple(shape)}; pad it with zeros"
+        )
+
+
+def check_not_searched(format: Format, option: str) -> None:
+    """4over6 picks each scale by the error of rounding the input itself to nearest."""
+    check_takes(format, option, lambda other: other.scale_rule != "4over6")
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
@@ -67,10 +81,10 @@ def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torc
     if tuple(buffer.shape) != spec.shape:
         raise ValueError(f"{name} must have shape {spec.shape}, got {tuple(buffer.shape)}")
     check_device(name, buffer, device)
-    if spec.any_row_stride:
+    if spec.free_strides == "rows":
         if buffer.stride(1) != 1 and buffer.shape[1] > 1 and buffer.shape[0] > 0:
             raise ValueError(f"{name} must have contiguous rows, got strides {buffer.stride()}")
-    elif not buffer.is_contiguous():
+    elif spec.free_strides == "none" and not buffer.is_contiguous():
         raise ValueError(f"{name} must be contiguous, got strides {buffer.stride()}")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,13 +38,26 @@ class Element:
         return 1 << (self.bits - 1)
 
     @property
+    def group(self) -> int:
+        """The fewest codes that fill whole bytes."""
+        return 8 // (self.bits & -self.bits)
+
+    @property
+    def has_nan(self) -> bool:
+        return self.max_code < self.nan_code
+
+    @property
     def nan_code(self) -> int:
-        """What a cast writes for a NaN of either sign."""
+        """What a cast writes for a NaN of either sign, if the type has one."""
         return self.sign_bit - 1
 
     @property
     def max(self) -> float:
         return self.magnitude(self.max_code)
+
+    @property
+    def max_exponent(self) -> int:
+        return (self.max_code >> self.mantissa_bits) - self.bias
 
     @property
     def min_subnormal(self) -> float:
@@ -60,11 +74,49 @@ class Element:
 
 E4M3 = Element("e4m3", 4, 3, max_code=0x7E, has_inf=False, dtype=torch.float8_e4m3fn)
 E5M2 = Element("e5m2", 5, 2, max_code=0x7B, has_inf=True, dtype=torch.float8_e5m2)
+E2M3 = Element("e2m3", 2, 3, max_code=0x1F, has_inf=False, dtype=torch.uint8)
+E3M2 = Element("e3m2", 3, 2, max_code=0x1F, has_inf=False, dtype=torch.uint8)
+E2M1 = Element("e2m1", 2, 1, max_code=0x7, has_inf=False, dtype=torch.float4_e2m1fn_x2)
 
-_NAMES = {
-    (E4M3, (1, 32), torch.float8_e8m0fnu, "up"): "mxfp8",
-    (E5M2, (1, 32), torch.float8_e8m0fnu, "up"): "mxfp8_e5m2",
+#: The side of a block that spans the whole tensor.
+WHOLE = 0
+#: The largest magnitude under a tensor scale of 1: E2M1's largest times E4M3's.
+TENSOR_RANGE = E2M1.max * E4M3.max
+#: The points of the Hadamard transform. Bit i of the mask is set if input i is negated.
+HADAMARD_POINTS, HADAMARD_SIGNS = 16, 0xD7E8
+#: Philox4x32-10, the generator of stochastic rounding.
+PHILOX_ROUNDS = 10
+PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+
+_E8M0, _E4M3, _FP32 = torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float32
+_SCALE_TYPES = {_E8M0: "e8m0", _E4M3: "e4m3", _FP32: "fp32"}
+_OTHER_RULES = {_E8M0: ("up", "floor", "even"), _E4M3: (), _FP32: ("exact", "pow2")}
+_DEFINITIONS = {
+    "mxfp8": (E4M3, (1, 32), _E8M0, "up"),
+    "mxfp8_e5m2": (E5M2, (1, 32), _E8M0, "up"),
+    "mxfp8_32x32": (E4M3, (32, 32), _E8M0, "up"),
+    "mxfp6": (E2M3, (1, 32), _E8M0, "up"),
+    "mxfp6_e3m2": (E3M2, (1, 32), _E8M0, "up"),
+    "mxfp4": (E2M1, (1, 32), _E8M0, "up"),
+    "nvfp4": (E2M1, (1, 16), _E4M3, "nearest"),
+    "nvfp4_16x16": (E2M1, (16, 16), _E4M3, "nearest"),
+    "nvfp4_4over6": (E2M1, (1, 16), _E4M3, "4over6"),
+    "fp8": (E4M3, (WHOLE, WHOLE), _FP32, "exact"),
+    "fp8_e5m2": (E5M2, (WHOLE, WHOLE), _FP32, "exact"),
+    "fp8_row": (E4M3, (1, WHOLE), _FP32, "exact"),
+    "fp8_1x128": (E4M3, (1, 128), _FP32, "pow2"),
+    "fp8_128x128": (E4M3, (128, 128), _FP32, "pow2"),
 }
+_NAMES = {fields: name for name, fields in _DEFINITIONS.items()} | {
+    (element, block, scale_dtype, rule): f"{name}:{rule}"
+    for name, (element, block, scale_dtype, default) in _DEFINITIONS.items()
+    for rule in _OTHER_RULES[scale_dtype]
+    if rule != default
+}
+_CHOICES = (
+    f"the formats are {', '.join(_DEFINITIONS)}; an MX format's scale rule may be up, floor or "
+    "even, and an fp8 format's exact or pow2, as in 'mxfp4:floor'"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,7 +124,7 @@ class Format:
     """A block-scaled format. Get one from `get_format`, and vary it with `replace`."""
 
     element: Element
-    #: Rows and columns of a rowwise block.
+    #: Rows and columns of a rowwise block. A side of 0 spans the whole tensor.
     block: tuple[int, int]
     scale_dtype: torch.dtype
     scale_rule: str
@@ -84,14 +136,44 @@ class Format:
         if name is None:
             raise ValueError(
                 f"no format has element={self.element!r}, block={self.block!r}, "
-                f"scale_dtype={self.scale_dtype!r} and scale_rule={self.scale_rule!r}; "
-                f"the formats are {', '.join(_NAMES.values())}"
+                f"scale_dtype={self.scale_dtype!r} and scale_rule={self.scale_rule!r}; {_CHOICES}"
             )
         object.__setattr__(self, "name", name)
 
     @property
     def block_length(self) -> int:
         return self.block[1]
+
+    @property
+    def block_lines(self) -> int:
+        """How many rows share a rowwise block, or columns a columnwise one."""
+        return self.block[0]
+
+    @property
+    def scale_type(self) -> str:
+        return _SCALE_TYPES[self.scale_dtype]
+
+    @property
+    def has_byte_scales(self) -> bool:
+        return self.scale_dtype != _FP32
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one fp32 multiplies the scales of all blocks."""
+        return self.scale_dtype == _E4M3
+
+    @property
+    def is_one_block(self) -> bool:
+        return self.block_lines == WHOLE
+
+    @property
+    def takes_amax(self) -> bool:
+        """Whether a cast needs the largest magnitude of the whole tensor."""
+        return self.has_tensor_scale or self.is_one_block
+
+    def scale_cap(self, dtype: torch.dtype) -> float:
+        """What replaces an fp32 encoding scale that overflows, for input of `dtype`."""
+        return torch.finfo(_FP32 if self.block_length == WHOLE else dtype).max
 
     def replace(self, **changes: Any) -> Format:
         """A copy with some fields changed."""
@@ -108,7 +190,14 @@ class Format:
         return f"Format({self.name})"
 
 
-FORMATS = {name: Format(*fields) for fields, name in _NAMES.items()}
+#: The named formats, and those with every scale rule.
+FORMATS = {name: Format(*fields) for name, fields in _DEFINITIONS.items()}
+VARIANTS = {name: Format(*fields) for fields, name in _NAMES.items()}
+_BY_NAME = VARIANTS | {
+    f"{name}:{format.scale_rule}": format
+    for name, format in FORMATS.items()
+    if _OTHER_RULES[format.scale_dtype]
+}
 
 
 def get_format(format: Format | str) -> Format:
@@ -119,6 +208,13 @@ def get_format(format: Format | str) -> Format:
         raise TypeError(
             f"format must be a Format or a name such as 'mxfp8', got {type(format).__name__}"
         )
-    if format not in FORMATS:
-        raise ValueError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
-    return FORMATS[format]
+    if format not in _BY_NAME:
+        raise ValueError(f"unknown format {format!r}; {_CHOICES}")
+    return _BY_NAME[format]
+
+
+def check_takes(format: Format, option: str, takes: Callable[[Format], bool]) -> None:
+    """Raise unless `takes(format)`, and name the formats that do take `option`."""
+    if not takes(format):
+        names = ", ".join(name for name, other in FORMATS.items() if takes(other))
+        raise ValueError(f"{option} does not apply to {format.name}; it applies to {names}")

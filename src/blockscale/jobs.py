@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from .formats import Format
+from .formats import WHOLE, Format
 from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv
 
 #: A list or, for a job on lists, an `array` of int64, whose bytes are a key at no further cost.
@@ -32,33 +32,33 @@ class Blocking:
     layout: str | None
     #: Whether the buffers hold the matrix's transpose.
     transposed: bool = False
+    hadamard: bool = False
 
     @property
     def scale_rows_are_outer(self) -> bool:
-        """Whether linear scales are stored `[outer, inner]` or the other way round."""
+        """Whether linear scales are a matrix `[outer, inner]` or the other way round."""
         return (self.axis == 1) != self.transposed
 
 
-@dataclass(frozen=True)
-class QuantizeJob:
-    """Tensors: the input, each result's buffers, then the skip flag if there is one."""
+_Reader = TypeVar("_Reader", bound="MatrixJob")
 
-    format: Format
+
+@dataclass(frozen=True)
+class MatrixJob:
+    """A job that reads a matrix of floats, its first tensor."""
+
     dtype: torch.dtype
     rows: int
     columns: int
     row_stride: int
     column_stride: int
     results: tuple[Blocking, ...]
-    #: For each result, the row stride of its linear scales, or 0.
-    scale_strides: tuple[int, ...]
-    skip_dtype: torch.dtype | None = None
 
     @property
     def is_empty(self) -> bool:
         return not (self.rows and self.columns)
 
-    def in_memory_order(self) -> QuantizeJob:
+    def in_memory_order(self: _Reader) -> _Reader:
         """The same job, stated so that the matrix's rows are what is contiguous in memory.
 
         A transposed view then needs no code of its own: it is read like any matrix, and its
@@ -72,20 +72,88 @@ class QuantizeJob:
             columns=self.rows,
             row_stride=self.column_stride,
             column_stride=self.row_stride,
-            results=tuple(Blocking(1 - r.axis, r.layout, not r.transposed) for r in self.results),
+            results=tuple(
+                replace(r, axis=1 - r.axis, transposed=not r.transposed) for r in self.results
+            ),
         )
 
 
 @dataclass(frozen=True)
+class AmaxJob(MatrixJob):
+    """Tensors: the input, and one fp32 vector for the largest finite magnitudes of each result in
+    turn, after its transform. Of a result, only `axis` and `hadamard` count."""
+
+    #: One maximum for each line of blocks, not one for the whole matrix.
+    per_line: bool = False
+
+    @property
+    def sizes(self) -> list[int]:
+        lines = self.columns, self.rows
+        return [lines[result.axis] if self.per_line else 1 for result in self.results]
+
+
+#: The longest row that a kernel must take as one block, without being given its maximum.
+LONGEST_BLOCK = 16384
+
+
+@dataclass(frozen=True)
+class QuantizeJob(MatrixJob):
+    """Tensors: the input, each result's buffers (or its decoded values), then those `given`."""
+
+    format: Format
+    #: For each result, the elements between the linear scales of two lines, and of two blocks.
+    scale_strides: tuple[tuple[int, int], ...]
+    #: In any order:
+    #: - "amax", of the tensor or of each line, and "second_amax" if that result has its own;
+    #: - "scale", the encoding scale in place of an amax, and with it maybe "amax_out";
+    #: - "seed", for stochastic rounding;
+    #: - "skip", of `skip_dtype`.
+    given: tuple[str, ...] = ()
+    skip_dtype: torch.dtype | None = None
+
+    @property
+    def buffer_count(self) -> int:
+        """Of each result."""
+        return 1 if self.results[0].layout is None else 2 + self.format.has_tensor_scale
+
+    def place(self, name: str) -> int | None:
+        """The number of a given tensor."""
+        first = 1 + self.buffer_count * len(self.results)
+        return first + self.given.index(name) if name in self.given else None
+
+    def amax_place(self, result: int) -> int | None:
+        return self.place("second_amax" if result and "second_amax" in self.given else "amax")
+
+    def amax_pass(self) -> AmaxJob | None:
+        """What must run first. A backend gets a job only once that has been added to `given`."""
+        if "amax" in self.given or "scale" in self.given:
+            return None
+        matrix = self.dtype, self.rows, self.columns, self.row_stride, self.column_stride
+        if self.format.takes_amax:
+            differ = len({result.hadamard for result in self.results}) > 1
+            return AmaxJob(*matrix, self.results if differ else self.results[:1])
+        job = self.in_memory_order()
+        rowwise = all(result.axis == 1 and not result.transposed for result in job.results)
+        if self.format.block_length != WHOLE or (rowwise and job.columns <= LONGEST_BLOCK):
+            return None
+        return AmaxJob(*matrix, self.results, per_line=True)
+
+    def after(self, first: AmaxJob) -> QuantizeJob:
+        """This job, given the maxima of each result of its `amax_pass`."""
+        return replace(self, given=self.given + ("amax", "second_amax")[: len(first.results)])
+
+
+@dataclass(frozen=True)
 class DequantizeJob:
-    """Tensors: the codes, the scales and the output."""
+    """Tensors: the buffers, then the output."""
 
     format: Format
     dtype: torch.dtype
     rows: int
     columns: int
     blocking: Blocking
-    scale_stride: int
+    #: As in `QuantizeJob`.
+    scale_strides: tuple[int, int]
 
     @property
     def is_empty(self) -> bool:
@@ -198,4 +266,4 @@ class SgdJob(MultiTensorJob):
 #: Added to a norm before the limit is divided by it, as in torch's clipping.
 CLIP_EPSILON = 1e-6
 
-Job = QuantizeJob | DequantizeJob | SwizzleJob | SwizzleListJob | MultiTensorJob
+Job = MatrixJob | DequantizeJob | SwizzleJob | SwizzleListJob | MultiTensorJob

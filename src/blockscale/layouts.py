@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from .formats import Format
+from .formats import WHOLE, Element, Format, check_takes
 
 Direction = Literal["rowwise", "columnwise"]
 Layout = Literal["linear", "swizzled"]
@@ -26,8 +26,8 @@ class BufferSpec(NamedTuple):
     #: How the buffer is held, and the dtype of the view that users get.
     dtype: torch.dtype
     view_dtype: torch.dtype
-    #: Whether a given buffer's rows may lie any distance apart.
-    any_row_stride: bool = False
+    #: Which strides of a given buffer may differ from these.
+    free_strides: Literal["none", "rows", "all"] = "none"
 
 
 def cdiv(a: int, b: int) -> int:
@@ -61,9 +61,29 @@ def block_axis(direction: str) -> int:
 
 
 def scale_extents(format: Format, rows: int, columns: int, axis: int) -> tuple[int, int]:
-    """How many lines of blocks there are (outer), and how many blocks each has (inner)."""
-    outer, length = (rows, columns) if axis == 1 else (columns, rows)
-    return outer, cdiv(length, format.block_length)
+    """How many lines of scales there are (outer), and how many blocks each has (inner).
+
+    A square block has a one-byte scale for each of its lines, but only one fp32 scale.
+    """
+    lines, length = (rows, columns) if axis == 1 else (columns, rows)
+    outer = lines if format.has_byte_scales else _blocks(lines, format.block_lines)
+    return outer, _blocks(length, format.block_length)
+
+
+def _blocks(length: int, side: int) -> int:
+    return 1 if side == WHOLE else cdiv(length, side)
+
+
+def packed_length(element: Element, length: int) -> int:
+    """The bytes of a row of `length` codes."""
+    return cdiv(length, element.group) * (element.group * element.bits // 8)
+
+
+def check_layout(format: Format, layout: str) -> None:
+    if layout not in ("linear", "swizzled"):
+        raise ValueError(f"layout must be 'linear' or 'swizzled', got {layout!r}")
+    if layout == "swizzled":
+        check_takes(format, "the swizzled layout", lambda other: other.has_byte_scales)
 
 
 def swizzled_extents(outer: int, inner: int) -> tuple[int, int]:
@@ -88,24 +108,36 @@ def buffer_specs(
 ) -> dict[str, BufferSpec]:
     """Every buffer of a quantized tensor, by name, in the order in which they are held."""
     axis = block_axis(direction)
-    if layout not in ("linear", "swizzled"):
-        raise ValueError(f"layout must be 'linear' or 'swizzled', got {layout!r}")
+    check_layout(format, layout)
     rows, columns = matrix_shape(shape)
-    outer, inner = scale_extents(format, rows, columns, axis)
-    scale_shape: tuple[int, ...]
+    packed = (*shape[:-1], packed_length(format.element, columns))
+    specs = {
+        "data": BufferSpec(packed, contiguous_strides(packed), torch.uint8, format.element.dtype),
+        "scales": _scale_spec(format, *scale_extents(format, rows, columns, axis), axis, layout),
+    }
+    if format.has_tensor_scale:
+        specs["tensor_scale"] = BufferSpec((), (), torch.float32, torch.float32)
+    return specs
+
+
+def _scale_spec(format: Format, outer: int, inner: int, axis: int, layout: str) -> BufferSpec:
     if layout == "swizzled":
         outer, inner = swizzled_extents(outer, inner)
-        scale_shape = (outer * inner,)
-    else:
-        scale_shape = (outer, inner) if axis == 1 else (inner, outer)
-    return {
-        "data": _bytes(tuple(shape), format.element.dtype, any_row_stride=False),
-        "scales": _bytes(scale_shape, format.scale_dtype, any_row_stride=layout == "linear"),
-    }
+        return BufferSpec((outer * inner,), (1,), torch.uint8, format.scale_dtype)
+    shape = (outer, inner) if axis == 1 else (inner, outer)
+    strides = shape[1], 1
+    if format.has_byte_scales:
+        return BufferSpec(shape, strides, torch.uint8, format.scale_dtype, "rows")
+    # cuBLAS wants each run of blockwise scales to start at a multiple of 16 bytes.
+    if format.block_lines > 1:
+        strides = round_up(shape[1], 4), 1
+    elif format.block_length != WHOLE and axis == 1:
+        strides = 1, round_up(outer, 4)
+    return BufferSpec(shape, strides, torch.float32, torch.float32, "all")
 
 
-def _bytes(shape: tuple[int, ...], view_dtype: torch.dtype, any_row_stride: bool) -> BufferSpec:
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides = [1]
     for size in shape[:0:-1]:
         strides.append(strides[-1] * size)
-    return BufferSpec(shape, tuple(strides[::-1]), torch.uint8, view_dtype, any_row_stride)
+    return tuple(strides[::-1])

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
-from .checks import check_buffer, check_dense, check_float_dtype, checked_shape
-from .formats import Format, get_format
+from .checks import (
+    check_buffer,
+    check_dense,
+    check_float_dtype,
+    check_hadamard,
+    check_not_searched,
+    checked_shape,
+)
+from .formats import Format, check_takes, get_format
 from .layouts import BufferSpec, Direction, Layout, buffer_specs
 
 _PICKLE_VERSION = 1
-_BUFFER_NAMES = ("data", "scales")
+_BUFFER_NAMES = ("data", "scales", "tensor_scale")
 
 
 class Encoding(NamedTuple):
@@ -23,16 +31,48 @@ class Encoding(NamedTuple):
     direction: Direction
     layout: Layout
     dtype: torch.dtype
+    hadamard: bool = False
+    #: The codes at the end of each packed row that stand for no element.
+    unused: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        shape: Sequence[int],
+        format: Format | str,
+        direction: Direction,
+        layout: Layout,
+        dtype: torch.dtype,
+        hadamard: bool = False,
+    ) -> Encoding:
+        """For a tensor of `shape`. It checks that the rest fit that shape and each other."""
+        format = get_format(format)
+        check_float_dtype("dtype", dtype)
+        buffer_specs(format, shape, direction, layout)
+        if hadamard:
+            check_not_searched(format, "hadamard=True")
+            check_hadamard(shape, direction)
+        unused = 0
+        while (shape[-1] + unused) % format.element.group != 0:  # an int, even of a symbolic size
+            unused += 1
+        return cls(format, direction, layout, dtype, bool(hadamard), unused)
 
     def specs(self, shape: Sequence[int]) -> dict[str, BufferSpec]:
         return buffer_specs(self.format, shape, self.direction, self.layout)
+
+
+def _unpacked(shape: torch.Size, format: Format, unused: int = 0) -> torch.Size:
+    bits = format.element.bits
+    if bits == 8 or not shape:
+        return shape
+    return torch.Size([*shape[:-1], shape[-1] * 8 // bits - unused])
 
 
 class QuantizedTensor:
     """Element codes and block scales: an immutable container of mutable buffers.
 
     Get one from a cast, from `blockscale.empty` or from `from_buffers`. It is a pytree node
-    whose leaves are the buffers, as `uint8`.
+    whose leaves are the buffers, with those of one-byte elements as `uint8`.
     """
 
     __slots__ = ("__weakref__", "_buffers", "_encoding", "_signature")
@@ -55,23 +95,30 @@ class QuantizedTensor:
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = torch.bfloat16,
         tensor_scale: torch.Tensor | None = None,
+        hadamard: bool = False,
     ) -> QuantizedTensor:
         """Check existing buffers and wrap them, without a copy.
 
         They may be `uint8` or of the format's own dtypes. `shape` and `dtype` are those of the
-        tensor that was cast; `shape` defaults to that of `data`.
+        tensor that was cast; `shape` defaults to that of all the codes in `data`.
         """
-        encoding = Encoding(get_format(format), direction, layout, dtype)
-        check_float_dtype("dtype", dtype)
-        check_dense("data", data)
-        check_dense("scales", scales)
+        format = get_format(format)
+        given = {"data": data, "scales": scales}
         if tensor_scale is not None:
-            raise ValueError(f"tensor_scale must be None: {encoding.format.name} has none")
-        specs = encoding.specs(checked_shape(data.shape if shape is None else shape))
+            check_takes(format, "tensor_scale", lambda other: other.has_tensor_scale)
+            given["tensor_scale"] = tensor_scale
+        elif format.has_tensor_scale:
+            raise ValueError(f"{format.name} needs tensor_scale, the fp32 quotient amax / 2688")
+        for name, tensor in given.items():
+            check_dense(name, tensor)
+        shape = checked_shape(_unpacked(data.shape, format) if shape is None else shape)
+        encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard)
         buffers = []
-        for (name, spec), given in zip(specs.items(), (data, scales), strict=True):
+        for name, spec in encoding.specs(shape).items():
             # An alias, so that resizing the caller's tensor cannot undo these checks.
-            buffer = given.detach()
+            buffer = given[name].detach()
+            if spec.dtype == torch.float32 and buffer.numel() == math.prod(spec.shape) == 1:
+                buffer = buffer.view(spec.shape)
             if buffer.dtype == spec.view_dtype:
                 buffer = buffer.view(spec.dtype)
             check_buffer(name, buffer, spec, data.device)
@@ -90,13 +137,13 @@ class QuantizedTensor:
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
-        """The fp32 scale of the whole tensor. MX formats have none."""
-        return None
+        """The fp32 scale of the whole tensor. Only NVFP4 has one."""
+        return self._buffers[2] if len(self._buffers) > 2 else None
 
     @property
     def hadamard(self) -> bool:
         """Whether the blocks were transformed before the cast."""
-        return False
+        return self._encoding.hadamard
 
     @property
     def group_sizes(self) -> torch.Tensor | None:
@@ -118,7 +165,7 @@ class QuantizedTensor:
     @property
     def shape(self) -> torch.Size:
         """The shape of the tensor that was cast."""
-        return self._buffers[0].shape
+        return _unpacked(self._buffers[0].shape, self._encoding.format, self._encoding.unused)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -141,6 +188,9 @@ class QuantizedTensor:
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"to() takes a device, got {device!r}; dequantize() gives other dtypes")
         moved = [buffer.to(device=device, non_blocking=non_blocking) for buffer in self._buffers]
+        if not self.format.has_byte_scales and moved[1] is not self._buffers[1]:
+            spec = self._encoding.specs(self.shape)["scales"]  # a copy closes the gaps for cuBLAS
+            moved[1] = moved[1].new_empty_strided(spec.shape, spec.strides).copy_(moved[1])
         return QuantizedTensor(self._encoding, tuple(moved))
 
     def _check(self, name: str) -> None:
@@ -149,6 +199,10 @@ class QuantizedTensor:
         specs = self._encoding.specs(checked_shape(self.shape))
         for (part, spec), buffer in zip(specs.items(), self._buffers, strict=True):
             check_buffer(f"{name}.{part}", buffer, spec, self.device)
+
+    def _named(self, name: str) -> dict[str, torch.Tensor]:
+        """The buffers, as an error names them."""
+        return {f"{name}.{part}": b for part, b in zip(_BUFFER_NAMES, self._buffers, strict=False)}
 
     def _sign(self) -> Hashable:
         """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
@@ -167,7 +221,8 @@ class QuantizedTensor:
             "layout": self.layout,
             "shape": tuple(self.shape),
             "dtype": self.dtype,
-            **dict(zip(_BUFFER_NAMES, self._buffers, strict=True)),
+            "hadamard": self.hadamard,
+            **dict(zip(_BUFFER_NAMES, self._buffers, strict=False)),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -183,6 +238,8 @@ class QuantizedTensor:
 
     def __repr__(self) -> str:
         fields = f"{self.format.name}, {self.direction}, {self.layout}, dtype={self.dtype}"
+        if self.hadamard:
+            fields += ", hadamard"
         if isinstance(self._buffers[0], torch.Tensor):
             fields += f", shape={tuple(self.shape)}, device={self.device}"
         return f"QuantizedTensor({fields})"
@@ -194,7 +251,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[Any], Encoding]:
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Encoding]:
     keys = map(pytree.GetAttrKey, _BUFFER_NAMES)
-    return list(zip(keys, q._buffers, strict=True)), q._encoding
+    return list(zip(keys, q._buffers, strict=False)), q._encoding
 
 
 def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:

@@ -91,7 +91,7 @@ def _kernel(variant: Variant) -> Any:
 
 def plan_dequantize(job: DequantizeJob) -> Kernel:
     kernel = _kernel(Variant(job.format, job.dtype))
-    strides = scale_strides(job.format, job.rows, job.columns, job.blocking, job.scale_stride)
+    strides = scale_strides(job.format, job.rows, job.columns, job.blocking, job.scale_strides)
     panel_count = panels.count(job.rows, job.columns, LONG_COLUMNS)
     arguments = job.rows, job.columns, job.blocking.axis, strides
 

@@ -21,12 +21,12 @@ class ScaleStrides(NamedTuple):
 
 
 def scale_strides(
-    format: Format, rows: int, columns: int, blocking: Blocking, row_stride: int
+    format: Format, rows: int, columns: int, blocking: Blocking, linear: tuple[int, int]
 ) -> ScaleStrides:
     if blocking.layout == "swizzled":
         _, inner = swizzled_extents(*scale_extents(format, rows, columns, blocking.axis))
         return ScaleStrides(128 * inner, 4, 16, 512, 1)
-    outer, inner = (row_stride, 1) if blocking.scale_rows_are_outer else (1, row_stride)
+    outer, inner = linear
     return ScaleStrides(128 * outer, 32 * outer, outer, 4 * inner, inner)
 
 

@@ -62,7 +62,7 @@ def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:
         "out_ptr": Pointer(2, job.dtype, aligned),
         "rows": job.rows,
         "columns": Hinted(job.columns),
-        "scale_stride": job.scale_stride,
+        "scale_stride": job.scale_strides[not job.blocking.axis],
         "BLOCKING": job.blocking,
         "FORMAT": job.format,
         "TILE": tile,

@@ -67,19 +67,19 @@ def _matrices() -> Iterator[tuple[int, int, int, int]]:
 
 def _casts() -> Iterator[QuantizeJob]:
     """The format and the flag take turns: no rule reads them, and each would multiply the rest."""
-    extras = list(product(FORMATS.values(), (None, torch.int32, torch.float32)))
+    extras = list(product([FORMATS["mxfp8"]], (None, torch.int32, torch.float32)))
     for index, matrix in enumerate(_matrices()):
         for turn, (results, dtype) in enumerate(product(_results(), FLOAT_DTYPES), index):
             format, flag = extras[(turn + index // len(extras)) % len(extras)]
             flag = flag if results[0].layout else None
-            yield QuantizeJob(format, dtype, *matrix, results, (0,) * len(results), flag)
+            yield QuantizeJob(dtype, *matrix, results, format, ((0, 0),) * len(results), (), flag)
 
 
 def _decodes() -> Iterator[DequantizeJob]:
     for format, dtype, rows, columns, axis, layout in product(
-        FORMATS.values(), FLOAT_DTYPES, _ROWS, (*_COLUMNS, 256, 512), (0, 1), _LAYOUTS
+        [FORMATS["mxfp8"]], FLOAT_DTYPES, _ROWS, (*_COLUMNS, 256, 512), (0, 1), _LAYOUTS
     ):
-        yield DequantizeJob(format, dtype, rows, columns, Blocking(axis, layout), 0)
+        yield DequantizeJob(format, dtype, rows, columns, Blocking(axis, layout), (0, 0))
 
 
 def _swizzles() -> Iterator[SwizzleJob]:

@@ -164,7 +164,7 @@ def describe(job: QuantizeJob, arch: int, aligned: bool) -> Launch:
     ):
         decoded = result.layout is None
         arguments[name.upper()] = result
-        arguments[f"{name}_scale_stride"] = stride
+        arguments[f"{name}_scale_stride"] = stride[not result.scale_rows_are_outer]
         arguments[f"{name}_data_ptr"] = Pointer(
             index, job.dtype if decoded else torch.uint8, aligned
         )

@@ -1,6 +1,7 @@
 """The public functions: they check, allocate, and hand a job to a backend."""
 
 from .allocate import empty
+from .amax import amax
 from .dequantize import dequantize
 from .fake_quantize import fake_quantize
 from .quantize import quantize, quantize_both
@@ -8,6 +9,7 @@ from .swizzle import swizzle, unswizzle
 from .swizzle_scales import swizzle_scales, unswizzle_scales
 
 __all__ = [
+    "amax",
     "dequantize",
     "empty",
     "fake_quantize",

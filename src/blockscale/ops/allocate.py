@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..checks import check_float_dtype, checked_shape
-from ..formats import Format, get_format
+from ..checks import checked_shape
+from ..formats import Format
 from ..layouts import Direction, Layout
 from ..tensor import Encoding, QuantizedTensor
 
@@ -16,7 +16,10 @@ def allocate(
     encoding: Encoding, shape: Sequence[int], device: torch.device | str | int
 ) -> QuantizedTensor:
     specs = encoding.specs(shape).values()
-    buffers = [torch.empty(spec.shape, dtype=spec.dtype, device=device) for spec in specs]
+    buffers = [
+        torch.empty_strided(spec.shape, spec.strides, dtype=spec.dtype, device=device)
+        for spec in specs
+    ]
     return QuantizedTensor(encoding, tuple(buffers))
 
 
@@ -28,13 +31,13 @@ def empty(
     layout: Layout = "linear",
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | int | None = None,
+    hadamard: bool = False,
 ) -> QuantizedTensor:
     """Uninitialised buffers for the cast of a tensor of `shape` and `dtype`, to pass as `out=`.
 
     `device` defaults to "cuda", or to the CPU on a machine without a GPU.
     """
-    check_float_dtype("dtype", dtype)
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    encoding = Encoding(get_format(format), direction, layout, dtype)
-    return allocate(encoding, checked_shape(shape), device)
+    shape = checked_shape(shape)
+    return allocate(Encoding.of(shape, format, direction, layout, dtype, hadamard), shape, device)

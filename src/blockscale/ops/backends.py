@@ -14,6 +14,7 @@ from ..jobs import Job, Kernel
 
 _PACKAGES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _PLANNERS = {
+    jobs.AmaxJob: "plan_amax",
     jobs.QuantizeJob: "plan_quantize",
     jobs.DequantizeJob: "plan_dequantize",
     jobs.SwizzleJob: "plan_swizzle",

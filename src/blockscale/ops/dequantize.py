@@ -8,17 +8,19 @@ from typing import Any
 import torch
 
 from ..checks import check_dense, check_device, check_float_dtype
-from ..formats import get_format
 from ..jobs import Blocking, DequantizeJob
-from ..layouts import block_axis, matrix_shape
+from ..layouts import block_axis, contiguous_strides, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
 from . import plans
+from .matrix import scale_strides
 
 
 def dequantize(
     q: QuantizedTensor, dtype: torch.dtype | None = None, out: torch.Tensor | None = None
 ) -> torch.Tensor:
     """Each code's value times its scale, in fp32, rounded once to `dtype`.
+
+    A Hadamard transform is undone before the rounding.
 
     `dtype` defaults to that of `out`, else to `q.dtype`. `out` is a contiguous tensor of
     `q.shape` on q's device, which is filled and returned.
@@ -33,7 +35,7 @@ def dequantize(
     dtype = _check(q, dtype, out)
     if out is None:
         out = torch.empty(q.shape, dtype=dtype, device=q.device)
-    _dequantize_into(list(q._buffers), out, q.format.name, q.direction, q.layout)
+    _dequantize_into(list(q._buffers), out, q.format.name, q.direction, q.layout, q.hadamard)
     return out
 
 
@@ -58,16 +60,16 @@ def _check(q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | No
 
 def _plan(
     q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | None
-) -> tuple[plans.Plan, torch.dtype]:
+) -> tuple[plans.Plan, torch.dtype, tuple[Any, Any]]:
+    """The plan, and the result's dtype, shape and strides."""
     dtype = _check(q, dtype, out)
     if out is not None and out.is_neg():  # not in `_check`, since Dynamo cannot ask this
         raise ValueError("out must not be a negated view; resolve_neg() gives a plain tensor")
-    data, scales = q._buffers
-    blocking = Blocking(block_axis(q.direction), q.layout)
-    stride = scales.stride(0) if q.layout == "linear" else 0
-    job = DequantizeJob(q.format, dtype, *matrix_shape(q.shape), blocking, stride)
-    given = None if out is None else {"q.data": data, "q.scales": scales, "out": out}
-    return plans.Plan(job, q.device, given), dtype
+    blocking = Blocking(block_axis(q.direction), q.layout, hadamard=q.hadamard)
+    strides = scale_strides(q._buffers[1].stride(), q.direction)
+    job = DequantizeJob(q.format, dtype, *matrix_shape(q.shape), blocking, strides)
+    given = None if out is None else q._named("q") | {"out": out}
+    return plans.Plan(job, q.device, given), dtype, (tuple(q.shape), contiguous_strides(q.shape))
 
 
 def _decode(
@@ -78,14 +80,14 @@ def _decode(
         key = ("dequantize", q._signature or q._sign(), dtype)
         if out is not None:
             key += (out.shape, out.stride(), out.dtype, out.device, out.is_neg())
-        plan, dtype = plans.cache[key]
+        plan, dtype, sizes = plans.cache[key]
     except plans.MISS:
         plan = None
     if plan is None:
-        plan, dtype = plans.cache.put(key, _plan(q, dtype, out))
+        plan, dtype, sizes = plans.cache.put(key, _plan(q, dtype, out))
 
     if out is None:
-        out = torch.empty_like(q._buffers[0], dtype=dtype, memory_format=torch.contiguous_format)
+        out = torch.empty_strided(*sizes, dtype=dtype, device=q._buffers[0].device)
         plan.run((*q._buffers, out))
     else:
         plan.run((*q._buffers, out))
@@ -95,10 +97,15 @@ def _decode(
 
 @torch.library.custom_op("blockscale::dequantize_into", mutates_args=("out",))
 def _dequantize_into(
-    buffers: list[torch.Tensor], out: torch.Tensor, format: str, direction: str, layout: str
+    buffers: list[torch.Tensor],
+    out: torch.Tensor,
+    format: str,
+    direction: str,
+    layout: str,
+    hadamard: bool,
 ) -> None:
-    names: Any = direction, layout
-    encoding = Encoding(get_format(format), *names, out.dtype)  # type: ignore[call-arg]
+    fields: Any = format, direction, layout, out.dtype, hadamard
+    encoding = Encoding.of(out.shape, *fields)
     _decode(QuantizedTensor(encoding, tuple(buffers)), None, out)
 
 

@@ -1,12 +1,13 @@
-"""Sees an input as the matrix that kernels read."""
+"""Sees inputs and scales as the matrices that kernels read."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 
-from ..layouts import matrix_shape
+from ..layouts import block_axis, matrix_shape
 
 
 def _row_stride(x: torch.Tensor) -> int | None:
@@ -21,6 +22,12 @@ def _row_stride(x: torch.Tensor) -> int | None:
 def needs_copy(x: torch.Tensor) -> bool:
     """Whether two strides cannot describe `x`, or its memory holds its negation."""
     return _row_stride(x) is None or x.is_neg()
+
+
+def scale_strides(strides: Sequence[int], direction: str) -> tuple[int, int]:
+    """Those of linear scales, between lines and between blocks. Swizzled scales have none."""
+    axis = block_axis(direction)
+    return (strides[1 - axis], strides[axis]) if len(strides) == 2 else (0, 0)
 
 
 def matrix_view(x: torch.Tensor) -> tuple[int, int, int, int]:

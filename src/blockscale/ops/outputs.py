@@ -22,14 +22,24 @@ def check_out(
         ("direction", out.direction, encoding.direction),
         ("layout", out.layout, encoding.layout),
         ("dtype", out.dtype, encoding.dtype),
+        ("hadamard", out.hadamard, encoding.hadamard),
         ("shape", tuple(out.shape), shape),
     ):
         if given != expected:
             raise ValueError(f"{name} must have {field} {expected} for this call, got {given}")
-    data, scales = out._buffers
+    data, scales, *_ = out._buffers
     check_device(name, data, device)
-    if scales.dim() == 2 and scales.shape[0] > 1 and scales.stride(0) < scales.shape[1]:
+    if scales.dim() == 2 and not any(_lie_apart(scales, axis) for axis in (0, 1)):
         raise ValueError(
             f"the rows of {name}.scales overlap: their stride must be at least "
-            f"{scales.shape[1]}, got {scales.stride(0)}"
+            f"{scales.shape[1]}, got strides {scales.stride()}"
         )
+
+
+def _lie_apart(matrix: torch.Tensor, axis: int) -> bool:
+    """Whether a step along `axis` goes past all the elements along the other one."""
+    count, length = matrix.shape[axis], matrix.shape[1 - axis]
+    if count == 0 or length == 0:
+        return True
+    step = matrix.stride(1 - axis) if length > 1 else 1
+    return step > 0 and (count == 1 or matrix.stride(axis) > step * (length - 1))

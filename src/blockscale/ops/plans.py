@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 
 from ..caches import Cache
-from ..jobs import Job, Kernel
+from ..jobs import Job, Kernel, MatrixJob
 from ..layouts import span
-from . import backends
+from . import backends, passes
 
 #: A view of freed storage has its offset for an address, so only such low ones need a closer look.
 LOW_ADDRESS = 1 << 40
@@ -48,7 +48,11 @@ def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def kernel_or_none(job: Job, device: torch.device) -> Kernel | None:
-    return None if job.is_empty or device.type == "meta" else backends.kernel_for(job, device)
+    if device.type == "meta":
+        return None
+    if isinstance(job, MatrixJob):
+        return passes.kernel_or_none(job, device)
+    return None if job.is_empty else backends.kernel_for(job, device)
 
 
 def byte_span(tensor: torch.Tensor) -> int:
@@ -70,8 +74,10 @@ class Plan:
         device: torch.device,
         given: dict[str, torch.Tensor] | None = None,
         copies: bool = False,
+        twins: Sequence[tuple[str, str]] = (),
     ) -> None:
-        """`given` names all the job's tensors when the caller brings outputs, as `out...`.
+        """`given` names all the job's tensors when the caller brings outputs, as `out...`
+        or `..._out`. Each pair of `twins` gets the same value, and so may be one scalar.
 
         With `copies`, the job describes a contiguous copy of the first tensor.
         """
@@ -80,12 +86,15 @@ class Plan:
         self._checked: list[int] = []
         self._names = list(given or ())
         spans = [byte_span(tensor) for tensor in (given or {}).values()]
-        written = [name.startswith("out") for name in self._names]
+        written = [name.startswith("out") or name.endswith("_out") for name in self._names]
         self._apart = [
             (i, j, -spans[j], spans[i])
             for j in range(len(spans))
             for i in range(j)
-            if (written[i] or written[j]) and spans[i] and spans[j]
+            if (written[i] or written[j])
+            and spans[i]
+            and spans[j]
+            and (self._names[i], self._names[j]) not in twins
         ]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:

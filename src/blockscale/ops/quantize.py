@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checks import check_flag, check_input
+from ..checks import check_input
 from ..formats import Format, get_format
 from ..jobs import Blocking, QuantizeJob
 from ..layouts import Direction, Layout, block_axis, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
-from . import plans
+from . import options, plans
 from .allocate import allocate
 from .lists import SEQUENCES
-from .matrix import matrix_view, needs_copy
+from .matrix import matrix_view, needs_copy, scale_strides
+from .options import Given, Rounding
 from .outputs import check_out
 
 #: The results that a call can ask for: the direction of each, and whether it is the transpose's.
@@ -27,6 +28,8 @@ _RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
 }
 
 _Outs = Sequence[QuantizedTensor] | None
+#: The format, the layout, a key of `_RESULTS`, and whether the last result is transformed.
+_Request = tuple[Format | str, Any, str, bool]
 
 
 def quantize(
@@ -37,8 +40,17 @@ def quantize(
     layout: Layout = "linear",
     out: QuantizedTensor | None = None,
     skip: torch.Tensor | None = None,
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
 ) -> QuantizedTensor:
     """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
+
+    `skip`, `amax`, `scale`, `amax_out` and `seed` are one element each, on x's device.
 
     Args:
         x: bf16, fp16 or fp32, of any shape and strides. K is its last dimension.
@@ -46,61 +58,79 @@ def quantize(
         direction: blocks run along K ("rowwise") or along M ("columnwise").
         layout: scales as a matrix ("linear") or in the 128x4 tiles of GEMMs ("swizzled").
         out: filled and returned. It must match what the call would allocate.
-        skip: one int32 or fp32 element on x's device. If non-zero, `out` is left as it was.
+        skip: int32 or fp32. If non-zero, `out` and `amax_out` are left as they were.
+        amax: fp32, in place of the largest magnitude of what is cast, which saves a pass.
+        scale: fp32, for delayed scaling. Elements are multiplied by it.
+        amax_out: fp32, with `scale`. It is raised to x's largest finite magnitude.
+        hadamard: applies a 16-point random Hadamard transform along the blocks first.
+        rounding: of the elements, to "nearest" or "stochastic".
+        seed: int64, for stochastic rounding. Without it one is drawn, from `generator` if given.
     """
     if direction != "rowwise":
         block_axis(direction)
+    given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
     cast = _cast if plans.is_eager(x) else _cast_traced
-    return cast(x, format, layout, direction, None if out is None else (out,), skip)[0]
+    return cast(x, (format, layout, direction, hadamard), None if out is None else (out,), given)[0]
 
 
 def quantize_both(
     x: torch.Tensor,
     format: Format | str,
     *,
-    layout: Layout = "swizzled",
+    layout: Layout | None = None,
     transposed: bool = False,
     out: Sequence[QuantizedTensor] | None = None,
     skip: torch.Tensor | None = None,
+    amax: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
 ) -> tuple[QuantizedTensor, QuantizedTensor]:
     """The rowwise and the columnwise cast of `x`, from one read of it.
 
     With `transposed=True` the second result is the rowwise cast of the `[K, M]` transpose, which
-    has the same blocks, in the order that a GEMM wants. `out` is a pair. Scales are swizzled by
-    default; the rest is as in `quantize`.
+    has the same blocks, in the order that a GEMM wants. `out` is a pair. One-byte scales are
+    swizzled by default. `hadamard` applies to the second result only, and `amax` may be a pair,
+    which it must be then. The rest is as in `quantize`.
     """
     if out is not None and not (isinstance(out, SEQUENCES) and len(out) == 2):
-        given = f"{len(out)} items" if isinstance(out, SEQUENCES) else type(out).__name__
-        raise TypeError(f"out must be a pair of QuantizedTensors, got {given}")
+        got = f"{len(out)} items" if isinstance(out, SEQUENCES) else type(out).__name__
+        raise TypeError(f"out must be a pair of QuantizedTensors, got {got}")
+    if layout is None:
+        layout = "swizzled" if get_format(format).has_byte_scales else "linear"
+    given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
     cast = _cast if plans.is_eager(x) else _cast_traced
-    first, second = cast(x, format, layout, "both_transposed" if transposed else "both", out, skip)
+    results = "both_transposed" if transposed else "both"
+    first, second = cast(x, (format, layout, results, hadamard), out, given)
     return first, second
 
 
-def _check(
-    x: torch.Tensor,
-    format: Format | str,
-    layout: Layout,
-    results: str,
-    outs: _Outs,
-    skip: torch.Tensor | None,
-) -> list[tuple[Encoding, tuple[int, ...]]]:
-    """Check a call, and return the encoding and the shape of each result."""
-    check_input(x)
-    format = get_format(format)
+def _results(x: torch.Tensor, request: _Request) -> list[tuple[Encoding, tuple[int, ...]]]:
+    """The encoding and the shape of each."""
+    format, layout, results, hadamard = request
     wanted = []
-    for direction, transposed in _RESULTS[results]:
+    for number, (direction, transposed) in enumerate(_RESULTS[results], 1):
         shape = matrix_shape(x.shape)[::-1] if transposed else tuple(x.shape)
-        encoding = Encoding(format, direction, layout, x.dtype)
-        encoding.specs(shape)
-        wanted.append((encoding, shape))
+        transformed = hadamard and number == len(_RESULTS[results])
+        wanted.append((Encoding.of(shape, format, direction, layout, x.dtype, transformed), shape))
+    return wanted
+
+
+def _check(
+    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
+) -> list[tuple[Encoding, tuple[int, ...]]]:
+    """Check a call, and return its `_results`."""
+    check_input(x)
+    wanted = _results(x, request)
     if outs is not None:
         for name, out, (encoding, shape) in zip(_out_names(outs), outs, wanted, strict=True):
             check_out(name, out, encoding, shape, x.device)
-    if skip is not None:
-        if outs is None:
-            raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
-        check_flag("skip", skip, x.device)
+    elif "skip" in given:
+        raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
+    options.check(given, [encoding for encoding, _ in wanted], x.device)
     return wanted
 
 
@@ -114,69 +144,58 @@ class _Cast(NamedTuple):
     results: list[tuple[Encoding, list[tuple[Any, Any, torch.dtype]]]]
 
 
-def _plan(
-    x: torch.Tensor,
-    format: Format | str,
-    layout: Layout,
-    results: str,
-    outs: _Outs,
-    skip: torch.Tensor | None,
-) -> _Cast:
-    wanted = _check(x, format, layout, results, outs, skip)
-    specs = [encoding.specs(shape) for encoding, shape in wanted]
-    given = None
-    if outs is None:
-        scale_strides = [spec["scales"].strides[0] for spec in specs]
-    else:
-        scale_strides = [out._buffers[1].stride(0) for out in outs]
-        given = {"x": x}
-        for name, out, spec in zip(_out_names(outs), outs, specs, strict=True):
-            given |= {f"{name}.{part}": b for part, b in zip(spec, out._buffers, strict=True)}
-        if skip is not None:
-            given["skip"] = skip
+def _plan(x: torch.Tensor, request: _Request, outs: _Outs, given: Given) -> _Cast:
+    wanted = _check(x, request, outs, given)
+    allocations = [
+        (encoding, [spec[:3] for spec in encoding.specs(shape).values()])
+        for encoding, shape in wanted
+    ]
+    results = outs or [allocate(encoding, shape, "meta") for encoding, shape in wanted]
+    format = results[0].format
     job = QuantizeJob(
-        get_format(format),
         x.dtype,
         *matrix_view(x),
         results=tuple(
-            Blocking(block_axis(direction) ^ transposed, layout, transposed)
-            for direction, transposed in _RESULTS[results]
+            Blocking(block_axis(q.direction) ^ transposed, q.layout, transposed, q.hadamard)
+            for q, (_, transposed) in zip(results, _RESULTS[request[2]], strict=True)
         ),
-        scale_strides=tuple(stride if layout == "linear" else 0 for stride in scale_strides),
-        skip_dtype=None if skip is None else skip.dtype,
+        format=format,
+        scale_strides=tuple(scale_strides(q._buffers[1].stride(), q.direction) for q in results),
+        given=tuple(given),
+        skip_dtype=given["skip"].dtype if "skip" in given else None,
     )
-    allocations = [
-        (encoding, [buffer[:3] for buffer in spec.values()])
-        for (encoding, _), spec in zip(wanted, specs, strict=True)
-    ]
-    return _Cast(plans.Plan(job, x.device, given, needs_copy(x)), allocations)
+    named = {"x": x}
+    for name, q in zip(_out_names(results), results, strict=True):
+        named |= q._named(name)
+    twins = []
+    if format.takes_amax and not (results[-1].hadamard or "second_amax" in given):
+        shared = "tensor_scale" if format.has_tensor_scale else "scales"
+        twins.append((f"out[0].{shared}", f"out[1].{shared}"))
+    may_overlap = outs is not None or "amax_out" in given
+    plan = plans.Plan(job, x.device, named | given if may_overlap else None, needs_copy(x), twins)
+    return _Cast(plan, allocations)
 
 
 def _cast(
-    x: torch.Tensor,
-    format: Format | str,
-    layout: Layout,
-    results: str,
-    outs: _Outs,
-    skip: torch.Tensor | None,
+    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
 ) -> Sequence[QuantizedTensor]:
     """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
     device = x.device
     key: Any = ()
     buffers: tuple[torch.Tensor, ...] = ()
     try:
-        key = (results, format, layout, x.shape, x.stride(), x.dtype, device, x.is_neg())
+        key = (request, x.shape, x.stride(), x.dtype, device, x.is_neg())
         if outs is not None:
             for out in outs:
                 key += (out._signature or out._sign(),)
                 buffers += out._buffers
-        if skip is not None:
-            key += (skip.shape, skip.dtype, skip.device)
+        if given:
+            key += options.signature(given)
         plan, allocations = plans.cache[key]
     except plans.MISS:
         plan = None
     if plan is None:
-        plan, allocations = plans.cache.put(key, _plan(x, format, layout, results, outs, skip))
+        plan, allocations = plans.cache.put(key, _plan(x, request, outs, given))
 
     if outs is None:
         outs = []
@@ -186,49 +205,51 @@ def _cast(
                 own += (torch.empty_strided(shape, strides, dtype=dtype, device=device),)
             outs.append(QuantizedTensor(encoding, own))
             buffers += own
-        plan.run((x, *buffers))
+        plan.run((x, *buffers, *given.values()))
     else:
-        plan.run((x, *buffers) if skip is None else (x, *buffers, skip))
+        plan.run((x, *buffers, *given.values()))
         plans.mark_written(buffers)
+    if "amax_out" in given:
+        plans.mark_written((given["amax_out"],))
     return outs
 
 
 def _cast_traced(
-    x: torch.Tensor,
-    format: Format | str,
-    layout: Layout,
-    results: str,
-    outs: _Outs,
-    skip: torch.Tensor | None,
+    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
 ) -> Sequence[QuantizedTensor]:
-    wanted = _check(x, format, layout, results, outs, skip)
+    wanted = _check(x, request, outs, given)
     if outs is None:
         outs = [allocate(encoding, shape, x.device) for encoding, shape in wanted]
     buffers = [buffer for out in outs for buffer in out._buffers]
-    flag = None if skip is None else skip.detach()
-    _quantize_into(x.detach(), buffers, get_format(format).name, layout, results, flag)
+    format, layout, results, hadamard = request
+    name = get_format(format).name
+    _quantize_into(
+        x.detach(), buffers, name, layout, results, bool(hadamard), *options.for_op(given)
+    )
     return outs
 
 
-@torch.library.custom_op("blockscale::quantize_into", mutates_args=("buffers",))
+@torch.library.custom_op("blockscale::quantize_into", mutates_args=("buffers", "amax_out"))
 def _quantize_into(
     x: torch.Tensor,
     buffers: list[torch.Tensor],
     format: str,
     layout: str,
     results: str,
-    skip: torch.Tensor | None,
+    hadamard: bool,
+    names: str,
+    read: list[torch.Tensor],
+    amax_out: torch.Tensor | None,
 ) -> None:
     """The cast as compilers see it. It fills what its caller allocates, so its fake is empty."""
-    known_layout: Any = layout
+    request = format, layout, results, hadamard
+    encodings = _results(x, request)
+    count = len(buffers) // len(encodings)
     outs = [
-        QuantizedTensor(
-            Encoding(get_format(format), direction, known_layout, x.dtype),
-            tuple(buffers[2 * i : 2 * i + 2]),
-        )
-        for i, (direction, _) in enumerate(_RESULTS[results])
+        QuantizedTensor(encoding, tuple(buffers[count * i : count * (i + 1)]))
+        for i, (encoding, _) in enumerate(encodings)
     ]
-    _cast(x, format, known_layout, results, outs, skip)
+    _cast(x, request, outs, options.from_op(names, read, amax_out))
 
 
 _quantize_into.register_fake(lambda *arguments: None)

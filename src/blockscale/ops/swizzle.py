@@ -25,8 +25,9 @@ def swizzle(q: _Tensors, out: _Tensors | None = ...) -> list[QuantizedTensor]: .
 def swizzle(q: Any, out: Any = None) -> Any:
     """`q`, or each of a list in one launch, with swizzled scales. `q` is left as it was.
 
-    The result shares q's codes, and its scales too if they are already swizzled. `out` is filled
-    and returned: codes are copied to it unless it shares them, as an earlier result does.
+    The result shares q's codes and tensor scale, and its scales too if they are already swizzled.
+    `out` is filled and returned: codes are copied to it unless it shares them, as an earlier result
+    does.
     """
     return _relayout(q, out, "swizzled")
 
@@ -69,7 +70,7 @@ def _check(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _
                     f"a list's tensors must share one {field}, but q[0] has {first} "
                     f"and q{index} has {own}"
                 )
-        encoding = Encoding(q.format, q.direction, layout, q.dtype)
+        encoding = Encoding.of(q.shape, q.format, q.direction, layout, q.dtype, q.hadamard)
         if outs is not None:
             check_out(f"out{index}", outs[i], encoding, tuple(q.shape), q.device)
         encodings.append(encoding)
@@ -104,7 +105,7 @@ def _relayout(q: Any, out: Any, layout: Layout) -> Any:
     copies = [] if outs is None else _copies(qs, outs, layout, eager, many)
     if call.single is not None and outs is not None:
         call.single[0].run((q._buffers[1], out._buffers[1]))
-        plans.mark_written(out._buffers[1:])
+        plans.mark_written(out._buffers[1:2])
     elif call.moved:
         scales = _reorder(call, qs, outs, many)
     if outs is not None:
@@ -114,7 +115,7 @@ def _relayout(q: Any, out: Any, layout: Layout) -> Any:
 
     buffers = [one._buffers for one in qs]
     for position, index in enumerate(call.moved):
-        buffers[index] = (buffers[index][0], scales[position])
+        buffers[index] = (buffers[index][0], scales[position], *buffers[index][2:])
     results = [QuantizedTensor(*parts) for parts in zip(call.encodings, buffers, strict=True)]
     return results if many else results[0]
 
@@ -151,6 +152,8 @@ def _copies(
             pairs.append((out._buffers[0], q._buffers[0]))
         if q._encoding.layout == layout:
             pairs.append((out._buffers[1], q._buffers[1]))
+        if len(q._buffers) > 2 and q._buffers[2] is not out._buffers[2]:
+            pairs.append((out._buffers[2], q._buffers[2]))
     if not (pairs and eager) or qs[0].device.type == "meta":
         return pairs
     pairs = [pair for pair in pairs if not _is_same_memory(*pair)]
@@ -159,7 +162,7 @@ def _copies(
         for i, (q, out) in enumerate(zip(qs, outs, strict=True)):
             index = f"[{i}]" if many else ""
             for part, source, target in zip(
-                ("data", "scales"), q._buffers, out._buffers, strict=True
+                ("data", "scales", "tensor_scale"), q._buffers, out._buffers, strict=False
             ):
                 given[f"q{index}.{part}"] = source
                 if not _is_same_memory(source, target) or (part == "scales" and q.layout != layout):

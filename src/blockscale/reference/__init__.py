@@ -1,13 +1,15 @@
 """The specification in plain torch, and the backend of any device that has no kernels."""
 
-from .backend import plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
-from .casts import dequantize, quantize
+from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
+from .casts import dequantize, find_amax, quantize
 from .multi_tensor import plan_adam, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle
 
 __all__ = [
     "dequantize",
+    "find_amax",
     "plan_adam",
+    "plan_amax",
     "plan_dequantize",
     "plan_norm",
     "plan_quantize",

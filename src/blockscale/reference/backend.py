@@ -6,30 +6,71 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import Addresses, DequantizeJob, Kernel, QuantizeJob, SwizzleJob, SwizzleListJob
+from ..jobs import (
+    Addresses,
+    AmaxJob,
+    DequantizeJob,
+    Kernel,
+    QuantizeJob,
+    SwizzleJob,
+    SwizzleListJob,
+)
 from ..layouts import buffer_specs
-from .casts import dequantize, quantize
+from . import codec, philox
+from .casts import dequantize, find_amax, quantize
 from .swizzle import swizzle, swizzle_groups, unswizzle, unswizzle_groups
 
 
+def plan_amax(job: AmaxJob) -> Kernel:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        matrix, out = tensors[0].detach().reshape(job.rows, job.columns), tensors[1]
+        maxima = [
+            find_amax(matrix, r.axis, r.hadamard, job.per_line).flatten() for r in job.results
+        ]
+        out.data.copy_(torch.cat(maxima).view(out.shape))
+
+    return run
+
+
+def _result(
+    job: QuantizeJob, number: int, matrix: torch.Tensor, given: dict[str, torch.Tensor]
+) -> list[torch.Tensor]:
+    """What the buffers of one result must hold."""
+    result = job.results[number]
+    source, axis = (matrix.T, 1 - result.axis) if result.transposed else (matrix, result.axis)
+    rows, columns = source.shape
+    parts = quantize(
+        source,
+        job.format,
+        axis,
+        transform=result.hadamard,
+        amax=given.get("second_amax" if number else "amax", given.get("amax")),
+        scale=given.get("scale"),
+        noise=philox.noise(given["seed"], rows, columns, number) if "seed" in given else None,
+    )
+    if result.layout is None:
+        return [dequantize(parts, job.format, axis, job.dtype, result.hadamard)]
+    scales = swizzle(parts[1], axis) if result.layout == "swizzled" else parts[1]
+    return [codec.pack(parts[0], job.format.element), scales, *parts[2:]]
+
+
 def plan_quantize(job: QuantizeJob) -> Kernel:
+    end = 1 + job.buffer_count * len(job.results)
+
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         matrix = tensors[0].detach().reshape(job.rows, job.columns)
-        values = []
-        for result in job.results:
-            source, axis = (
-                (matrix.T, 1 - result.axis) if result.transposed else (matrix, result.axis)
-            )
-            codes, scales = quantize(source, job.format, axis)
-            if result.layout is None:
-                values.append(dequantize(codes, scales, job.format, axis, job.dtype))
-            else:
-                values += codes, swizzle(scales, axis) if result.layout == "swizzled" else scales
+        buffers, given = list(tensors[1:end]), dict(zip(job.given, tensors[end:], strict=True))
+        values = [
+            v for number in range(len(job.results)) for v in _result(job, number, matrix, given)
+        ]
+        if "amax_out" in given:
+            buffers.append(given["amax_out"])
+            values.append(torch.maximum(given["amax_out"].detach(), find_amax(matrix)))
 
-        for buffer, value in zip(tensors[1:], values, strict=False):
+        for buffer, value in zip(buffers, values, strict=True):
             value = value.view(buffer.shape)
-            if job.skip_dtype is not None:
-                value = torch.where(tensors[-1].reshape(()) != 0, buffer, value)
+            if "skip" in given:
+                value = torch.where(given["skip"].reshape(()) != 0, buffer.detach(), value)
             buffer.data.copy_(value)  # `.data`: versions and inference mode are the caller's
 
     return run
@@ -40,10 +81,12 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
     linear = buffer_specs(job.format, shape, "rowwise" if axis else "columnwise", "linear")
 
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        codes, scales, out = tensors
+        data, scales, *further, out = tensors
         if job.blocking.layout == "swizzled":
             scales = unswizzle(scales, linear["scales"].shape, axis)
-        values = dequantize(codes.view(shape), scales, job.format, axis, job.dtype)
+        codes = codec.unpack(data.view(linear["data"].shape), job.format.element, job.columns)
+        parts = codes, scales, *further
+        values = dequantize(parts, job.format, axis, job.dtype, job.blocking.hadamard)
         out.data.copy_(values.view(out.shape))
 
     return run

@@ -1,33 +1,95 @@
-"""Casts of a matrix. Codes and scales are `uint8`, and scales are linear."""
+"""Casts of a matrix. Codes are one to a `uint8`, and scales are linear."""
 
 from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
 
-from ..formats import Format
-from . import codec
+from ..formats import E4M3, WHOLE, Format
+from . import codec, hadamard, scaling
+
+#: Codes, scales and, if the format has one, the tensor scale.
+Parts = tuple[torch.Tensor, ...]
 
 
-def quantize(matrix: torch.Tensor, format: Format, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes and scales for blocks along `axis`. A partial block is padded with zeros."""
+def _lines(matrix: torch.Tensor, axis: int, transform: bool) -> torch.Tensor:
+    """What is cast, in fp32, with the blocks along its rows."""
     lines = matrix.detach().float().movedim(axis, 1)
-    length = lines.shape[1]
-    padded = F.pad(lines, (0, -length % format.block_length))
-    blocks = padded.unflatten(1, (padded.shape[1] // format.block_length, format.block_length))
+    return hadamard.forward(lines, matrix.dtype) if transform else lines
 
-    amax = torch.where(blocks.isnan(), 0.0, blocks.abs()).amax(dim=2)
-    scales = codec.encode_scale(amax, format.element)
-    codes = codec.encode(blocks * codec.decode_scale(254 - scales)[:, :, None], format.element)
 
-    codes = codes.flatten(1)[:, :length]
-    return codes.movedim(1, axis).contiguous(), scales.movedim(1, axis).contiguous()
+def _blocks(lines: torch.Tensor, format: Format) -> torch.Tensor:
+    """A partial block is padded with zeros."""
+    if format.block_length == WHOLE:
+        return F.pad(lines, (0, 1))[:, None, :]  # so that an empty line has a maximum too
+    padded = F.pad(lines, (0, -lines.shape[1] % format.block_length))
+    return padded.reshape(len(lines), padded.shape[1] // format.block_length, format.block_length)
+
+
+def find_amax(
+    matrix: torch.Tensor, axis: int = 1, transform: bool = False, per_line: bool = False
+) -> torch.Tensor:
+    """The largest finite magnitude of what is cast along `axis`, or zero."""
+    magnitudes = scaling.finite_magnitudes(_lines(matrix, axis, transform))
+    return F.pad(magnitudes if per_line else magnitudes.flatten(), (0, 1)).amax(dim=-1)
+
+
+def quantize(
+    matrix: torch.Tensor,
+    format: Format,
+    axis: int,
+    *,
+    transform: bool = False,
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    noise: torch.Tensor | None = None,
+) -> Parts:
+    """The parts for blocks along `axis`, after the Hadamard `transform` if asked.
+
+    `amax` is the tensor's, or each line's where a line is a block. `scale` is an encoding scale in
+    its place. With `noise`, 16 random bits for each element, rounding is stochastic.
+    """
+    blocks = _blocks(_lines(matrix, axis, transform), format)
+    noise = None if noise is None else _blocks(noise.movedim(axis, 1), format)
+    if amax is None and format.takes_amax:
+        amax = find_amax(matrix, axis, transform)
+    amax = None if amax is None else amax.detach().abs().reshape(amax.numel(), 1, 1)
+
+    def encode(values: torch.Tensor) -> torch.Tensor:
+        return codec.encode(values, format.element, noise)
+
+    further = []
+    if format.scale_type == "e8m0":
+        codes, scales = scaling.by_power_of_two(blocks, format, encode)
+    elif format.has_tensor_scale:
+        assert amax is not None
+        codes, scales = scaling.by_e4m3(blocks, format, encode, amax)
+        further.append(scaling.tensor_scale(amax).view(()))
+    else:
+        if amax is None:
+            amax = scaling.block_maxima(scaling.finite_magnitudes(blocks), format)
+        if scale is None:
+            scale = scaling.encoding_scale(amax, format, matrix.dtype)
+        codes, scales = scaling.by_fp32(blocks, encode, scale.detach().reshape(amax.shape))
+        scales = scales[:: format.block_lines or 1]
+
+    matrices = codes.flatten(1)[:, : matrix.shape[axis]], scales[:, :, 0]
+    return *(part.movedim(1, axis).contiguous() for part in matrices), *further
 
 
 def dequantize(
-    codes: torch.Tensor, scales: torch.Tensor, format: Format, axis: int, dtype: torch.dtype
+    parts: Parts, format: Format, axis: int, dtype: torch.dtype, transform: bool = False
 ) -> torch.Tensor:
     """Each code's value times its block's scale in fp32, rounded once to `dtype`."""
-    factors = codec.decode_scale(scales).repeat_interleave(format.block_length, dim=axis)
-    values = codec.decode(codes, format.element) * factors.narrow(axis, 0, codes.shape[axis])
-    return codec.narrow(values, dtype)
+    codes, scales = (part.movedim(axis, 1) for part in parts[:2])
+    lines, length = codes.shape
+    if format.scale_type == "e8m0":
+        factors = codec.decode_scale(scales)
+    elif format.has_tensor_scale:
+        factors = codec.decode(scales, E4M3) * parts[2]
+    else:
+        factors = scales.repeat_interleave(format.block_lines or lines, dim=0)[:lines]
+    factors = factors.repeat_interleave(format.block_length or length, dim=1)[:, :length]
+    values = codec.decode(codes, format.element) * factors
+    values = hadamard.inverse(values) if transform else values
+    return codec.narrow(values.movedim(1, axis).contiguous(), dtype)

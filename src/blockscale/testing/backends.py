@@ -9,10 +9,12 @@ import torch
 
 from .. import reference
 from ..checks import check_input
-from ..formats import Format, get_format
+from ..formats import Format
 from ..layouts import Direction, Layout, block_axis, buffer_specs, matrix_shape
 from ..ops import backends, lists, plans
-from ..tensor import QuantizedTensor
+from ..ops.allocate import allocate
+from ..reference import casts, codec, philox
+from ..tensor import Encoding, QuantizedTensor
 
 
 @contextlib.contextmanager
@@ -45,28 +47,50 @@ def reference_quantize(
     *,
     direction: Direction = "rowwise",
     layout: Layout = "linear",
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    hadamard: bool = False,
+    seed: torch.Tensor | None = None,
+    result: int = 0,
 ) -> QuantizedTensor:
-    """What `quantize` must return, in plain torch on x's device and with none of its planning."""
+    """What `quantize` must return, in plain torch on x's device and with none of its planning.
+
+    With a `seed`, rounding is stochastic. `result` is 1 for the second result of `quantize_both`,
+    which takes other random bits.
+    """
     check_input(x)
-    axis = block_axis(direction)
-    codes, scales = reference.quantize(x.reshape(matrix_shape(x.shape)), get_format(format), axis)
+    encoding = Encoding.of(x.shape, format, direction, layout, x.dtype, hadamard)
+    shape, axis = matrix_shape(x.shape), block_axis(direction)
+    codes, scales, *further = reference.quantize(
+        x.reshape(shape),
+        encoding.format,
+        axis,
+        transform=hadamard,
+        amax=None if amax is None else amax.to(x.device),
+        scale=None if scale is None else scale.to(x.device),
+        noise=None if seed is None else philox.noise(seed.to(x.device), *shape, result),
+    )
     if layout == "swizzled":
         scales = reference.swizzle(scales, axis)
-    return QuantizedTensor.from_buffers(
-        codes.view(x.shape), scales, format, direction=direction, layout=layout, dtype=x.dtype
-    )
+    q = allocate(encoding, x.shape, x.device)
+    parts = codec.pack(codes, encoding.format.element), scales, *further
+    for buffer, part in zip(q._buffers, parts, strict=True):
+        buffer.copy_(part.view(buffer.shape))
+    return q
 
 
-def linear_parts(q: QuantizedTensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes as a matrix and the scales in linear order, both `uint8`."""
-    codes, scales = q._buffers
+def linear_parts(q: QuantizedTensor) -> casts.Parts:
+    """A matrix with a `uint8` for each code, the scales in linear order, and any tensor scale."""
+    data, scales, *further = q._buffers
+    shape = matrix_shape(q.shape)
+    linear = buffer_specs(q.format, shape, q.direction, "linear")
     if q.layout == "swizzled":
-        shape = buffer_specs(q.format, q.shape, q.direction, "linear")["scales"].shape
-        scales = reference.unswizzle(scales, shape, block_axis(q.direction))
-    return codes.view(matrix_shape(q.shape)), scales
+        scales = reference.unswizzle(scales, linear["scales"].shape, block_axis(q.direction))
+    codes = codec.unpack(data.view(linear["data"].shape), q.format.element, shape[1])
+    return codes, scales, *further
 
 
 def reference_dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """What `dequantize` must return."""
-    axis = block_axis(q.direction)
-    return reference.dequantize(*linear_parts(q), q.format, axis, dtype or q.dtype).view(q.shape)
+    parts, axis = linear_parts(q), block_axis(q.direction)
+    return reference.dequantize(parts, q.format, axis, dtype or q.dtype, q.hadamard).view(q.shape)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..layouts import block_axis
@@ -9,8 +11,10 @@ from ..tensor import QuantizedTensor
 from .backends import linear_parts
 from .tensor import TestTensor
 
-_Comparable = QuantizedTensor | TestTensor | torch.Tensor
+_Comparable = QuantizedTensor | TestTensor | torch.Tensor | tuple[QuantizedTensor, ...]
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+#: The most codes of a block that a message shows.
+_SHOWN = 32
 
 
 def assert_same_bytes(actual: _Comparable, expected: _Comparable) -> None:
@@ -18,11 +22,15 @@ def assert_same_bytes(actual: _Comparable, expected: _Comparable) -> None:
 
     For quantized tensors it names the first block that differs, with its scale and codes on both
     sides; swizzle padding counts too. Plain tensors are compared bit for bit, so signs of zero
-    and NaNs matter. The guards of a `TestTensor` are checked as well.
+    and NaNs matter. The guards of a `TestTensor` are checked as well. Pairs are compared item by
+    item.
     """
     actual, expected = _checked(actual), _checked(expected)
-    if isinstance(actual, QuantizedTensor) and isinstance(expected, QuantizedTensor):
-        _compare_fields(actual, expected, "format", "direction", "layout", "shape")
+    if isinstance(actual, tuple) and isinstance(expected, tuple):
+        for pair in zip(actual, expected, strict=True):
+            assert_same_bytes(*pair)
+    elif isinstance(actual, QuantizedTensor) and isinstance(expected, QuantizedTensor):
+        _compare_fields(actual, expected, "format", "direction", "layout", "hadamard", "shape")
         _compare_blocks(actual, expected.to(actual.device))
     elif isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
         _compare_fields(actual, expected, "dtype", "shape")
@@ -34,7 +42,7 @@ def assert_same_bytes(actual: _Comparable, expected: _Comparable) -> None:
         )
 
 
-def _checked(value: _Comparable) -> QuantizedTensor | torch.Tensor:
+def _checked(value: _Comparable) -> Any:
     if isinstance(value, TestTensor):
         value.check_guards()
         return value.quantized
@@ -69,34 +77,60 @@ def _compare_elements(actual: torch.Tensor, expected: torch.Tensor) -> None:
         )
 
 
+def _raw(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer.view(_INTEGERS[buffer.element_size()])
+
+
 def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
-    if all(map(torch.equal, actual._buffers, expected._buffers)):
+    equal = list(map(torch.equal, map(_raw, actual._buffers), map(_raw, expected._buffers)))
+    if all(equal):
         return
-    axis, length = block_axis(actual.direction), actual.format.block_length
-    (codes, scales), (wanted_codes, wanted_scales) = linear_parts(actual), linear_parts(expected)
-    wrong = (codes != wanted_codes).movedim(axis, 1)
-    wrong = torch.nn.functional.pad(wrong, (0, -wrong.shape[1] % length))
-    differs = wrong.unflatten(1, (-1, length)).any(2).movedim(1, axis) | (scales != wanted_scales)
+    if not all(equal[2:]):
+        got, wanted = (_scale_text(q._buffers[2]) for q in (actual, expected))
+        raise AssertionError(f"tensor_scale is {got}, expected {wanted}")
+    format, axis = actual.format, block_axis(actual.direction)
+    sides = [[part.movedim(axis, 1) for part in linear_parts(q)[:2]] for q in (actual, expected)]
+    (codes, scales), (wanted_codes, wanted_scales) = sides
+    # How many lines and elements of them one stored scale stands for.
+    height = 1 if format.has_byte_scales else format.block_lines or max(1, codes.shape[0])
+    length = format.block_length or max(1, codes.shape[1])
+    padding = 0, scales.shape[1] * length - codes.shape[1], 0, len(scales) * height - len(codes)
+    wrong = torch.nn.functional.pad(codes != wanted_codes, padding)
+    wrong = wrong.reshape(len(scales), height, scales.shape[1], length)
+    differs = (wrong.any(3).any(1) | (_raw(scales) != _raw(wanted_scales))).movedim(1, axis)
     if not differs.any():
-        got, wanted = actual._buffers[1], expected._buffers[1]
-        (byte,) = _first(got != wanted)
-        raise AssertionError(
-            f"the blocks agree, but the swizzle's padding at byte {byte} is "
-            f"{int(got[byte]):02X}, expected {int(wanted[byte]):02X}"
-        )
+        _compare_padding(actual, expected, in_data=not equal[0])
 
     block = _first(differs)
-    line, start = block[1 - axis], block[axis] * length
-    stop = min(start + length, codes.shape[axis])
+    outer, inner = block[1 - axis], block[axis]
+    line, start = divmod(int(wrong[outer, :, inner].flatten().byte().argmax()), length)
+    line, start = line + outer * height, inner * length + start // _SHOWN * _SHOWN
+    stop = min(start + min(length, _SHOWN), codes.shape[1])
     place = f"[{line}, {start}:{stop}]" if axis == 1 else f"[{start}:{stop}, {line}]"
 
     def describe(codes: torch.Tensor, scales: torch.Tensor) -> str:
-        block_codes = bytes(codes.select(1 - axis, line)[start:stop].tolist())
-        return f"scale {int(scales[block]):02X}, codes {block_codes.hex(' ').upper()}"
+        shown = bytes(codes[line : line + 1, start:stop].flatten().tolist())
+        return f"scale {_scale_text(scales[outer, inner])}, codes {shown.hex(' ').upper()}"
 
     raise AssertionError(
         f"{int(differs.sum())} of {differs.numel()} blocks differ; "
         f"the first is block {list(block)}, elements {place}\n"
         f"  actual:   {describe(codes, scales)}\n"
         f"  expected: {describe(wanted_codes, wanted_scales)}"
+    )
+
+
+def _scale_text(scale: torch.Tensor) -> str:
+    if scale.dtype == torch.uint8:
+        return f"{int(scale):02X}"
+    return f"{float(scale)} (0x{int(_raw(scale)) % 2**32:08X})"
+
+
+def _compare_padding(actual: QuantizedTensor, expected: QuantizedTensor, in_data: bool) -> None:
+    got, wanted = (q._buffers[not in_data].flatten() for q in (actual, expected))
+    (byte,) = _first(got != wanted)
+    padding = "a row's padding" if in_data else "the swizzle's padding"
+    raise AssertionError(
+        f"the blocks agree, but {padding} at byte {byte} is "
+        f"{int(got[byte]):02X}, expected {int(wanted[byte]):02X}"
     )

@@ -4,19 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
 
 from .. import reference
-from ..checks import check_float_dtype, checked_shape
-from ..formats import Format, get_format
-from ..layouts import Direction, Layout, block_axis, span
+from ..checks import checked_shape
+from ..formats import E4M3, TENSOR_RANGE, Format, get_format
+from ..layouts import BufferSpec, Direction, Layout, block_axis, matrix_shape, span
+from ..reference import codec
 from ..tensor import Encoding, QuantizedTensor
 from .buffer import Buffer
+
+_SCALAR = BufferSpec((), (), torch.float32, torch.float32)
+_SECOND = "columnwise_"
 
 
 class TestTensor:
     """Has one `Buffer` for each buffer of its format, poisoned until something fills it.
+
+    They are "data" and "scales" and, where the format has or takes them, "tensor_scale", "amax"
+    and the delayed "scale". With `direction="both"` the names of the second result start with
+    "columnwise_", and what both results share is allocated once, under both names. `hadamard`
+    then applies to the second result, as in `quantize_both`.
 
     `offset` shifts every buffer off its alignment by so many elements.
     """
@@ -28,23 +38,47 @@ class TestTensor:
         shape: Sequence[int],
         format: Format | str,
         *,
-        direction: Direction = "rowwise",
+        direction: Direction | Literal["both"] = "rowwise",
         layout: Layout = "linear",
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cpu",
         offset: int = 0,
+        hadamard: bool = False,
     ) -> None:
-        check_float_dtype("dtype", dtype)
-        self._encoding = Encoding(get_format(format), direction, layout, dtype)
-        self._specs = self._encoding.specs(checked_shape(shape))
-        self._buffers = {}
-        for name, spec in self._specs.items():
-            size = spec.dtype.itemsize
-            nbytes = span(spec.shape, spec.strides) * size
-            self._buffers[name] = Buffer(nbytes, device, offset=offset * size)
-        views = tuple(self.view(name, spec.dtype) for name, spec in self._specs.items())
-        #: The device's buffers, to pass to an operation.
-        self.quantized = QuantizedTensor(self._encoding, views)
+        self._format, self._shape = get_format(format), checked_shape(shape)
+        sides: dict[str, tuple[Direction, bool]] = (
+            {"": ("rowwise", False), _SECOND: ("columnwise", hadamard)}
+            if direction == "both"
+            else {"": (direction, hadamard)}
+        )
+        self._encodings = {
+            prefix: Encoding.of(self._shape, format, own, layout, dtype, transformed)
+            for prefix, (own, transformed) in sides.items()
+        }
+        self._specs: dict[str, BufferSpec] = {}
+        self._buffers: dict[str, Buffer] = {}
+        results = []
+        for prefix, encoding in self._encodings.items():
+            specs = encoding.specs(self._shape)
+            for name, spec in (specs | self._options()).items():
+                size, of_the_tensor = spec.dtype.itemsize, self._is_of_the_tensor(name)
+                self._specs[prefix + name] = spec
+                self._buffers[prefix + name] = (
+                    self._buffers[name]
+                    if prefix and of_the_tensor and not hadamard
+                    else Buffer(span(spec.shape, spec.strides) * size, device, offset=offset * size)
+                )
+            views = tuple(self.view(prefix + name, spec.dtype) for name, spec in specs.items())
+            results.append(QuantizedTensor(encoding, views))
+        #: The device's buffers, to pass to an operation. For both directions, a pair.
+        self.quantized: Any = tuple(results) if direction == "both" else results[0]
+
+    def _options(self) -> dict[str, BufferSpec]:
+        takes = {"amax": self._format.takes_amax, "scale": self._format.is_one_block}
+        return {name: _SCALAR for name in takes if takes[name]}
+
+    def _is_of_the_tensor(self, name: str) -> bool:
+        return self._format.is_one_block if name == "scales" else name != "data"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -53,8 +87,7 @@ class TestTensor:
     def buffer(self, name: str) -> Buffer:
         if name not in self._buffers:
             raise ValueError(
-                f"{self._encoding.format.name} has no buffer {name!r}; "
-                f"it has {', '.join(self._buffers)}"
+                f"{self._format.name} has no buffer {name!r}; it has {', '.join(self._buffers)}"
             )
         return self._buffers[name]
 
@@ -78,22 +111,10 @@ class TestTensor:
 
     def fill_random(self, generator: torch.Generator | None = None) -> TestTensor:
         """Fill both sides with codes and scales that decode to finite values of its dtype."""
-        format, direction, layout, dtype = self._encoding
-        element = format.element
-
-        data = self.view("data", torch.uint8, host=True)
-        data.random_(0, element.max_code + 1, generator=generator)
-        data += torch.empty_like(data).random_(0, 2, generator=generator) * element.sign_bit
-
-        shape = Encoding(format, direction, "linear", dtype).specs(data.shape)["scales"].shape
-        highest = 127 + math.floor(math.log2(torch.finfo(dtype).max / element.max))
-        scales = torch.empty(shape, dtype=torch.uint8, device="cpu")
-        scales.random_(
-            0 if dtype != torch.float16 else highest - 24, highest + 1, generator=generator
-        )
-        if layout == "swizzled":
-            scales = reference.swizzle(scales, block_axis(direction))
-        self.view("scales", torch.uint8, host=True).copy_(scales)
+        for prefix, encoding in self._encodings.items():
+            for name, values in _random_buffers(encoding, self._shape, generator).items():
+                target = self.view(prefix + name, values.dtype, host=True)
+                target.copy_(values.view(target.shape))
         return self.to_device()
 
     def to_host(self) -> TestTensor:
@@ -112,3 +133,38 @@ class TestTensor:
                 buffer.check_guards()
             except AssertionError as error:
                 raise AssertionError(f"{name}: {error}") from None
+
+
+def _random_buffers(
+    encoding: Encoding, shape: Sequence[int], generator: torch.Generator | None
+) -> dict[str, torch.Tensor]:
+    format, element = encoding.format, encoding.format.element
+
+    def integers(size: Sequence[int], low: int, high: int) -> torch.Tensor:
+        empty = torch.empty(size, dtype=torch.uint8, device="cpu")
+        return empty.random_(low, high + 1, generator=generator)
+
+    def floats(size: Sequence[int]) -> torch.Tensor:
+        empty = torch.empty(size, dtype=torch.float32, device="cpu")
+        return empty.uniform_(1e-3, 1e-1, generator=generator)
+
+    size = matrix_shape(shape)
+    codes = integers(size, 0, element.max_code) + integers(size, 0, 1) * element.sign_bit
+    buffers = {"data": codec.pack(codes, element)}
+    scale_shape = encoding._replace(layout="linear").specs(shape)["scales"].shape
+    if format.scale_type == "e8m0":
+        # The inverse transform adds 16 values.
+        largest = torch.finfo(encoding.dtype).max / (16 if encoding.hadamard else 1)
+        highest = 127 + math.floor(math.log2(largest / element.max))
+        scales = integers(scale_shape, highest - 24 if largest < 2**16 else 0, highest)
+    elif format.has_tensor_scale:
+        scales = integers(scale_shape, 0, E4M3.max_code)
+        buffers["tensor_scale"] = floats(())
+        buffers["amax"] = buffers["tensor_scale"] * TENSOR_RANGE
+    else:
+        scales = floats(scale_shape)
+        if format.is_one_block:
+            buffers |= {"amax": scales * element.max, "scale": 1 / scales}
+    if encoding.layout == "swizzled":
+        scales = reference.swizzle(scales, block_axis(encoding.direction))
+    return buffers | {"scales": scales}

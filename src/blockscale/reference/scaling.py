@@ -1,0 +1,104 @@
+"""The three ways to scale blocks: by E8M0, by E4M3 under a tensor scale, and by fp32.
+
+Blocks are `[lines, blocks, elements]`, and what belongs to a block is `[lines, blocks, 1]`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from ..formats import E4M3, TENSOR_RANGE, Format
+from . import codec
+
+_FMAX = torch.finfo(torch.float32).max
+#: Turns scaled blocks into codes.
+Encode = Callable[[torch.Tensor], torch.Tensor]
+
+
+def _divide(dividend: torch.Tensor | float, divisor: torch.Tensor | float) -> torch.Tensor:
+    """With a number on either side, torch would multiply by a reciprocal."""
+    model = dividend if isinstance(dividend, torch.Tensor) else torch.as_tensor(divisor)
+    a, b = (
+        x if isinstance(x, torch.Tensor) else torch.full_like(model, x) for x in (dividend, divisor)
+    )
+    return a / b
+
+
+def finite_magnitudes(values: torch.Tensor) -> torch.Tensor:
+    return torch.where(values.isfinite(), values.abs(), 0.0)
+
+
+def block_maxima(magnitudes: torch.Tensor, format: Format) -> torch.Tensor:
+    """A NaN wins. Each line of a square gets the maximum of all its lines."""
+    maxima, side = magnitudes.amax(dim=2, keepdim=True), format.block_lines
+    if side <= 1:
+        return maxima
+    padded = torch.nn.functional.pad(maxima, (0, 0, 0, 0, 0, -len(maxima) % side))
+    squares = padded.view(len(padded) // side, side, *maxima.shape[1:]).amax(dim=1)
+    return squares.repeat_interleave(side, dim=0)[: len(maxima)]
+
+
+def by_power_of_two(
+    blocks: torch.Tensor, format: Format, encode: Encode
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Where the element type has no NaN, the scale keeps it."""
+    skipped = blocks.isnan() & format.element.has_nan
+    amax = block_maxima(torch.where(skipped, 0.0, blocks.abs()), format)
+    lost = amax.isnan()
+    scales = codec.encode_scale(torch.where(lost, 0.0, amax), format.element, format.scale_rule)
+    codes = encode(blocks * codec.decode_scale(254 - scales))
+    return torch.where(lost, 0, codes), torch.where(lost, 255, scales)
+
+
+def tensor_scale(amax: torch.Tensor) -> torch.Tensor:
+    quotient = torch.where(amax.isfinite(), _divide(amax, TENSOR_RANGE), math.nan)
+    return codec.narrow(quotient, torch.float32)
+
+
+def by_e4m3(
+    blocks: torch.Tensor, format: Format, encode: Encode, amax: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`amax` is the tensor's."""
+    element, own = format.element, block_maxima(blocks.abs(), format)
+    encoding = torch.where(amax == 0, 1.0, _divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
+
+    def under(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scales = codec.encode(scale, E4M3)
+        factor = _divide(1.0, codec.decode(scales, E4M3) * _divide(1.0, encoding))
+        return encode(blocks * factor.clamp(max=_FMAX)), scales
+
+    def error(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        values = codec.decode(codes, element) * codec.decode(scales, E4M3) * amax
+        errors = (_divide(values, TENSOR_RANGE) - blocks).abs()
+        terms: tuple[torch.Tensor, ...] = errors.split(1, dim=2)
+        return functools.reduce(torch.add, terms)  # in the order of the index
+
+    if format.scale_rule == "4over6":
+        base = _divide(own, element.max) * encoding
+        six, four = under(base), under(base * 1.5)
+        better = error(*four) < error(*six)
+        codes, scales = (torch.where(better, a, b) for a, b in zip(four, six, strict=True))
+    else:
+        codes, scales = under(own * (encoding * (1 / element.max)))
+    lost = ~(own.isfinite() & amax.isfinite())
+    return torch.where(lost, 0, codes), torch.where(lost, E4M3.nan_code, scales)
+
+
+def encoding_scale(amax: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
+    """What takes `amax` to the element's largest value, for input of `dtype`."""
+    scale = _divide(format.element.max, amax)
+    scale = torch.where(scale.isinf(), format.scale_cap(dtype), scale)
+    if format.scale_rule == "pow2":
+        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return torch.where(amax.isfinite(), torch.where(amax == 0, 1.0, scale), math.nan)
+
+
+def by_fp32(
+    blocks: torch.Tensor, encode: Encode, scale: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    codes = encode(torch.where(blocks.isfinite(), blocks * scale, math.nan))
+    return codes, codec.narrow(_divide(1.0, scale), torch.float32)
