@@ -44,6 +44,14 @@ def device(request):
         yield device
 
 
+@pytest.fixture(params=[backend for backend in _backends() if backend.id != "sm89"])
+def shape_device(request):
+    """`device` for tests of indexing, to which Ada's path adds nothing but compilations."""
+    name, arch, device = request.param
+    with use_backend(name, arch=arch):
+        yield device
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def native(request):
     """Each device with the backend that users get, for tests of what lies above the kernels."""

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import guarded, sample
+from helpers import guarded, sample, untouched
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
@@ -10,12 +10,6 @@ from blockscale.testing import Buffer
 
 X = torch.ones(4, 64, dtype=torch.bfloat16)
 CASTS = [bs.quantize, bs.quantize_both, bs.fake_quantize]
-
-
-def untouched(*outs):
-    return all(
-        (leaf == Buffer.POISON).all() for leaf in pytree.tree_leaves(outs) if not leaf.is_meta
-    )
 
 
 @pytest.mark.parametrize("cast", CASTS)

@@ -9,6 +9,7 @@ from helpers import (
     as_bytes,
     check_cast,
     check_round_trip,
+    every_value,
 )
 
 import blockscale as bs
@@ -16,10 +17,6 @@ from blockscale.testing import assert_same_bytes, reference_dequantize
 
 every_16_bit_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 every_format = pytest.mark.parametrize("format", FORMATS)
-
-
-def every_value(dtype):
-    return torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
 
 
 @every_format
