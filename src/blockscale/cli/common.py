@@ -75,6 +75,12 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return {"device": name, "backend": engine, "torch": metadata.version("torch")}
 
 
+def slab_rows(columns: int, elements: int) -> int:
+    """The rows of a slab of about so many `elements` that cuts through no square block."""
+    side = max(format.block_lines for format in FORMATS.values())
+    return side * max(1, elements // (side * columns))
+
+
 def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

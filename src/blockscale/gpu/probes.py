@@ -44,10 +44,10 @@ def launches(arch: int) -> Iterator[Launch]:
                 items = SwizzleListJob((job.lines,), job.axis, job.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
     yield from _multi_tensor(arch)
-    for dtypes, chunk in product(_stream_dtypes(), stream.FROM_MEMORY):
-        yield stream.describe(dtypes, 4096, chunk, arch, True)
+    for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):
+        yield stream.describe(traffic, 4096, 4096, chunk, arch, True)
     for chunk in stream.FROM_CACHE:
-        yield stream.describe((torch.uint8, torch.uint8), 4096, chunk, arch, True)
+        yield stream.describe(stream.COPY, 4096, 4096, chunk, arch, True)
 
 
 def _results() -> Iterator[tuple[Blocking, ...]]:
@@ -109,10 +109,8 @@ def _multi_tensor(arch: int) -> Iterator[Launch]:
             yield from sgd.describe(SgdJob(*facts, *flags), arch)
 
 
-def _stream_dtypes() -> Iterator[tuple[torch.dtype, ...]]:
-    for values in (torch.int16, torch.int32):
-        yield from (
-            (values, torch.uint8),
-            (values, torch.uint8, torch.uint8),
-            (torch.uint8, values),
-        )
+def _traffic() -> Iterator[stream.Traffic]:
+    yield stream.Traffic(16, 0)
+    for value, code in product((16, 32), (8, 6, 4)):
+        yield from (stream.Traffic(value, code, outputs) for outputs in (1, 2))
+        yield stream.Traffic(code, value)

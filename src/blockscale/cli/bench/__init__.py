@@ -11,7 +11,7 @@ import typer
 from ...formats import FLOAT_DTYPES
 from .. import common
 from . import casts
-from .cases import Case
+from .cases import OPTIONS, Case
 from .figures import FAMILIES, bench
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
@@ -28,7 +28,16 @@ def command(
     ] = None,
     formats: common.FormatsOption = None,
     dtype: Annotated[str, typer.Option(help=f"One of {', '.join(_DTYPES)}.")] = "bfloat16",
-    layout: Annotated[str, typer.Option(help="Of the scales: swizzled or linear.")] = "swizzled",
+    layout: Annotated[
+        str | None,
+        typer.Option(help="Of the scales: linear, or swizzled (the default for one-byte scales)."),
+    ] = None,
+    amax_given: Annotated[bool, typer.Option("--amax-given", help="Cast with amax=.")] = False,
+    delayed: Annotated[
+        bool, typer.Option("--delayed", help="Cast with scale= and amax_out=.")
+    ] = False,
+    hadamard: Annotated[bool, typer.Option("--hadamard", help="Transform the blocks.")] = False,
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Round stochastically.")] = False,
     count: Annotated[int | None, typer.Option(min=1, help="A list of so many tensors.")] = None,
     groups: Annotated[int | None, typer.Option(min=1, help="So many groups of --shape.")] = None,
     peer: Annotated[bool, typer.Option(help="Time the peer too, if it is installed.")] = True,
@@ -36,6 +45,9 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Time operations (of mxfp8 by default). --op, --shape and --format may be repeated."""
+    options: dict[str, Any] = dict(
+        zip(OPTIONS, (amax_given, delayed, hadamard, stochastic), strict=True)
+    )
     with common.user_errors():
         for operation in (operations := operations or list(casts.OPERATIONS)):
             _check_choice("--op", operation, tuple(FAMILIES))
@@ -43,13 +55,17 @@ def command(
                 raise ValueError(f"--op {operation} takes no list, so --count cannot go with it")
             if groups and not FAMILIES[operation].TAKES_GROUPS:
                 raise ValueError(f"--op {operation} has no groups, so --groups cannot go with it")
+            for name in OPTIONS:
+                if options[name] and name not in FAMILIES[operation].OPTIONS:
+                    raise ValueError(f"--op {operation} takes no --{name.replace('_', '-')}")
         if count and groups:
             raise ValueError("--count and --groups cannot go together")
         _check_choice("--dtype", dtype, tuple(_DTYPES))
-        _check_choice("--layout", layout, ("swizzled", "linear"))
-        scale_layout: Any = layout
+        if layout is not None:
+            _check_choice("--layout", layout, ("swizzled", "linear"))
+        shared: Any = layout, _DTYPES[dtype], count or groups, bool(groups)
         cases = [
-            Case(op, shape, format, scale_layout, _DTYPES[dtype], count or groups, bool(groups))
+            Case(op, shape, format, *shared, **options)
             for shape, format, op in itertools.product(
                 [_parse_shape(shape) for shape in shapes or ["4096x7168"]],
                 common.parse_formats(formats, ["mxfp8"]),
@@ -83,7 +99,7 @@ def print_report(report: dict[str, Any]) -> None:
     def row(result: dict[str, Any]) -> list[str]:
         several = f"{result['count']} {'groups ' * result['grouped']}of " if result["count"] else ""
         return [
-            result["op"],
+            ", ".join([result["op"], *result["options"]]).replace("_", " "),
             result["format"] or "-",
             several + "x".join(map(str, result["shape"])),
             result["dtype"],

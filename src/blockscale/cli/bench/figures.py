@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from .. import common
-from . import casts, multi_tensor, peers, swizzles, timing
+from . import casts, maxima, multi_tensor, peers, swizzles, timing
 from .cases import Case
 
 #: Each operation's module, which has `contest` and `host_calls`.
 FAMILIES: dict[str, Any] = {
-    op: family for family in (casts, swizzles, multi_tensor) for op in family.OPERATIONS
+    op: family for family in (casts, maxima, swizzles, multi_tensor) for op in family.OPERATIONS
 }
 
 
@@ -41,11 +42,18 @@ def describe(case: Case) -> dict[str, Any]:
         "count": case.count,
         "grouped": case.grouped,
         "dtype": str(case.dtype).removeprefix("torch."),
-        "layout": case.layout if has_format else None,
+        "layout": case.scale_layout if has_format else None,
+        "options": case.options,
     }
 
 
-def kernel_figures(case: Case, device: torch.device, with_peer: bool) -> dict[str, Any]:
+def kernel_figures(
+    case: Case,
+    device: torch.device,
+    with_peer: bool,
+    known_roofs: dict[Hashable, float] | None = None,
+) -> dict[str, Any]:
+    """Cases that share `known_roofs` time each roof only once, which is most of a long run."""
     contest = FAMILIES[case.operation].contest(case, device)
     contenders = {"ours": contest.ours}
     rival = peer_error = None
@@ -54,10 +62,16 @@ def kernel_figures(case: Case, device: torch.device, with_peer: bool) -> dict[st
             contenders["peer"] = rival.calls
     except Exception as error:  # another library's failure to compile is a result, not our crash
         peer_error = f"{type(error).__name__}: {error}".splitlines()[0]
+    if known_roofs is None or contest.roof_key is None:
+        known_roofs = {}
     roofs = {f"roof {index}": calls for index, calls in enumerate(contest.roofs)}
+    if contest.roof_key in known_roofs:
+        times = timing.kernel_times(contenders, device)
+    else:
+        times = timing.kernel_times(contenders | roofs, device)
+        known_roofs[contest.roof_key] = min(times[name] for name in roofs)
 
-    times = timing.kernel_times(contenders | roofs, device)
-    roof_us = min(times[name] for name in roofs)
+    roof_us = known_roofs[contest.roof_key]
     speed, roof_speed = contest.nbytes / times["ours"] / 1e3, contest.roof_bytes / roof_us / 1e3
     return {
         "kernel_us": times["ours"],

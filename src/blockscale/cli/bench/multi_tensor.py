@@ -16,6 +16,7 @@ from .timing import Call
 
 OPERATIONS = ("scale", "norm", "adamw", "adamw-clip", "sgd")
 TAKES_LISTS, TAKES_GROUPS, HAS_FORMAT = True, False, False
+OPTIONS = ()
 #: For each element: how often one of the list's dtype moves, and how often one of fp32 state.
 _MOVES = {"scale": (2, 0), "norm": (1, 0), "adamw": (3, 4), "adamw-clip": (4, 4), "sgd": (3, 2)}
 _REPEATS = {"cuda": 10, "cpu": 2}
@@ -97,7 +98,7 @@ def contest(case: Case, device: torch.device) -> Contest:
     if device.type == "cuda":
         from ...gpu.stream import FROM_CACHE
 
-        roofs += streams(pair, size, FROM_CACHE)
+        roofs += streams(pair, FROM_CACHE)[0]
     return Contest([call] * repeats, nbytes, [[r] * repeats for r in roofs], 2 * size, peer)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...layouts import Direction, buffer_specs, round_up
+from ...layouts import Direction, buffer_specs, check_layout, round_up
 from ...ops import swizzle_scales, unswizzle_scales
 from ...testing import assert_same_bytes, use_backend
 from . import peers
@@ -15,11 +15,13 @@ from .cases import Case, Contest, HostCalls, Rival, streams
 
 OPERATIONS = ("swizzle", "swizzle-columnwise", "unswizzle", "unswizzle-columnwise")
 TAKES_LISTS = TAKES_GROUPS = HAS_FORMAT = True
+OPTIONS = ()
 _REPEATS = {"cuda": 200, "cpu": 8}
 
 
 class _Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
+        check_layout(case.format, "swizzled")
         self.direction: Direction = "columnwise" if "columnwise" in case.operation else "rowwise"
         self.inverse = case.operation.startswith("un")
         rows, columns = buffer_specs(case.format, case.shape, self.direction, "linear")[
@@ -74,7 +76,7 @@ def contest(case: Case, device: torch.device) -> Contest:
     if device.type == "cuda":
         from ...gpu.stream import FROM_CACHE
 
-        roofs = streams(pair, size, FROM_CACHE)
+        roofs, _ = streams(pair, FROM_CACHE)
     else:
         roofs = [functools.partial(pair[1].copy_, pair[0])]
     return Contest(
