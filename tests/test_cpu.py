@@ -70,10 +70,11 @@ def test_flushing_denormals_changes_no_byte():
 
 COUNT_CACHE_HITS = """
 import torch, blockscale as bs
-from blockscale.cpu import compiler, dequantize
-q = bs.empty((1, 32), "mxfp8", device="cpu")
-bs.dequantize(q)
-print(sum(dequantize._kernel(compiler.Variant(q.format, q.dtype)).stats.cache_hits.values()))
+from blockscale.cpu import compiler, program
+steps, make = [], compiler.step
+compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or steps[-1]
+bs.dequantize(bs.empty((1, 32), "mxfp8", device="cpu"))
+print(steps[0].function.cache_hits, sum(program._loop().stats.cache_hits.values()))
 """
 
 
@@ -81,11 +82,11 @@ def test_the_disk_cache_notices_an_edit_to_an_imported_file(tmp_path):
     package = tmp_path / "blockscale"
     shutil.copytree(Path(bs.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
     environment = {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    assert run_python(COUNT_CACHE_HITS, **environment) == "0"
-    assert run_python(COUNT_CACHE_HITS, **environment) == "1"
+    assert run_python(COUNT_CACHE_HITS, **environment) == "0 0"
+    assert run_python(COUNT_CACHE_HITS, **environment) == "1 1"
     with (package / "cpu" / "codec.py").open("a") as file:
         file.write("# edited\n")
-    assert run_python(COUNT_CACHE_HITS, **environment) == "0"
+    assert run_python(COUNT_CACHE_HITS, **environment) == "0 0"
 
 
 EVERY_FP16 = """

@@ -1,11 +1,13 @@
 """Numba kernels over explicit vectors. Swizzles and lists use torch's own operations."""
 
 from ..reference import plan_adam, plan_norm, plan_scale, plan_sgd, plan_swizzle, plan_swizzle_list
+from .amax import plan_amax
 from .dequantize import plan_dequantize
 from .quantize import plan_quantize
 
 __all__ = [
     "plan_adam",
+    "plan_amax",
     "plan_dequantize",
     "plan_norm",
     "plan_quantize",

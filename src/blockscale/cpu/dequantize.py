@@ -1,101 +1,110 @@
-"""The decode, a panel at a time."""
+"""The decode: each block's factor, then the values."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 
+from ..formats import Element, Format
 from ..jobs import Addresses, DequantizeJob, Kernel
-from . import codec, memory, panels, threads
-from .compiler import Variant, compile_kernel, vector_step
-from .memory import Count
-from .panels import LONG_COLUMNS, Panel, Rows
-from .scale_index import ScaleStrides, scale_offset, scale_strides
-from .vector import Value
+from . import buffers, codec, hadamard, memory, panels, scaling
+from .blocks import Blocks, Table, for_bands
+from .buffers import Buffers
+from .control import Count
+from .operands import HERE, NEXT, Address, Panel, Rows, Window
+from .panels import View
+from .program import Program, Shape
+from .scale_index import Scales
+from .vector import LANES, Value
 
 
-def _decode(
-    variant: Variant, panel: Panel, data: Rows, out: Rows, scale_at: Callable[[Value, Value], Value]
-) -> None:
-    def decode(row: Value, column: Value, count: Count) -> None:
-        codes = memory.load(data.at(row, column), 8, count)
-        values = codec.decode(codes, scale_at(row, column), variant.format.element)
-        address = out.at(row, column * variant.dtype.itemsize)
-        memory.store(address, codec.narrow(values, variant.dtype), count)
-
-    panels.for_each_vector(panel, decode)
-
-
-@vector_step
-def _decode_along_rows(
-    variant: Variant, panel: Panel, data: Rows, out: Rows, scales: Value, strides: ScaleStrides
-) -> None:
-    def scale_at(row: Value, column: Value) -> Value:
-        offset = scale_offset(strides, panel.row + row, (panel.column + column) >> 5)
-        return memory.load_scalar(scales + offset, 8)
-
-    _decode(variant, panel, data, out, scale_at)
-
-
-@vector_step
-def _decode_along_columns(
-    variant: Variant,
+def decode(
+    element: Element,
+    scale_type: str,
+    length: int,
+    dtype: torch.dtype,
+    axis: int,
+    *,
     panel: Panel,
     data: Rows,
-    out: Rows,
-    scales: Value,
-    strides: ScaleStrides,
-    gathered: Value,
+    scales: Scales,
+    tensor_scale: Value | None,
+    table: Table,
+    target: Rows,
+    ahead: Rows,
 ) -> None:
-    def gather_scale(column: Value) -> None:
-        offset = scale_offset(strides, panel.column + column, panel.row >> 5)
-        memory.store(gathered + column, memory.load_scalar(scales + offset, 8))
+    """The step. Formats that differ only in how their scales were chosen share it."""
+    size = 4 if scale_type == "fp32" else 1
+    stored, factors = table.arrays(8 * size, 32)
+    outer_scale = tensor_scale and memory.load_scalar(tensor_scale, 32).as_float()
 
-    memory.repeat(panel.columns, gather_scale)
-    _decode(variant, panel, data, out, lambda row, column: memory.load(gathered + column, 8))
+    def find_factors(entry: Value) -> None:
+        factors.store(entry, scaling.decoding_factor(stored.load(entry), scale_type, outer_scale))
+
+    def each_band(blocks: Blocks) -> None:
+        def each_vector(row: Value, column: Value, count: Count) -> None:
+            ahead.prefetch(row, column, codec.width(dtype))
+            used = count and codec.packed_bytes(element, count)
+            address = data.at(row, column, element.bits)
+            codes = codec.unpack(memory.load(address, 8, used, LANES * element.bits // 8), element)
+            values = codec.decode(codes, element) * blocks.lanes(factors, row, column).as_float()
+            target.store(row, column, codec.narrow(values, dtype), count)
+
+        blocks.for_scales(scales, size, lambda e, at, n: memory.copy(stored.at(e), at, n * size))
+        blocks.for_entries(find_factors)
+        blocks.for_each_vector(each_vector)
+
+    for_bands(panel, axis, length, each_band)
 
 
-@functools.cache
-def _kernel(variant: Variant) -> Any:
-    name, size = variant.name, variant.dtype.itemsize
+def add_decode(
+    program: Program, format: Format, source: Buffers, out: View, transformed: bool
+) -> None:
+    """Decode into `out.source`, by way of fp32 if a Hadamard transform must be undone."""
+    axis = buffers.step_axis(format, out.axis)
+    target = program.stage(out.panel, 32) if transformed else out.source
+    dtype = torch.float32 if transformed else out.dtype
+    ahead = out.source._replace(place=NEXT) if out.place == HERE else out.source
+    program.add(
+        decode,
+        *(format.element, format.scale_type, format.block_length, dtype, axis),
+        panel=out.place,
+        **source._asdict(),
+        table=Table.reserve(program, out.panel, axis, 2),
+        target=target,
+        ahead=target if transformed else ahead,
+    )
+    if transformed:
+        program.add(
+            hadamard.transform,
+            *(dtype, out.dtype, out.axis, True),
+            panel=out.place,
+            source=target,
+            target=out.source,
+            ahead=ahead,
+        )
 
-    def dequantize(
-        work: Any,
-        data: int,
-        scales: int,
-        out: int,
-        rows: int,
-        columns: int,
-        axis: int,
-        strides: ScaleStrides,
-    ) -> None:
-        scratch = np.zeros(LONG_COLUMNS, np.uint8)
-        index = threads.next_item(work, -1)
-        while index >= 0:
-            panel = panels.locate(index, rows, columns, LONG_COLUMNS)
-            offset = panel.row * columns + panel.column
-            source, target = Rows(data + offset, columns), Rows(out + offset * size, columns * size)
-            if axis == 1:
-                _decode_along_rows(name, panel, source, target, scales, strides)
-            else:
-                gathered = np.intp(scratch.ctypes.data)
-                _decode_along_columns(name, panel, source, target, scales, strides, gathered)
-            index = threads.next_item(work, index)
 
-    return compile_kernel(dequantize, name)
+def output_view(number: int, dtype: torch.dtype, like: View) -> View:
+    """The job's tensor `number`, a contiguous matrix."""
+    row_bytes = like.matrix.columns * dtype.itemsize
+    window = Window(Address.of_tensor(number), like.place, row_bytes, codec.width(dtype))
+    return like._replace(source=window, dtype=dtype)
 
 
 def plan_dequantize(job: DequantizeJob) -> Kernel:
-    kernel = _kernel(Variant(job.format, job.dtype))
-    strides = scale_strides(job.format, job.rows, job.columns, job.blocking, job.scale_strides)
-    panel_count = panels.count(job.rows, job.columns, LONG_COLUMNS)
-    arguments = job.rows, job.columns, job.blocking.axis, strides
+    format, blocking, matrix = job.format, job.blocking, Shape(job.rows, job.columns)
+    program = Program(matrix, panels.shape_for(matrix, [blocking], format))
+    source = buffers.in_tensors(
+        format, 0, HERE, matrix, blocking.axis, blocking.layout, job.scale_strides
+    )
+    codes = View(source.data, torch.uint8, HERE, blocking.axis, matrix, program.panel)
+    out = output_view(2 + format.has_tensor_scale, job.dtype, codes)
+    add_decode(program, format, source, out, blocking.hadamard)
+    run = program.finish()
 
-    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        threads.run(kernel, panel_count, job.rows * job.columns, *addresses, *arguments)
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        run(addresses)
 
-    return run
+    return kernel

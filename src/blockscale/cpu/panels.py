@@ -1,108 +1,101 @@
-"""Panels, the CPU's tiles, and the copies that bring any stride to and from contiguous rows.
+"""Panels, the CPU's tiles: their shape, and the steps that bring the input to a result's form.
 
-A panel is one block high and narrow enough to stay in cache, so later passes over it cost no
-second read of memory.
+A transposed result is the plain cast of a transposed copy of the panel, so packing, noise and
+scales need to know nothing of it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-import numba
+import torch
 
-from ..layouts import cdiv
-from . import memory
-from .compiler import Variant, vector_step
-from .memory import Count
-from .vector import LANES, Value
+from ..formats import WHOLE, Format
+from ..jobs import Blocking, MatrixJob
+from ..layouts import round_up
+from . import codec, copies, hadamard
+from .operands import HERE, NEXT, TRANSPOSED, Address, Place, Window
+from .program import Program, Shape
+from .vector import LANES
 
-ROWS = LANES
-COLUMNS = 2048
-#: Where each row is finished before the next, only one must stay in cache, and longer runs of
-#: memory stream a fifth faster.
-LONG_COLUMNS = 4 * COLUMNS
-#: The row length of a panel's copy: a little off a power of two, to spread over cache sets.
-STAGED_COLUMNS = COLUMNS + 64
-
-
-class Panel(NamedTuple):
-    """A part of the matrix. Its fields are integers in a kernel and `Value`s in a vector step."""
-
-    row: Any
-    column: Any
-    rows: Any
-    columns: Any
+# The sizes were chosen on an Ice Lake Xeon, for bf16 4096x7168.
+#: Where blocks lie within rows, a panel is a run of memory that stays in the first-level cache.
+_RUN = 8192
+#: The elements of a panel that must be a block high, which stays in the second-level cache.
+_AREA = 65536
+#: Reads and transposed writes both cover several cache lines.
+_SQUARE = Shape(256, 256)
 
 
-class Rows(NamedTuple):
-    """Memory that holds a panel: the address of its first row, and the bytes from row to row."""
-
-    address: Any
-    step: Any
-
-    def at(self, row: Value | int, byte: Value | int = 0) -> Value:
-        address: Value = self.address + self.step * row + byte
-        return address
-
-
-def count(rows: int, columns: int, width: int) -> int:
-    return cdiv(rows, ROWS) * cdiv(columns, width)
+def shape_for(matrix: Shape, results: Sequence[Blocking], format: Format | None = None) -> Shape:
+    """A panel that holds whole blocks of `format`, unless they span the matrix."""
+    if any(result.transposed for result in results):
+        return _SQUARE
+    length, lines = (WHOLE, 1) if format is None else (format.block_length, format.block_lines)
+    if lines > 1 or any(result.axis == 0 for result in results):
+        height, area = max(length, LANES), _AREA
+    else:
+        height, area = 1, _RUN
+    width = min(area // height, round_up(matrix.columns, LANES))
+    return Shape(area // width // height * height, width)
 
 
-@numba.njit(error_model="numpy")
-def locate(index: int, rows: int, columns: int, width: int) -> Panel:
-    """Panels are numbered in the order of memory."""
-    across = (columns - 1) // width + 1
-    row, column = index // across * ROWS, index % across * width
-    return Panel(row, column, min(ROWS, rows - row), min(width, columns - column))
+class View(NamedTuple):
+    """A panel in contiguous rows, turned and transformed as a result needs it."""
+
+    source: Window
+    dtype: torch.dtype
+    place: Place
+    #: These are in the result's orientation.
+    axis: int
+    matrix: Shape
+    panel: Shape
 
 
-def for_each_vector(panel: Panel, body: Callable[[Value, Value, Count], None]) -> None:
-    """`body(row, column, count)`, in the order of memory."""
-
-    def each_row(row: Value) -> None:
-        memory.for_vectors(panel.columns, lambda column, count: body(row, column, count))
-
-    memory.repeat(panel.rows, each_row)
+def input_at(job: MatrixJob, place: Place) -> Window:
+    size = job.dtype.itemsize
+    return Window(Address.of_tensor(0), place, job.row_stride * size, job.column_stride * size * 8)
 
 
-@vector_step
-def gather(variant: Variant, panel: Panel, source: Rows, column_step: Value, target: Rows) -> None:
-    """Copy a panel whose elements lie `column_step` bytes apart."""
-
-    def copy_row(row: Value) -> None:
-        def copy(column: Value) -> None:
-            element = memory.load_scalar(source.at(row, column * column_step), variant.bits)
-            memory.store(target.at(row, column * variant.dtype.itemsize), element)
-
-        memory.repeat(panel.columns, copy)
-
-    memory.repeat(panel.rows, copy_row)
+def plain_view(program: Program, job: MatrixJob) -> View:
+    source, bits = input_at(job, HERE), codec.width(job.dtype)
+    if job.column_stride != 1:
+        target, step = program.stage(program.panel, bits), source.column_bits // 8
+        program.add(
+            copies.gather, bits, panel=HERE, source=source, column_bytes=step, target=target
+        )
+        source = target
+    return View(source, job.dtype, HERE, 1, program.matrix, program.panel)
 
 
-@vector_step
-def transpose(variant: Variant, panel: Panel, staged: Rows, target: Rows) -> None:
-    """Store the transpose of a staged panel of results. `staged` is overwritten."""
-    size, half = variant.result_bytes, LANES // 2
-    low = [lane // 2 + LANES * (lane % 2) for lane in range(LANES)]
-    high = [lane + half for lane in low]
+def views(program: Program, job: MatrixJob, plain: View) -> Iterator[View]:
+    """Each result's view in turn. Its steps are added only when it is asked for."""
+    for result in job.results:
+        view = plain._replace(axis=result.axis)
+        view = _transposed(program, view) if result.transposed else view
+        yield _transformed(program, view, input_at(job, NEXT)) if result.hadamard else view
 
-    def square(index: Value) -> None:
-        column = index * LANES
-        lines = [memory.load(staged.at(row, column * size), 8 * size) for row in range(LANES)]
-        for _ in range(5):  # five perfect shuffles of 32 lines transpose them
-            pairs = zip(lines[:half], lines[half:], strict=True)
-            lines = [a.shuffle(b, lanes) for a, b in pairs for lanes in (low, high)]
-        for row, line in enumerate(lines):
-            memory.store(staged.at(row, column * size), line)
 
-        def store_line(row: Value) -> None:
-            line = memory.load(staged.at(row, column * size), 8 * size)
-            memory.for_vectors(
-                panel.rows, lambda _, n: memory.store(target.at(column + row), line, n)
-            )
+def _transposed(program: Program, view: View) -> View:
+    bits, panel = codec.width(view.dtype), view.panel.transposed
+    target = program.stage(Shape(round_up(panel.rows, LANES), panel.columns), bits)
+    square = program.scratch(LANES * LANES * view.dtype.itemsize)
+    program.add(
+        copies.transpose, bits, panel=HERE, source=view.source, square=square, target=target
+    )
+    return View(target, view.dtype, TRANSPOSED, 1 - view.axis, view.matrix.transposed, panel)
 
-        memory.repeat((panel.columns - column).minimum(LANES), store_line)
 
-    memory.repeat((panel.columns + (LANES - 1)) >> 5, square)
+def _transformed(program: Program, view: View, ahead: Window) -> View:
+    dtype = hadamard.transformed_dtype(view.dtype)
+    target = program.stage(view.panel, codec.width(dtype))
+    program.add(
+        hadamard.transform,
+        *(view.dtype, dtype, view.axis, False),
+        panel=view.place,
+        source=view.source,
+        target=target,
+        ahead=ahead,
+    )
+    return view._replace(source=target, dtype=dtype)

@@ -24,24 +24,28 @@ def _operator(for_ints: str, for_floats: str = "") -> Callable[[Value, Operand],
 
 def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     def apply(self: Value, other: Operand) -> Value:
-        return self.wrap(self.builder.icmp_unsigned(symbol, self.ir, self.like(other).ir))
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_unsigned
+        return self.wrap(compare(symbol, self.ir, self.like(other).ir))
 
     return apply
 
 
 class Value:
-    """A scalar or `LANES` of them, in the function being built: unsigned integers or floats."""
+    """A scalar or a vector, in the function being built: unsigned integers or floats."""
 
     def __init__(self, builder: ir.IRBuilder, value: Any) -> None:
         self.builder = builder
         self.ir = value
         self.is_vector = isinstance(value.type, ir.VectorType)
+        self.lanes: int = value.type.count if self.is_vector else 1
         self.lane_type = value.type.element if self.is_vector else value.type
         self.is_float = not isinstance(self.lane_type, ir.IntType)
 
     __add__ = _operator("add", "fadd")
     __sub__ = _operator("sub", "fsub")
     __mul__ = _operator("mul", "fmul")
+    __truediv__ = _operator("udiv", "fdiv")
+    __xor__ = _operator("xor")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __lshift__ = _operator("shl")
@@ -52,25 +56,47 @@ class Value:
     __le__ = _comparison("<=")
     equals = _comparison("==")
 
+    @property
+    def bits(self) -> int:
+        """Of each integer."""
+        width: int = self.lane_type.width
+        return width
+
     def __rsub__(self, other: int) -> Value:
         return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
 
     def wrap(self, value: Any) -> Value:
         return Value(self.builder, value)
 
     def like(self, other: Operand) -> Value:
         """A number as a constant of this type; a scalar repeated over this value's lanes."""
-        if not isinstance(other, Value):
-            lane = ir.Constant(self.lane_type, other)
-            return self.wrap(ir.Constant(self.ir.type, [lane] * LANES) if self.is_vector else lane)
-        if other.is_vector or not self.is_vector:
-            return other
-        blank = ir.Constant(ir.VectorType(other.lane_type, LANES), None)
-        first = self.wrap(self.builder.insert_element(blank, other.ir, ir.IntType(32)(0)))
-        return first.shuffle(first, [0] * LANES)
+        if isinstance(other, Value):
+            return other.spread(self.lanes) if self.is_vector and not other.is_vector else other
+        if self.is_vector:
+            return self.constants([other] * self.lanes)
+        return self.wrap(ir.Constant(self.lane_type, other))
+
+    def constants(self, numbers: Sequence[float]) -> Value:
+        """A vector of this lane type."""
+        lanes = [ir.Constant(self.lane_type, number) for number in numbers]
+        return self.wrap(ir.Constant(ir.VectorType(self.lane_type, len(lanes)), lanes))
+
+    def spread(self, lanes: int = LANES) -> Value:
+        """This scalar in every lane."""
+        blank = ir.Constant(ir.VectorType(self.lane_type, lanes), None)
+        first = self.wrap(self.builder.insert_element(blank, self.ir, ir.IntType(32)(0)))
+        return first.pick([0] * lanes)
 
     def _type(self, lane_type: ir.Type) -> ir.Type:
-        return ir.VectorType(lane_type, LANES) if self.is_vector else lane_type
+        return ir.VectorType(lane_type, self.lanes) if self.is_vector else lane_type
+
+    def regroup(self, bits: int) -> Value:
+        """The same bits, as lanes of another width."""
+        lanes = self.lanes * self.bits // bits
+        return self.wrap(self.builder.bitcast(self.ir, ir.VectorType(ir.IntType(bits), lanes)))
 
     def as_bits(self) -> Value:
         return self.wrap(self.builder.bitcast(self.ir, self._type(ir.IntType(32))))
@@ -83,7 +109,7 @@ class Value:
 
     def resize(self, bits: int) -> Value:
         """Integers zero-extended or truncated to this width."""
-        convert = self.builder.zext if bits > self.lane_type.width else self.builder.trunc
+        convert = self.builder.zext if bits > self.bits else self.builder.trunc
         return self.wrap(convert(self.ir, self._type(ir.IntType(bits))))
 
     def where(self, condition: Value, replacement: Operand) -> Value:
@@ -96,38 +122,49 @@ class Value:
     def minimum(self, other: Operand) -> Value:
         return self.where(self > other, other)
 
+    def is_nan(self) -> Value:
+        return self.wrap(self.builder.fcmp_unordered("uno", self.ir, self.ir))
+
     def any(self) -> Value:
         """Whether a condition holds in any lane."""
-        return self.wrap(self.builder.bitcast(self.ir, ir.IntType(LANES))) > 0
+        return self.wrap(self.builder.bitcast(self.ir, ir.IntType(self.lanes))) > 0
 
     def shuffle(self, other: Value, lanes: Sequence[int]) -> Value:
         """Lanes picked from this vector's, then `other`'s."""
-        mask = ir.Constant(ir.VectorType(ir.IntType(32), LANES), list(lanes))
+        mask = ir.Constant(ir.VectorType(ir.IntType(32), len(lanes)), list(lanes))
         return self.wrap(self.builder.shuffle_vector(self.ir, other.ir, mask))
+
+    def pick(self, lanes: Sequence[int]) -> Value:
+        return self.shuffle(self, lanes)
+
+    def partners(self, distance: int) -> Value:
+        """Each lane changes places with the one whose number differs in the bit `distance`."""
+        return self.pick([lane ^ distance for lane in range(self.lanes)])
 
 
 Operand = Value | int | float
 
 
-def choose(rare: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
-    """A branch, so that only one side is computed."""
-    builder, sides = rare.builder, []
-    with builder.if_else(rare.ir, likely=False) as blocks:
-        for block, compute in zip(blocks, (then, otherwise), strict=True):
-            with block:
-                sides.append((compute().ir, builder.block))
-    result = builder.phi(sides[0][0].type)
-    for side in sides:
-        result.add_incoming(*side)
-    return rare.wrap(result)
+def join(vectors: Sequence[Value]) -> Value:
+    """The lanes of a power of two of vectors, in turn."""
+    if len(vectors) == 1:
+        return vectors[0]
+    low, high = join(vectors[: len(vectors) // 2]), join(vectors[len(vectors) // 2 :])
+    return low.shuffle(high, range(2 * low.lanes))
 
 
-def largest_lanes(vectors: Sequence[Value]) -> Value:
-    """Lane i is the largest lane of vector i, for a power of two of vectors.
+def interleave(a: Value, b: Value, run: int) -> list[Value]:
+    """Lanes of `a` and `b` by turns: the first half of each `run` of lanes, then the second."""
+    low = [i - i % run + i % run // 2 + a.lanes * (i % 2) for i in range(a.lanes)]
+    return [a.shuffle(b, low), a.shuffle(b, [lane + run // 2 for lane in low])]
+
+
+def largest_lanes(vectors: Sequence[Value], run: int = LANES) -> Value:
+    """Lane i is the largest of the i-th `run` of lanes, for a power of two of vectors.
 
     Two vectors are halved into one at each step, so eight cost little more than two alone.
     """
-    count, distance = len(vectors), LANES // 2
+    count, distance = len(vectors), run // 2
     while distance:
         half = len(vectors) // 2
         # Lanes whose `distance` bit is clear go on with the first vector, the rest with the second.
@@ -136,6 +173,5 @@ def largest_lanes(vectors: Sequence[Value]) -> Value:
         pairs = zip(vectors[: half or 1], vectors[half:], strict=True)
         vectors = [a.shuffle(b, own).maximum(a.shuffle(b, across)) for a, b in pairs]
         distance //= 2
-    return vectors[0].shuffle(
-        vectors[0], [lane * (LANES // count) % LANES for lane in range(LANES)]
-    )
+    order = [start + i * (run // count) for i in range(count) for start in range(0, LANES, run)]
+    return vectors[0].pick(order * (LANES // len(order)))
