@@ -101,6 +101,15 @@ def test_fake_quantize_passes_the_gradient_straight_through(native):
     assert_same_bytes(by_func, gradient)
 
 
+def test_fake_quantize_passes_the_tangent_straight_through(native):
+    x, tangent = sample((2, 4, 64), torch.float32, native)
+    y, passed = torch.func.jvp(lambda x: bs.fake_quantize(x, "mxfp8"), (x,), (tangent,))
+    assert_same_bytes(y, bs.fake_quantize(x, "mxfp8"))
+    assert_same_bytes(passed, tangent)
+    jacobian = torch.func.jacfwd(lambda x: bs.fake_quantize(x, "mxfp8"))(x)
+    assert torch.equal(jacobian.reshape(256, 256), torch.eye(256, device=native))
+
+
 def test_default_device_does_not_move_results(native):
     x = sample((4, 64), device=native)
     with torch.device("meta"):

@@ -7,11 +7,12 @@ import pickle
 
 import pytest
 import torch
-from helpers import DATA, check_results, sample
+from helpers import DATA, LAYOUTS, check_results, guarded, sample
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
-from blockscale.testing import assert_same_bytes
+from blockscale.formats import VARIANTS
+from blockscale.testing import assert_same_bytes, reference_quantize
 
 
 @pytest.mark.parametrize(
@@ -36,6 +37,42 @@ def test_attributes(direction, layout, scale_shape):
         assert q.nbytes == x.numel() + q.scales.numel()
     with pytest.raises(AttributeError):
         blank.layout = "linear"
+
+
+FP4, FP8, E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
+
+
+@pytest.mark.parametrize(
+    ("format", "data", "scale_dtype", "rowwise", "columnwise"),
+    [
+        ("mxfp8_32x32", (FP8, 261), E8M0, [(130, 9), (9, 1)], [(5, 261), (261, 1)]),
+        ("mxfp6", (torch.uint8, 198), E8M0, [(130, 9), (9, 1)], [(5, 261), (261, 1)]),
+        ("mxfp4", (FP4, 131), E8M0, [(130, 9), (9, 1)], [(5, 261), (261, 1)]),
+        ("nvfp4_16x16", (FP4, 131), FP8, [(130, 17), (17, 1)], [(9, 261), (261, 1)]),
+        ("fp8", (FP8, 261), torch.float32, [(1, 1), (1, 1)], [(1, 1), (1, 1)]),
+        ("fp8_row", (FP8, 261), torch.float32, [(130, 1), (1, 1)], [(1, 261), (261, 1)]),
+        ("fp8_1x128", (FP8, 261), torch.float32, [(130, 3), (1, 132)], [(2, 261), (261, 1)]),
+        ("fp8_128x128", (FP8, 261), torch.float32, [(2, 3), (4, 1)], [(2, 3), (4, 1)]),
+    ],
+)
+def test_shapes_and_strides_of_buffers(native, format, data, scale_dtype, rowwise, columnwise):
+    """Moved tensors keep the strides, though some have gaps."""
+    x = torch.empty(2, 65, 261, device="meta")
+    for q, scales in zip(
+        bs.quantize_both(x, format, layout="linear"), (rowwise, columnwise), strict=True
+    ):
+        blank = bs.empty(x.shape, format, direction=q.direction, device=native)
+        for one in (q, blank, blank.to("cpu"), blank.to("meta")):
+            assert (one.shape, one.data.dtype, one.data.shape) == (
+                x.shape,
+                data[0],
+                (2, 65, data[1]),
+            )
+            assert [one.scales.dtype, one.scales.shape, one.scales.stride()] == [
+                scale_dtype,
+                *scales,
+            ]
+        assert (q.tensor_scale.shape == ()) if "nv" in format else (q.tensor_scale is None)
 
 
 def test_views_decode_with_torch_alone():
@@ -70,6 +107,43 @@ def test_copies_are_equal_and_independent(native, duplicate):
     assert_same_bytes(bs.dequantize(twin), bs.dequantize(q))
     assert twin.device == q.device
     assert twin.data.data_ptr() != q.data.data_ptr()
+
+
+def through_buffers(q):
+    fields = {name: getattr(q, name) for name in ("direction", "shape", "dtype", "hadamard")}
+    return bs.QuantizedTensor.from_buffers(
+        q.data, q.scales, q.format, tensor_scale=q.tensor_scale, **fields
+    )
+
+
+def through_a_stored_structure(q):
+    leaves, structure = pytree.tree_flatten(q)
+    return pytree.tree_unflatten(leaves, pytree.treespec_loads(pytree.treespec_dumps(structure)))
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, through_torch_save, through_buffers, through_a_stored_structure]
+)
+@pytest.mark.parametrize("format", ["mxfp6:even", "nvfp4", "fp8", "fp8_128x128"])
+def test_copies_keep_the_rule_the_transform_the_strides_and_an_odd_length(format, duplicate):
+    q = reference_quantize(
+        sample((144, 149), torch.float16), format, direction="columnwise", hadamard=True
+    )
+    twin = duplicate(q)
+    assert_same_bytes(twin, q)
+    assert (twin.dtype, twin.scales.stride()) == (q.dtype, q.scales.stride())
+
+
+def test_nvfp4_keeps_its_tensor_scale_through_swizzles(native):
+    x = sample((40, 70), device=native)
+    linear, swizzled = (reference_quantize(x, "nvfp4", layout=layout) for layout in LAYOUTS)
+    assert [pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(linear)][2:] == [
+        ".tensor_scale"
+    ]
+    assert_same_bytes(bs.swizzle(linear), swizzled)
+    out = guarded(x, "nvfp4")
+    bs.unswizzle([swizzled], out=[out.quantized])
+    assert_same_bytes(out, linear)
 
 
 def test_version_1_pickles_still_load():
@@ -135,6 +209,35 @@ def test_from_buffers_refuses(change, error, message):
         bs.QuantizedTensor.from_buffers(
             **{"data": zeros(4, 64), "scales": zeros(4, 2)} | change, format="mxfp8"
         )
+
+
+def test_from_buffers_of_nvfp4():
+    def wrap(**options):
+        return bs.QuantizedTensor.from_buffers(zeros(4, 16), zeros(4, 2), "nvfp4", **options)
+
+    one = torch.ones(1)
+    assert (wrap(tensor_scale=one).shape, wrap(tensor_scale=one).tensor_scale.shape) == (
+        (4, 32),
+        (),
+    )
+    assert wrap(tensor_scale=one, shape=(4, 31)).shape == (4, 31)
+    with pytest.raises(ValueError, match="nvfp4 needs tensor_scale"):
+        wrap()
+    with pytest.raises(TypeError, match=r"tensor_scale must have dtype torch\.float32"):
+        wrap(tensor_scale=one.half())
+    with pytest.raises(ValueError, match="tensor_scale must not be a negated view"):
+        wrap(tensor_scale=one._neg_view())
+
+
+def test_names_of_scale_rules():
+    floor = bs.get_format("mxfp4").replace(scale_rule="floor")
+    assert floor == bs.get_format("mxfp4:floor") and floor.name == "mxfp4:floor"
+    assert bs.get_format("mxfp4:up").name == "mxfp4"
+    assert len(VARIANTS) == 6 * 3 + 3 + 5 * 2
+    assert all(pickle.loads(pickle.dumps(format)) == format for format in VARIANTS.values())
+    for name in ("nvfp4:floor", "mxfp4:pow2", "fp8:even"):
+        with pytest.raises(ValueError, match=f"unknown format '{name}'.* up, floor or even"):
+            bs.get_format(name)
 
 
 def test_a_format_is_a_frozen_value():

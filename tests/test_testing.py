@@ -1,11 +1,21 @@
 """The test tools must notice the faults that they exist for."""
 
+import math
+
 import pytest
 import torch
-from helpers import DIRECTIONS, DTYPES, FORMATS, as_bytes, sample
+from helpers import DIRECTIONS, DTYPES, FORMATS, TURNS, as_bytes, sample
+from torch.utils import _pytree as pytree
 
 import blockscale as bs
-from blockscale.testing import Buffer, TestTensor, assert_same_bytes, use_backend
+from blockscale.testing import (
+    Buffer,
+    TestTensor,
+    assert_same_bytes,
+    reference_dequantize,
+    reference_quantize,
+    use_backend,
+)
 
 
 def test_buffer_is_poisoned_and_its_sides_are_apart(native):
@@ -61,6 +71,59 @@ def test_random_fill_is_valid_varied_and_seeded(dtype, format):
     assert len(as_bytes(q.scales).unique()) > 20
     assert as_bytes(q.scales).count_nonzero() <= 100 * 5
     assert_same_bytes(fill(), q)
+
+
+@pytest.mark.parametrize(
+    ("format", "own", "shared"),
+    [
+        ("mxfp4", ["data", "scales"], []),
+        ("nvfp4", ["data", "scales"], ["tensor_scale", "amax"]),
+        ("fp8", ["data"], ["scales", "amax", "scale"]),
+        ("fp8_1x128", ["data", "scales"], []),
+    ],
+)
+def test_each_buffer_is_there_and_a_shared_one_only_once(format, own, shared):
+    assert TestTensor((16, 32), format).names == (*own, *shared)
+    for hadamard in (False, True):  # which gives the second result an amax of its own
+        both = TestTensor((16, 32), format, direction="both", hadamard=hadamard)
+        same = [n for n in own + shared if both.buffer(n) is both.buffer(f"columnwise_{n}")]
+        assert same == ([] if hadamard else shared)
+        assert [q.hadamard for q in both.quantized] == [False, hadamard]
+
+
+def test_scalars_are_poisoned_and_then_filled_to_match():
+    nvfp4, fp8 = TestTensor((4, 32), "nvfp4"), TestTensor((4, 32), "fp8")
+    assert math.isnan(nvfp4.scalar("tensor_scale")) and math.isnan(fp8.scalar("scale"))
+    nvfp4.fill_random()
+    fp8.fill_random()
+    assert nvfp4.scalar("amax") == pytest.approx(2688 * nvfp4.quantized.tensor_scale.item())
+    assert fp8.scalar("amax") * fp8.scalar("scale") == pytest.approx(448)
+
+
+@pytest.mark.parametrize("format", TURNS)
+def test_random_fill_of_every_format_is_finite_and_varied(format):
+    tensor = TestTensor((144, 149), format, direction="both", dtype=torch.float16).fill_random()
+    for q in tensor.quantized:
+        values = reference_dequantize(q)
+        assert values.isfinite().all() and len(values.unique()) > 100
+
+
+@pytest.mark.parametrize(
+    ("format", "leaf", "place", "message"),
+    [
+        ("mxfp4", 0, (33, 17), r"block \[33, 1\], elements \[33, 32:39\]\n.*codes 06 06 01 01 06"),
+        ("mxfp6", 0, (1, 29), "a row's padding at byte 59"),
+        ("nvfp4", 2, (), "tensor_scale is 17.0"),
+        ("fp8_128x128", 0, (33, 35), r"block \[0, 0\], elements \[33, 32:39\]"),
+        ("fp8_row", 1, (5, 0), r"block \[5, 0\].*\n.*scale 17.0 \(0x41880000\)"),
+    ],
+)
+def test_a_difference_in_any_buffer_is_named(format, leaf, place, message):
+    actual, expected = (reference_quantize(torch.ones(40, 39), format) for _ in range(2))
+    buffer = pytree.tree_leaves(actual)[leaf]
+    buffer[place] = buffer[place] | 0x80 if format == "mxfp6" else 0x11
+    with pytest.raises(AssertionError, match=message):
+        assert_same_bytes(actual, expected)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -1,15 +1,17 @@
 """torch.compile, export, fake and meta tensors, and the registered ops."""
 
+import io
+
 import pytest
 import torch
-from helpers import CALLS, LAYOUTS, cast, check_results, expected_of, sample
+from helpers import CALLS, LAYOUTS, TURNS, WHOLE, cast, check_results, expected_of, sample, scalar
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
-from blockscale.testing import assert_same_bytes
+from blockscale.testing import TestTensor, assert_same_bytes, use_backend
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +141,113 @@ def test_opcheck(native, call):
     torch.library.opcheck(
         ops.fake_quantize_into, (x.T, x.T.contiguous(), "mxfp8", direction, False, "", [], None)
     )
+
+
+@pytest.fixture
+def no_kernels():
+    """What a compiler sees does not depend on the backend, and each new shape may be a kernel."""
+    with use_backend("reference"):
+        yield
+
+
+def assert_same_leaves(actual, expected):
+    for got, wanted in zip(*map(pytree.tree_leaves, (actual, expected)), strict=True):
+        assert_same_bytes(got, wanted)
+        assert got.stride() == wanted.stride()
+
+
+@pytest.mark.parametrize(("format", "frames"), [("nvfp4", 3), ("mxfp6", 5), ("fp8_1x128", 5)])
+def test_compiled_formats_with_changing_rows(no_kernels, format, frames):
+    """Rows are the packed axis of the transposed result, so each remainder is a graph."""
+
+    def function(x):
+        results = bs.quantize_both(x, format, transposed=True)
+        return results, bs.dequantize(results[1])
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, backend=counter)
+    for rows in (128, 129, 200, 34, 511, 512, 33, 130, 7, 300, 301):
+        x = sample((rows, 300))
+        assert_same_leaves(compiled(x), function(x))
+    assert counter.frame_count <= frames
+
+
+def test_compiled_nvfp4_with_every_option(native):
+    def function(x, seed):
+        amax = bs.amax(x), bs.amax(x, hadamard=True, direction="columnwise")
+        options = {"hadamard": True, "rounding": "stochastic", "seed": seed}
+        return bs.quantize_both(x, "nvfp4", transposed=True, amax=amax, **options)
+
+    compiled = torch.compile(function, fullgraph=True)
+    for rows in (128, 256):
+        x, seed = sample((rows, 256), device=native), scalar(rows, native)
+        expected = {"hadamard": True, "seed": seed}
+        check_results(compiled(x, seed), "both_transposed", x, "nvfp4", "swizzled", **expected)
+
+
+def test_compiled_delayed_scaling_into_a_slot_of_a_history(native):
+    @torch.compile(fullgraph=True)
+    def function(x, scale, history):
+        return bs.quantize(x, "fp8", scale=scale, amax_out=history[1]), history + 1
+
+    x, scale = sample(WHOLE, device=native), scalar(0.5, native)
+    history = torch.zeros(3, device=native)
+    q, later = function(x, scale, history)
+    check_results([q], "rowwise", x, "fp8", scale=scale)
+    assert history.tolist() == (later - 1).tolist() == [0, x.abs().max().item(), 0]
+
+
+def test_compiled_stochastic_casts_are_neither_merged_nor_frozen(native):
+    @torch.compile(fullgraph=True)
+    def function(x):
+        casts = [bs.quantize(x, "mxfp4", rounding="stochastic") for _ in range(2)]
+        return [pytree.tree_leaves(q)[0] for q in casts]
+
+    x = sample(WHOLE, device=native)
+    torch.manual_seed(1)
+    first, second = function(x), function(x)
+    assert not (torch.equal(*first) or torch.equal(first[0], second[0]))
+    torch.manual_seed(1)
+    assert_same_leaves(function(x), first)
+
+
+def test_compiled_out_with_one_tensor_scale_for_both(no_kernels):
+    x, out = sample((33, 70)), TestTensor((33, 70), "nvfp4", direction="both", layout="swizzled")
+    torch.compile(bs.quantize_both, fullgraph=True)(x, "nvfp4", out=out.quantized)
+    check_results(out.quantized, "both", x, "nvfp4", "swizzled")
+
+
+def test_an_exported_program_that_returns_a_quantized_tensor_is_saved(no_kernels):
+    class Cast(torch.nn.Module):
+        def forward(self, x):
+            return bs.quantize(x, "nvfp4", amax=bs.amax(x) * 2)
+
+    rows, file = {0: torch.export.Dim.DYNAMIC}, io.BytesIO()
+    torch.export.save(torch.export.export(Cast(), (sample((8, 69)),), dynamic_shapes=[rows]), file)
+    x = sample((19, 69))
+    assert_same_bytes(torch.export.load(file).module()(x), Cast()(x))
+
+
+@pytest.mark.parametrize("format", TURNS)
+def test_fake_tensors_of_every_format(format):
+    x = sample((2, 65, 149))
+    expected = expected_of("both_transposed", x, format)
+    with FakeTensorMode() as mode:
+        x = mode.from_tensor(x)
+        results = cast("both_transposed", x, format)
+        assert bs.dequantize(results[0]).shape == bs.fake_quantize(x, format).shape == x.shape
+        assert (bs.amax(x).shape, bs.amax(x).dtype) == ((), torch.float32)
+    for fake, real in zip(*map(pytree.tree_leaves, (list(results), expected)), strict=True):
+        assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), real.dtype)
+
+
+def test_opcheck_with_options(no_kernels):
+    ops, x = torch.ops.blockscale, sample((32, 69))
+    torch.library.opcheck(ops.amax, (x, True, "columnwise"))
+    buffers = pytree.tree_leaves(cast("both", x + 1, "nvfp4", hadamard=True))
+    given = "amax second_amax seed", [scalar(9.0), scalar(7.0), scalar(1)], None
+    torch.library.opcheck(ops.quantize_into, (x, buffers, "nvfp4", "linear", "both", True, *given))
+    decoded = buffers[3:], x.clone(), "nvfp4", "columnwise", "linear", True
+    torch.library.opcheck(ops.dequantize_into, decoded)
+    delayed = "fp8", "rowwise", False, "scale", [scalar(2.0)], scalar(0.0)
+    torch.library.opcheck(ops.fake_quantize_into, (x, x.clone(), *delayed))

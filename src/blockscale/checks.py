@@ -33,9 +33,17 @@ def check_input(x: torch.Tensor) -> None:
         raise ValueError("x must have at least one dimension, got rank 0; reshape it to (1,)")
 
 
-def check_hadamard(shape: Sequence[int], direction: str) -> None:
+def check_not_negated(name: str, tensor: torch.Tensor) -> None:
+    """Kernels see memory, not a view's sign. Dynamo cannot ask, so there it waits for the run."""
+    if not torch.compiler.is_dynamo_compiling() and tensor.is_neg():
+        raise ValueError(f"{name} must not be a negated view; resolve_neg() gives a plain tensor")
+
+
+def check_hadamard(hadamard: object, shape: Sequence[int], direction: str) -> None:
+    if not isinstance(hadamard, int):
+        raise TypeError(f"hadamard must be True or False, got {hadamard!r}")
     length = matrix_shape(shape)[block_axis(direction)]
-    if length % HADAMARD_POINTS != 0:
+    if hadamard and length % HADAMARD_POINTS != 0:
         raise ValueError(
             f"hadamard=True needs a multiple of {HADAMARD_POINTS} elements along the blocks, got "
             f"{length} for {direction} blocks of shape {tuple(shape)}; pad it with zeros"
@@ -81,6 +89,7 @@ def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torc
     if tuple(buffer.shape) != spec.shape:
         raise ValueError(f"{name} must have shape {spec.shape}, got {tuple(buffer.shape)}")
     check_device(name, buffer, device)
+    check_not_negated(name, buffer)
     if spec.free_strides == "rows":
         if buffer.stride(1) != 1 and buffer.shape[1] > 1 and buffer.shape[0] > 0:
             raise ValueError(f"{name} must have contiguous rows, got strides {buffer.stride()}")

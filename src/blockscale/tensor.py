@@ -14,11 +14,12 @@ from .checks import (
     check_dense,
     check_float_dtype,
     check_hadamard,
+    check_not_negated,
     check_not_searched,
     checked_shape,
 )
 from .formats import Format, check_takes, get_format
-from .layouts import BufferSpec, Direction, Layout, buffer_specs
+from .layouts import BufferSpec, Direction, Layout, buffer_specs, span
 
 _PICKLE_VERSION = 1
 _BUFFER_NAMES = ("data", "scales", "tensor_scale")
@@ -49,9 +50,9 @@ class Encoding(NamedTuple):
         format = get_format(format)
         check_float_dtype("dtype", dtype)
         buffer_specs(format, shape, direction, layout)
+        check_hadamard(hadamard, shape, direction)
         if hadamard:
             check_not_searched(format, "hadamard=True")
-            check_hadamard(shape, direction)
         unused = 0
         while (shape[-1] + unused) % format.element.group != 0:  # an int, even of a symbolic size
             unused += 1
@@ -111,6 +112,7 @@ class QuantizedTensor:
             raise ValueError(f"{format.name} needs tensor_scale, the fp32 quotient amax / 2688")
         for name, tensor in given.items():
             check_dense(name, tensor)
+            check_not_negated(name, tensor)
         shape = checked_shape(_unpacked(data.shape, format) if shape is None else shape)
         encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard)
         buffers = []
@@ -187,11 +189,20 @@ class QuantizedTensor:
         """The same bytes on `device`. Buffers that are already there are shared."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"to() takes a device, got {device!r}; dequantize() gives other dtypes")
-        moved = [buffer.to(device=device, non_blocking=non_blocking) for buffer in self._buffers]
-        if not self.format.has_byte_scales and moved[1] is not self._buffers[1]:
-            spec = self._encoding.specs(self.shape)["scales"]  # a copy closes the gaps for cuBLAS
-            moved[1] = moved[1].new_empty_strided(spec.shape, spec.strides).copy_(moved[1])
-        return QuantizedTensor(self._encoding, tuple(moved))
+
+        def move(buffer: torch.Tensor) -> torch.Tensor:
+            return buffer.to(device=device, non_blocking=non_blocking)
+
+        data, scales, *further = self._buffers
+        moved = move(data)
+        if self.format.has_byte_scales or moved is data:
+            return QuantizedTensor(self._encoding, (moved, move(scales), *map(move, further)))
+        # A copy would close the gaps that cuBLAS wants, so they travel too. They are laid out
+        # first, since the host must not read what a non-blocking copy has yet to bring.
+        shape, strides, *_ = self._encoding.specs(self.shape)["scales"]
+        flat = scales.new_empty(span(shape, strides))
+        flat.as_strided(shape, strides).copy_(scales)
+        return QuantizedTensor(self._encoding, (moved, move(flat).as_strided(shape, strides)))
 
     def _check(self, name: str) -> None:
         """Raise unless the buffers fit each other. A `tree_map` may have replaced them."""
@@ -208,7 +219,7 @@ class QuantizedTensor:
         """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
         facts: list[Hashable] = [self.format.name, *self._encoding[1:]]
         for buffer in self._buffers:
-            facts += buffer.shape, buffer.stride(), buffer.dtype, buffer.device
+            facts += buffer.shape, buffer.stride(), buffer.dtype, buffer.device, buffer.is_neg()
         self._signature = frozenset([tuple(facts)])  # unlike a tuple, it keeps its hash
         return self._signature
 
@@ -258,11 +269,24 @@ def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:
     return QuantizedTensor(encoding, tuple(leaves))
 
 
+def _to_json(encoding: Encoding) -> dict[str, Any]:
+    """For `torch.export.save`, which stores the structure of a program's results."""
+    dtype = str(encoding.dtype).removeprefix("torch.")
+    return encoding._asdict() | {"format": encoding.format.name, "dtype": dtype}
+
+
+def _from_json(fields: dict[str, Any]) -> Encoding:
+    values = {"format": get_format(fields["format"]), "dtype": getattr(torch, fields["dtype"])}
+    return Encoding(**fields | values)
+
+
 pytree.register_pytree_node(
     QuantizedTensor,
     _flatten,
     _unflatten,
     serialized_type_name="blockscale.QuantizedTensor",
+    to_dumpable_context=_to_json,
+    from_dumpable_context=_from_json,
     flatten_with_keys_fn=_flatten_with_keys,
 )
 torch.serialization.add_safe_globals([QuantizedTensor])

@@ -18,9 +18,7 @@ def amax(x: torch.Tensor, hadamard: bool = False, direction: Direction = "rowwis
     options would find, so it may be reduced over devices and then given as `amax=`.
     """
     check_input(x)
-    block_axis(direction)
-    if hadamard:
-        check_hadamard(x.shape, direction)
+    check_hadamard(hadamard, x.shape, direction)
     if plans.is_eager(x):
         return _find(x, bool(hadamard), direction)
     result: torch.Tensor = _find_op(x.detach(), bool(hadamard), direction)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..checks import check_dense, check_device, check_float_dtype
+from ..checks import check_dense, check_device, check_float_dtype, check_not_negated
 from ..jobs import Blocking, DequantizeJob
 from ..layouts import block_axis, contiguous_strides, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
@@ -53,6 +53,7 @@ def _check(q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | No
     if out.shape != q.shape:
         raise ValueError(f"out must have shape {tuple(q.shape)}, got {tuple(out.shape)}")
     check_device("out", out, q.device)
+    check_not_negated("out", out)
     if not out.is_contiguous():
         raise ValueError(f"out must be contiguous, got strides {out.stride()}")
     return out.dtype
@@ -63,8 +64,6 @@ def _plan(
 ) -> tuple[plans.Plan, torch.dtype, tuple[Any, Any]]:
     """The plan, and the result's dtype, shape and strides."""
     dtype = _check(q, dtype, out)
-    if out is not None and out.is_neg():  # not in `_check`, since Dynamo cannot ask this
-        raise ValueError("out must not be a negated view; resolve_neg() gives a plain tensor")
     blocking = Blocking(block_axis(q.direction), q.layout, hadamard=q.hadamard)
     strides = scale_strides(q._buffers[1].stride(), q.direction)
     job = DequantizeJob(q.format, dtype, *matrix_shape(q.shape), blocking, strides)

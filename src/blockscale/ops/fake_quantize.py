@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from ..checks import check_input
 from ..formats import Format, get_format
@@ -35,15 +36,17 @@ def fake_quantize(
     """`dequantize(quantize(x, format, ...))`, with a straight-through gradient."""
     check_input(x)
     block_axis(direction)
-    request = get_format(format).name, direction, bool(hadamard)
+    request = get_format(format).name, direction, hadamard
     given = options.gather(x, amax, scale, amax_out, rounding, seed, generator)
     if plans.is_eager(x):
         result = _round_trip(x, request, given)
     else:
         _check(x, request, given)
         result = torch.empty_like(x, memory_format=torch.contiguous_format)
-        _round_trip_into(x.detach(), result, *request, *options.for_op(given))
-    if x.requires_grad and torch.is_grad_enabled():
+        _round_trip_into(x.detach(), result, *request[:2], bool(hadamard), *options.for_op(given))
+    if forward_ad._current_level >= 0:
+        result = _WithTangent.apply(x, result)  # type: ignore[no-untyped-call]
+    elif x.requires_grad and torch.is_grad_enabled():
         result = _StraightThrough.apply(x, result)  # type: ignore[no-untyped-call]
     return result
 
@@ -62,6 +65,16 @@ class _StraightThrough(torch.autograd.Function):
         return gradient, None
 
 
+class _WithTangent(_StraightThrough):
+    """For forward mode alone, since Dynamo refuses a function that has a `jvp`."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+        return tangent.clone()  # an in-place change of the result changes its tangent too
+
+
 def _check(x: torch.Tensor, request: _Request, given: Given) -> None:
     format, direction, hadamard = request
     encoding = Encoding.of(x.shape, format, direction, "linear", x.dtype, hadamard)
@@ -71,7 +84,7 @@ def _check(x: torch.Tensor, request: _Request, given: Given) -> None:
 def _plan(x: torch.Tensor, request: _Request, given: Given, out: torch.Tensor) -> plans.Plan:
     _check(x, request, given)
     format, direction, hadamard = request
-    result = Blocking(block_axis(direction), layout=None, hadamard=hadamard)
+    result = Blocking(block_axis(direction), layout=None, hadamard=bool(hadamard))
     job = QuantizeJob(
         x.dtype, *matrix_view(x), (result,), get_format(format), ((0, 0),), tuple(given)
     )

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 
-from ..checks import check_flag, check_input, check_not_searched, check_scalar
+from ..checks import check_flag, check_input, check_not_negated, check_not_searched, check_scalar
 from ..formats import check_takes
 from ..tensor import Encoding
 from .lists import SEQUENCES
@@ -69,7 +69,7 @@ def _seed(
 
 def signature(given: Given) -> tuple[Any, ...]:
     """All that `check` reads of them."""
-    return tuple([(name, t.shape, t.dtype, t.device, t.layout) for name, t in given.items()])
+    return tuple([(n, t.shape, t.dtype, t.device, t.layout, t.is_neg()) for n, t in given.items()])
 
 
 def check(given: Given, encodings: Sequence[Encoding], device: torch.device) -> None:
@@ -96,8 +96,9 @@ def check(given: Given, encodings: Sequence[Encoding], device: torch.device) -> 
         if name == "skip":
             check_flag(name, tensor, device)
         else:
-            dtype = torch.int64 if name == "seed" else torch.float32
-            check_scalar("amax[1]" if name == "second_amax" else name, tensor, (dtype,), device)
+            shown = "amax[1]" if name == "second_amax" else name
+            check_scalar(shown, tensor, (torch.int64 if name == "seed" else torch.float32,), device)
+            check_not_negated(shown, tensor)
 
 
 def for_op(given: Given) -> tuple[str, list[torch.Tensor], torch.Tensor | None]:

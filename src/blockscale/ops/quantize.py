@@ -114,7 +114,7 @@ def _results(x: torch.Tensor, request: _Request) -> list[tuple[Encoding, tuple[i
     wanted = []
     for number, (direction, transposed) in enumerate(_RESULTS[results], 1):
         shape = matrix_shape(x.shape)[::-1] if transposed else tuple(x.shape)
-        transformed = hadamard and number == len(_RESULTS[results])
+        transformed = number == len(_RESULTS[results]) and hadamard
         wanted.append((Encoding.of(shape, format, direction, layout, x.dtype, transformed), shape))
     return wanted
 

@@ -21,7 +21,7 @@ def _lines(matrix: torch.Tensor, axis: int, transform: bool) -> torch.Tensor:
 def _blocks(lines: torch.Tensor, format: Format) -> torch.Tensor:
     """A partial block is padded with zeros."""
     if format.block_length == WHOLE:
-        return F.pad(lines, (0, 1))[:, None, :]  # so that an empty line has a maximum too
+        return lines[:, None, :]
     padded = F.pad(lines, (0, -lines.shape[1] % format.block_length))
     return padded.reshape(len(lines), padded.shape[1] // format.block_length, format.block_length)
 

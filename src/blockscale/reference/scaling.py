@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 
 from ..formats import E4M3, TENSOR_RANGE, Format
 from . import codec
@@ -21,7 +22,7 @@ Encode = Callable[[torch.Tensor], torch.Tensor]
 
 def _divide(dividend: torch.Tensor | float, divisor: torch.Tensor | float) -> torch.Tensor:
     """With a number on either side, torch would multiply by a reciprocal."""
-    model = dividend if isinstance(dividend, torch.Tensor) else torch.as_tensor(divisor)
+    model = next(x for x in (dividend, divisor) if isinstance(x, torch.Tensor))
     a, b = (
         x if isinstance(x, torch.Tensor) else torch.full_like(model, x) for x in (dividend, divisor)
     )
@@ -34,10 +35,11 @@ def finite_magnitudes(values: torch.Tensor) -> torch.Tensor:
 
 def block_maxima(magnitudes: torch.Tensor, format: Format) -> torch.Tensor:
     """A NaN wins. Each line of a square gets the maximum of all its lines."""
-    maxima, side = magnitudes.amax(dim=2, keepdim=True), format.block_lines
+    padded = F.pad(magnitudes, (0, 1))  # so that an empty line has a maximum too
+    maxima, side = padded.amax(dim=2, keepdim=True), format.block_lines
     if side <= 1:
         return maxima
-    padded = torch.nn.functional.pad(maxima, (0, 0, 0, 0, 0, -len(maxima) % side))
+    padded = F.pad(maxima, (0, 0, 0, 0, 0, -len(maxima) % side))
     squares = padded.view(len(padded) // side, side, *maxima.shape[1:]).amax(dim=1)
     return squares.repeat_interleave(side, dim=0)[: len(maxima)]
 

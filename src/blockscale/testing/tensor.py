@@ -57,6 +57,8 @@ class TestTensor:
         }
         self._specs: dict[str, BufferSpec] = {}
         self._buffers: dict[str, Buffer] = {}
+        # One view of each, since torch.compile refuses to write two that alias.
+        views: dict[Buffer, torch.Tensor] = {}
         results = []
         for prefix, encoding in self._encodings.items():
             specs = encoding.specs(self._shape)
@@ -68,8 +70,10 @@ class TestTensor:
                     if prefix and of_the_tensor and not hadamard
                     else Buffer(span(spec.shape, spec.strides) * size, device, offset=offset * size)
                 )
-            views = tuple(self.view(prefix + name, spec.dtype) for name, spec in specs.items())
-            results.append(QuantizedTensor(encoding, views))
+            for name, spec in specs.items():
+                views.setdefault(self._buffers[prefix + name], self.view(prefix + name, spec.dtype))
+            buffers = tuple(views[self._buffers[prefix + name]] for name in specs)
+            results.append(QuantizedTensor(encoding, buffers))
         #: The device's buffers, to pass to an operation. For both directions, a pair.
         self.quantized: Any = tuple(results) if direction == "both" else results[0]
 
