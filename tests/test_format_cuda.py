@@ -124,15 +124,15 @@ def test_no_sync(shape):
     ],
 )
 def test_scaled_mm_takes_the_buffers_as_they_are(left, right):
-    """Five blocks along K leave gaps between the rows of 128x128 scales."""
+    """K is a multiple of 512, since torch refuses the gaps that cuBLAS wants in 128x128 scales."""
     capability = torch.cuda.get_device_capability()
     cuda = tuple(map(int, torch.version.cuda.split(".")[:2]))
     if capability < (8, 9) or ("128" in left and (capability != (9, 0) or cuda < (12, 9))):
         pytest.skip("torch has no such GEMM here")
 
     def operand(rows, format):
-        steps = 4.0 ** torch.randint(-2, 2, (rows // 128, 1, 5, 1))
-        x = (torch.randn(rows // 128, 128, 5, 128) * steps).view(rows, 640)
+        steps = 4.0 ** torch.randint(-2, 2, (rows // 128, 1, 8, 1))
+        x = (torch.randn(rows // 128, 128, 8, 128) * steps).view(rows, 1024)
         x = (x * 2.0 ** torch.randint(-2, 2, (rows, 1))).to(TURNS[format].dtype)
         q = bs.quantize(x.cuda(), format)
         return q, reference_dequantize(q.to("cpu"), torch.float32)
