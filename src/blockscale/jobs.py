@@ -263,6 +263,13 @@ class SgdJob(MultiTensorJob):
     wd_after_momentum: bool
 
 
+@dataclass(frozen=True)
+class HistoryJob(MultiTensorJob):
+    """`sizes` are those of the amax histories. The number "limit" is what an amax is scaled to."""
+
+    most_recent: bool
+
+
 #: Added to a norm before the limit is divided by it, as in torch's clipping.
 CLIP_EPSILON = 1e-6
 

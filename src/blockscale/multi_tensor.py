@@ -9,14 +9,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 
 from .checks import check_dense
+from .formats import Format, check_takes, get_format
 from .ops.flat_checks import Lists
 from .ops.flat_lists import check_lengths, run
 
-__all__ = ["adam", "norm", "norms", "scale", "sgd"]
+__all__ = ["adam", "norm", "norms", "scale", "sgd", "update_scales"]
+
+#: Within this, every format's largest value over `2**margin` is a normal fp32.
+_LARGEST_MARGIN = 100
 
 _Tensors = Sequence[torch.Tensor]
 _Scalar = float | torch.Tensor
@@ -191,6 +196,42 @@ def sgd(
         scalars["first_run"] = first_run
     scalars |= _gradient_scalars(grad_scale, grad_norm, max_grad_norm, skip)
     run("sgd", (bool(maximize), bool(nesterov), bool(wd_after_momentum)), given, scalars)
+
+
+def update_scales(
+    histories: _Tensors,
+    scales: _Tensors,
+    format: Format | str,
+    *,
+    margin: int = 0,
+    algorithm: Literal["max", "most_recent"] = "max",
+) -> None:
+    """The update of delayed scaling: set each scale from its history, then rotate the history.
+
+    `[h0, h1, h2, ...]` becomes `[0, h2, ..., h0]`. An item whose `h0` is zero, because nothing was
+    cast, is left alone. A scale also stays if the amax is not finite and positive.
+
+    Args:
+        histories: fp32 vectors of any lengths. Casts take `history[0]` as `amax_out=`.
+        scales: one fp32 element each, which casts take as `scale=`.
+        format: `fp8` or `fp8_e5m2`. A scale takes the amax to its largest value over `2**margin`.
+        algorithm: the amax is the history's maximum, skipping NaN, or its `h0`.
+    """
+    format = get_format(format)
+    check_takes(format, "update_scales", lambda other: other.is_one_block)
+    if format.scale_rule != "exact":
+        raise ValueError(f"update_scales gives exact scales, so it cannot serve {format.name}")
+    if not isinstance(margin, int):
+        raise TypeError(f"margin must be an int, got {type(margin).__name__}")
+    if abs(margin) > _LARGEST_MARGIN:
+        raise ValueError(
+            f"margin must be from -{_LARGEST_MARGIN} to {_LARGEST_MARGIN}, got {margin}"
+        )
+    if algorithm not in ("max", "most_recent"):
+        raise ValueError(f"algorithm must be 'max' or 'most_recent', got {algorithm!r}")
+    given: Lists = {"histories": histories, "scales": scales}
+    limit = format.element.max * 2.0**-margin
+    run("update_scales", (algorithm == "most_recent",), given, {"limit": limit})
 
 
 def _require(**scalars: object) -> dict[str, object]:

@@ -16,6 +16,7 @@ from ..jobs import (
     Blocking,
     DequantizeJob,
     Groups,
+    HistoryJob,
     NormJob,
     QuantizeJob,
     ScaleJob,
@@ -24,7 +25,7 @@ from ..jobs import (
     SwizzleJob,
     SwizzleListJob,
 )
-from . import adam, dequantize, norm, quantize, scale, sgd, stream, swizzle
+from . import adam, dequantize, histories, norm, quantize, scale, sgd, stream, swizzle
 from .launch import Launch
 
 _FLAGS = (False, True)
@@ -102,6 +103,8 @@ def _multi_tensor(arch: int) -> Iterator[Launch]:
         yield from scale.describe(ScaleJob(*facts), arch)
     for facts, flags in product(lists(), product(_FLAGS, repeat=2)):
         yield from norm.describe(NormJob(*facts, *flags), arch)
+    for most_recent in _FLAGS:
+        yield histories.describe(HistoryJob((1,), {}, {}, (), most_recent), arch)
     for flags in product(_FLAGS, repeat=3):
         for facts in lists("masters", "max_exp_avg_sqs", "steps"):
             yield from adam.describe(AdamJob(*facts, *flags), arch)

@@ -23,6 +23,7 @@ _PLANNERS = {
     jobs.NormJob: "plan_norm",
     jobs.AdamJob: "plan_adam",
     jobs.SgdJob: "plan_sgd",
+    jobs.HistoryJob: "plan_histories",
 }
 _PORTABLE_ARCH = 80
 

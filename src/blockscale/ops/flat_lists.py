@@ -9,19 +9,20 @@ from typing import Any, NamedTuple
 import torch
 
 from ..checks import check_list_like
-from ..jobs import AdamJob, MultiTensorJob, NormJob, ScaleJob, SgdJob
+from ..jobs import AdamJob, HistoryJob, MultiTensorJob, NormJob, ScaleJob, SgdJob
 from . import lists, plans
-from .flat_checks import Lists, check_call, is_written
+from .flat_checks import SINGLES, Lists, check_call, is_written
 
 _JOBS: dict[str, type[MultiTensorJob]] = {
     "scale": ScaleJob,
     "norm": NormJob,
     "adam": AdamJob,
     "sgd": SgdJob,
+    "update_scales": HistoryJob,
 }
 #: Telling autograd of a write costs a sixth of a tensor's host time, and it never saves an
 #: optimizer's state.
-_SEEN_BY_AUTOGRAD = ("tensors", "out", "params", "masters")
+_SEEN_BY_AUTOGRAD = ("tensors", "out", "params", "masters", "histories", "scales")
 _Tensor = torch.Tensor
 
 
@@ -202,7 +203,7 @@ def _plan(
             tensor, leader = tensors[index], leaders[item]
             spans[f"{name}[{item}]"] = tensor.nbytes
             written.append(is_output)
-            if name != "steps" and tensor.numel() and _order(tensor) != _order(model):
+            if name not in SINGLES and tensor.numel() and _order(tensor) != _order(model):
                 staged.append((index, model.stride(), is_output))
                 # It may interleave with others, so only its first element is known to be its own.
                 spans[f"{name}[{item}]"] = tensor.itemsize * is_output

@@ -13,6 +13,7 @@ from ..jobs import (
     CLIP_EPSILON,
     AdamJob,
     Addresses,
+    HistoryJob,
     Kernel,
     MultiTensorJob,
     NormJob,
@@ -87,6 +88,24 @@ def plan_norm(job: NormJob) -> Kernel:
         totals = totals if job.per_tensor else join(totals)
         totals = (totals if job.largest else totals.sqrt()).abs()  # torch's NaN may have a sign
         _flag_non_finite(operands[-1].copy_(totals), scalars)
+
+    return kernel
+
+
+def plan_histories(job: HistoryJob) -> Kernel:
+    def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
+        items, scalars = _unpack(job, operands)
+        for item in items:
+            history, scale = item["histories"], item["scales"]
+            is_used = history[0] != 0
+            amax = history[0] if job.most_recent else history.where(~history.isnan(), 0).max()
+            # With a number for a dividend, torch would multiply by a reciprocal.
+            quotient = torch.full_like(amax, scalars["limit"]) / amax
+            quotient = quotient.clamp(max=torch.finfo(torch.float32).max)
+            scale.copy_(torch.where(is_used & amax.isfinite() & (amax > 0), quotient, scale))
+            rotated = history.roll(-1)
+            rotated[0].zero_()
+            history.copy_(torch.where(is_used, rotated, history))
 
     return kernel
 

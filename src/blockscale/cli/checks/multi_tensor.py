@@ -28,6 +28,14 @@ def checks(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
     for name, run in runs.items():
         for label, dtypes in (("fp32", [torch.float32]), ("mixed", FLOAT_DTYPES)):
             yield f"{name} {label}", functools.partial(_check, run, dtypes, name == "scale", device)
+    yield "update_scales", functools.partial(_check, _update_scales, [torch.float32], True, device)
+
+
+def _update_scales(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    histories = [tensor.abs() for tensor in tensors if len(tensor)]
+    scales = [history.new_ones(()) for history in histories]
+    multi_tensor.update_scales(histories, scales, "fp8", margin=1)
+    return histories + scales
 
 
 def _train(kind: Any, options: dict[str, Any], params: list[torch.Tensor]) -> list[torch.Tensor]:
