@@ -9,6 +9,11 @@ from typer.testing import CliRunner
 
 import blockscale as bs
 from blockscale.cli import app
+from blockscale.cli.bench import casts as bench_casts
+from blockscale.cli.bench.cases import Case, streams
+from blockscale.cli.checks import casts as cast_checks
+from blockscale.formats import FORMATS, VARIANTS
+from blockscale.testing import use_backend
 
 INDEX = "model.safetensors.index.json"
 
@@ -75,6 +80,23 @@ def test_inspect_reports_error_and_size(native, file, weights, monkeypatch):
             assert entry["snr_db"][format] == pytest.approx(snr)
             assert entry["quantized_bytes"][format] == q.nbytes
     assert [entry["reason"] for entry in found["skipped"]] == ["not a matrix", "dtype I64"]
+
+
+def test_inspect_in_slabs_equals_a_cast_of_the_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr("blockscale.cli.inspect._SLAB_ELEMENTS", 1)
+    x = sample((3, 100, 150)) * torch.tensor([1, 7, 0.3], dtype=torch.bfloat16).view(3, 1, 1)
+    save_file({"w": x}, tmp_path / "m.safetensors")
+    names = [*FORMATS, "mxfp4:floor"]
+    arguments = [f"--format={name}" for name in (*names, "mxfp4:up")]
+    with use_backend("reference"):  # which has nothing to compile
+        (entry,) = report("inspect", tmp_path, *arguments, "--device", "cpu")["tensors"]
+        assert list(entry["snr_db"]) == names
+        for name in names:
+            q = bs.quantize(x, name)
+            error = bs.dequantize(q, torch.float32).double() - x.double()
+            snr = 10 * math.log10(x.double().square().sum() / error.square().sum())
+            assert entry["snr_db"][name] == pytest.approx(snr)
+            assert entry["quantized_bytes"][name] == q.nbytes
 
 
 def test_inspect_of_exact_and_non_finite_weights(tmp_path):
@@ -183,6 +205,9 @@ def test_ambiguous_folder_and_nothing_to_cast(tmp_path):
         (["bench", "--op", "cast"], "--op must be one of rowwise"),
         (["bench", "--count", "2"], "--op rowwise takes no list"),
         (["bench", "--op", "swizzle", "--count", "2", "--groups", "2"], "cannot go together"),
+        (["bench", "--amax-given"], "amax= does not apply to mxfp8; it applies to nvfp4"),
+        (["bench", "--op", "amax", "--stochastic"], "--op amax takes no --stochastic"),
+        (["bench", "--op", "swizzle", "--format", "fp8"], "swizzled layout does not apply to fp8"),
         (["selftest", "--all"], "--all needs --resources"),
         (["bench", "--dtype", "int8"], "--dtype must be one of bfloat16"),
     ],
@@ -199,9 +224,21 @@ def test_selftest_passes(native):
     assert found["failures"] == []
 
 
+def test_selftest_covers_every_format_and_option_in_few_casts():
+    checks = dict(cast_checks.checks(list(FORMATS.values()), torch.device("cpu")))
+    assert len(checks) <= 45
+    words = {word for name in checks for word in name.split()}
+    assert words >= {*FORMATS, "amax", "delayed", "hadamard", "stochastic", "fake_quantize"}
+    rules = {VARIANTS[word].scale_rule for word in words & VARIANTS.keys() - FORMATS.keys()}
+    assert rules == {"floor", "even", "exact", "pow2"}
+    with use_backend("reference"):
+        for check in checks.values():
+            check()
+
+
 def test_selftest_fails_on_a_wrong_byte(monkeypatch):
-    def wrong(x, format):
-        y = bs.fake_quantize(x, format)
+    def wrong(x, format, **options):
+        y = bs.fake_quantize(x, format, **options)
         y[3, 5] += 1
         return y
 
@@ -222,6 +259,64 @@ def test_bench_reports_consistent_figures(native):
             result["gb_per_s"] / result["roof_gb_per_s"]
         )
     assert "columnwise mxfp8" in " ".join(run(*arguments, "--op", "columnwise").stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "layout", "bits"),
+    [
+        ("--format nvfp4 --op both --amax-given --hadamard --stochastic", "swizzled", 16 + 2 * 4.5),
+        ("--format fp8 --op rowwise --delayed", "linear", 16 + 8),
+        ("--format mxfp6 --op dequantize", "swizzled", 16 + 6.25),
+        ("--op amax-columnwise --hadamard", None, 16),
+    ],
+)
+def test_bench_of_formats_and_options(native, arguments, layout, bits):
+    common = ["bench", "--shape", "128x256", "--no-peer", "--device", native]
+    (result,) = report(*common, *arguments.split())["results"]
+    assert result["layout"] == layout
+    assert all(f"--{name.replace('_', '-')}" in arguments for name in result["options"])
+    moved = result["gb_per_s"] * result["kernel_us"] * 1e3
+    assert moved == pytest.approx(128 * 256 * bits / 8, abs=9)  # but for the tensor scales
+
+
+@pytest.mark.parametrize("format", ["mxfp6", "nvfp4_16x16", "fp8", "fp8_row", "fp8_128x128"])
+def test_bench_checks_every_slab(format, monkeypatch):
+    monkeypatch.setattr("blockscale.cli.bench.verify._SLAB_ELEMENTS", 1)
+    cpu, options = torch.device("cpu"), {"hadamard": True, "stochastic": True, "inputs": 1}
+    cases = [Case(op, (272, 144), FORMATS[format], **options) for op in bench_casts.OPERATIONS]
+
+    def wrong(*arguments, **options):
+        q = bs.quantize(*arguments, **options)
+        q.data.view(torch.uint8)[-1, -1] ^= 1
+        return q
+
+    with use_backend("reference"):
+        for case in cases:
+            bench_casts.contest(case, cpu)
+        monkeypatch.setattr(bench_casts, "quantize", wrong)
+        with pytest.raises(AssertionError, match="blocks differ"):
+            bench_casts.contest(cases[0], cpu)
+
+
+@pytest.mark.parametrize(("bits", "outputs"), [((16, 6), 2), ((16, 4), 1), ((6, 16), 1)])
+def test_the_roof_reads_every_plane_and_writes_every_byte(bits, outputs):
+    stream = pytest.importorskip("blockscale.gpu.stream")
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    source, *outs = (
+        torch.zeros(9000 * width, dtype=torch.uint8, device=device)[: 8992 * width]
+        for width in (bits[0], *[bits[1]] * outputs)
+    )
+    with use_backend("triton"):
+        (call,), moved = streams([source, *outs], stream.FROM_MEMORY[:1], bits)
+    assert moved == sum(tensor.nbytes for tensor in (source, *outs))
+    for out in outs:
+        out._base.fill_(1)
+    call()
+    assert all(out._base.sum() == 8 * bits[1] and not out.any() for out in outs)
+    for place in range(0, len(source) // 2, 4099):  # a byte of each plane
+        source.zero_()[place] = 1
+        call()
+        assert outs[-1].any()
 
 
 @pytest.mark.parametrize("several", ["--count", "--groups"])

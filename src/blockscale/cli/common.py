@@ -28,7 +28,10 @@ DeviceOption = Annotated[
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 FormatsOption = Annotated[
     list[str] | None,
-    typer.Option("--format", help=f"One of {', '.join(FORMATS)}. May be repeated."),
+    typer.Option(
+        "--format",
+        help=f"One of {', '.join(FORMATS)}, maybe with a scale rule: mxfp4:floor. May be repeated.",
+    ),
 ]
 
 
@@ -45,7 +48,7 @@ def user_errors() -> Iterator[None]:
 
 
 def parse_formats(names: list[str] | None, default: Iterable[str]) -> list[Format]:
-    return [get_format(name) for name in dict.fromkeys(names or default)]
+    return list(dict.fromkeys(map(get_format, names or default)))
 
 
 def parse_device(name: str | None) -> torch.device:

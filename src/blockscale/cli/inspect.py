@@ -11,7 +11,7 @@ import typer
 
 from ..checkpoint.source import StoredTensor, list_tensors
 from ..formats import Format
-from ..ops import dequantize, quantize
+from ..ops import amax, dequantize, empty, quantize
 from . import common
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -96,14 +96,18 @@ def _measure(
 ) -> tuple[float, dict[Format, float], dict[Format, int]]:
     """The weight's energy and, for each format, its round trip's error energy and its size."""
     matrix = tensor.load().flatten(end_dim=-2)
-    signal, noise, sizes = 0.0, dict.fromkeys(formats, 0.0), dict.fromkeys(formats, 0)
-    for slab in matrix.split(max(1, _SLAB_ELEMENTS // matrix.shape[1])):
+    slabs = matrix.split(common.slab_rows(matrix.shape[1], _SLAB_ELEMENTS))
+    largest = None
+    if any(format.takes_amax for format in formats):
+        largest = torch.stack([amax(slab.to(device)) for slab in slabs]).max()
+    signal, noise = 0.0, dict.fromkeys(formats, 0.0)
+    for slab in slabs:
         slab = slab.to(device)
         signal += _energy(slab)
         for format in formats:
-            q = quantize(slab, format)
+            q = quantize(slab, format, amax=largest if format.takes_amax else None)
             noise[format] += _energy(dequantize(q, torch.float32).sub_(slab))
-            sizes[format] += q.nbytes
+    sizes = {format: empty(matrix.shape, format, device="meta").nbytes for format in formats}
     return signal, noise, sizes
 
 
