@@ -2,12 +2,24 @@
 
 import multiprocessing
 import shutil
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from helpers import CALLS, cast, check_cast, check_results, run_python, sample
+from helpers import (
+    CALLS,
+    TURNS,
+    cast,
+    check_cast,
+    check_decode,
+    check_results,
+    check_round_trip,
+    run_python,
+    sample,
+    scalar,
+)
 
 import blockscale as bs
 from blockscale.testing import assert_same_bytes, reference_dequantize
@@ -27,6 +39,23 @@ def test_several_threads(threads, call):
     check_cast(call, x, layout="swizzled")
     q = cast(call, x)[-1]
     assert_same_bytes(bs.dequantize(q), reference_dequantize(q))
+
+
+@pytest.mark.parametrize("format", TURNS)
+def test_every_format_across_panels_and_threads(threads, format):
+    """Panels end early along both axes, and the rows of noise start inside a counter."""
+    dtype, layout, direction = TURNS[format]
+    x = sample((272, 4101), dtype)
+    options = {} if format == "nvfp4_4over6" else {"seed": scalar(-5), "hadamard": True}
+    for q in check_cast("both_transposed", x, format, layout, **options):
+        check_decode(q)
+    check_round_trip(x, format, direction)
+
+
+def test_threads_share_amax_out(threads):
+    x, seen = sample((300, 8200)), scalar(0.0)
+    bs.quantize(x, "fp8", scale=scalar(1.0), amax_out=seen)
+    assert seen == x.abs().max()
 
 
 def test_concurrent_callers(threads):
@@ -89,20 +118,74 @@ def test_the_disk_cache_notices_an_edit_to_an_imported_file(tmp_path):
     assert run_python(COUNT_CACHE_HITS, **environment) == "0 0"
 
 
-EVERY_FP16 = """
+EVERY_STEP = """
 import torch, blockscale as bs
 from blockscale.testing import *
-x = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16).view(256, 256)[1:, 1:]
-for q, source in zip(bs.quantize_both(x, "mxfp8", layout="linear", transposed=True), (x, x.T)):
-    assert_same_bytes(q, reference_quantize(source, "mxfp8"))
-    assert_same_bytes(bs.dequantize(q), reference_dequantize(q))
+x = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16).view(256, 256)[16:, 1:]
+noisy = {"hadamard": True, "rounding": "stochastic", "seed": torch.tensor(7)}
+cases = {"mxfp8": {}, "mxfp6": noisy, "nvfp4_4over6": {}, "fp8_128x128": {}}
+
+def results(format, options):
+    pair = bs.quantize_both(x, format, transposed=format == "mxfp8", **options)
+    return *pair, *map(bs.dequantize, pair)
+
+for case in cases.items():
+    with use_backend("reference"):
+        expected = results(*case)
+    assert_same_bytes(results(*case), expected)
+"""
+
+# Code for a CPU without masks is portable, so LLVM can lower it again for another target.
+LOWER_FOR_NEON = f"""
+import re, llvmlite.binding as llvm
+from blockscale.cpu import compiler
+steps, make = [], compiler.step
+compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or steps[-1]
+{EVERY_STEP}
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+for function in set(step.function for step in steps):
+    module = llvm.parse_assembly(function.inspect_llvm())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    assert re.search(r"v[0-9]+[.](16b|8h|4s|2d)", machine.emit_assembly(module))
 """
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
-@pytest.mark.parametrize("cpu", ["haswell", "x86-64"])
-def test_older_instruction_sets(cpu, tmp_path):
-    run_python(EVERY_FP16, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
+@pytest.mark.parametrize(
+    ("cpu", "code"),
+    [("haswell", EVERY_STEP), ("x86-64", LOWER_FOR_NEON)],
+    ids=["avx2", "sse2-neon"],
+)
+def test_other_instruction_sets(cpu, code, tmp_path):
+    run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+BEFORE_A_CLOSED_PAGE = """
+import ctypes, mmap, torch, blockscale as bs
+from torch.utils._pytree import tree_map
+
+def fenced(tensor):
+    size = tensor.untyped_storage().nbytes()
+    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + end)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    flat = memory[end - size : end].view(tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+x = fenced(torch.randn(48, 149).bfloat16())
+for format in "mxfp6", "nvfp4", "fp8_row", "fp8_1x128":
+    for options in {"hadamard": True}, {"transposed": True}:
+        for q in bs.quantize_both(x, format, layout="linear", **options):
+            bs.dequantize(tree_map(fenced, q))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+def test_nothing_is_read_past_the_end_of_a_buffer():
+    run_python(BEFORE_A_CLOSED_PAGE)
 
 
 def test_import_loads_no_compiler_and_leaves_the_gpu_alone():

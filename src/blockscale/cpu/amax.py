@@ -13,7 +13,7 @@ from ..jobs import Addresses, AmaxJob, Kernel
 from . import codec, memory, panels
 from .blocks import Blocks, Table, for_bands
 from .control import repeat
-from .operands import NEXT, Address, Panel, Rows, Window
+from .operands import Address, Panel, Rows
 from .panels import View
 from .program import Program, Shape
 from .scaling import Ranking
@@ -51,16 +51,14 @@ def raise_maxima(
     for_bands(panel, axis, WHOLE, each_band)
 
 
-def add_amax(
-    program: Program, view: View, ahead: Window, maxima: Address, per_line: bool = False
-) -> None:
+def add_amax(program: Program, view: View, maxima: Address, per_line: bool = False) -> None:
     axis = view.axis if per_line else 1
     program.add(
         raise_maxima,
         *(view.dtype, axis),
         panel=view.place,
-        source=view.source,
-        ahead=ahead,
+        source=view.window,
+        ahead=view.ahead,
         table=Table.reserve(program, view.panel, axis, 2),
         maxima=maxima,
         line_bytes=4 * per_line,
@@ -75,10 +73,10 @@ def plan_amax(job: AmaxJob) -> Kernel:
         for r in job.results
     )
     job, matrix = replace(job, results=results), Shape(job.rows, job.columns)
-    program = Program(matrix, panels.shape_for(matrix, results))
+    program = Program(matrix, panels.shape_for(matrix, job.dtype, results))
     for number, view in enumerate(panels.views(program, job, panels.plain_view(program, job))):
         maxima = Address.of_tensor(1, 4 * sum(sizes[:number]))
-        add_amax(program, view, panels.input_at(job, NEXT), maxima, job.per_line)
+        add_amax(program, view, maxima, job.per_line)
     run, size = program.finish(), 4 * sum(sizes)
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:

@@ -61,11 +61,10 @@ def decode(
 def add_decode(
     program: Program, format: Format, source: Buffers, out: View, transformed: bool
 ) -> None:
-    """Decode into `out.source`, by way of fp32 if a Hadamard transform must be undone."""
+    """Decode into `out.window`, by way of fp32 if a Hadamard transform must be undone."""
     axis = buffers.step_axis(format, out.axis)
-    target = program.stage(out.panel, 32) if transformed else out.source
+    target = program.stage(out.panel, 32) if transformed else out.window
     dtype = torch.float32 if transformed else out.dtype
-    ahead = out.source._replace(place=NEXT) if out.place == HERE else out.source
     program.add(
         decode,
         *(format.element, format.scale_type, format.block_length, dtype, axis),
@@ -73,7 +72,7 @@ def add_decode(
         **source._asdict(),
         table=Table.reserve(program, out.panel, axis, 2),
         target=target,
-        ahead=target if transformed else ahead,
+        ahead=target if transformed else out.ahead,
     )
     if transformed:
         program.add(
@@ -81,8 +80,8 @@ def add_decode(
             *(dtype, out.dtype, out.axis, True),
             panel=out.place,
             source=target,
-            target=out.source,
-            ahead=ahead,
+            target=out.window,
+            ahead=out.ahead,
         )
 
 
@@ -90,16 +89,17 @@ def output_view(number: int, dtype: torch.dtype, like: View) -> View:
     """The job's tensor `number`, a contiguous matrix."""
     row_bytes = like.matrix.columns * dtype.itemsize
     window = Window(Address.of_tensor(number), like.place, row_bytes, codec.width(dtype))
-    return like._replace(source=window, dtype=dtype)
+    ahead = window._replace(place=NEXT) if like.place == HERE else window
+    return like._replace(window=window, ahead=ahead, dtype=dtype)
 
 
 def plan_dequantize(job: DequantizeJob) -> Kernel:
     format, blocking, matrix = job.format, job.blocking, Shape(job.rows, job.columns)
-    program = Program(matrix, panels.shape_for(matrix, [blocking], format))
+    program = Program(matrix, panels.shape_for(matrix, job.dtype, [blocking]))
     source = buffers.in_tensors(
         format, 0, HERE, matrix, blocking.axis, blocking.layout, job.scale_strides
     )
-    codes = View(source.data, torch.uint8, HERE, blocking.axis, matrix, program.panel)
+    codes = View(source.data, source.data, torch.uint8, HERE, blocking.axis, matrix, program.panel)
     out = output_view(2 + format.has_tensor_scale, job.dtype, codes)
     add_decode(program, format, source, out, blocking.hadamard)
     run = program.finish()

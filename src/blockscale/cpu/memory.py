@@ -2,19 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 from .control import Count, when
 from .vector import LANES, Value
 
 _CACHE_LINE = 64
+_I32 = ir.IntType(32)
+_UNALIGNED = _I32(1)
 
 
 def _pointer(address: Value, pointee: ir.Type) -> Any:
     return address.builder.inttoptr(address.ir, pointee.as_pointer())
+
+
+@functools.cache
+def _has_masks() -> bool:
+    """Whether the CPU can mask any access. Elsewhere LLVM would branch on each lane."""
+    return "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2]
+
+
+def _mask(count: Value, lanes: int) -> Any:
+    count = count.resize(8)
+    return (count.constants(range(lanes)) < count).ir
+
+
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def load_scalar(address: Value, bits: int) -> Value:
@@ -24,10 +44,14 @@ def load_scalar(address: Value, bits: int) -> Value:
 def load(address: Value, bits: int, count: Count = None, lanes: int = LANES) -> Value:
     """A vector of `count` integers, then zeros. No byte after them is read."""
     builder, vector = address.builder, ir.VectorType(ir.IntType(bits), lanes)
+    source, zeros = _pointer(address, vector), ir.Constant(vector, None)
     if count is None:
-        return address.wrap(builder.load(_pointer(address, vector), align=1))
-    padded = cgutils.alloca_once_value(builder, ir.Constant(vector, None))
-    cgutils.raw_memcpy(builder, padded, _pointer(address, vector), count.ir, bits // 8)
+        return address.wrap(builder.load(source, align=1))
+    if _has_masks():
+        name, mask = f"llvm.masked.load.v{lanes}i{bits}.p0", _mask(count, lanes)
+        return address.wrap(_call(builder, name, vector, source, _UNALIGNED, mask, zeros))
+    padded = cgutils.alloca_once_value(builder, zeros)
+    cgutils.raw_memcpy(builder, padded, source, count.ir, bits // 8)
     return address.wrap(builder.load(padded))
 
 
@@ -36,6 +60,9 @@ def store(address: Value, value: Value, count: Count = None) -> None:
     builder, target = address.builder, _pointer(address, value.ir.type)
     if count is None:
         builder.store(value.ir, target, align=1)
+    elif _has_masks():
+        name, mask = f"llvm.masked.store.v{value.lanes}i{value.bits}.p0", _mask(count, value.lanes)
+        _call(builder, name, ir.VoidType(), value.ir, target, _UNALIGNED, mask)
     else:
         source = cgutils.alloca_once_value(builder, value.ir)
         cgutils.raw_memcpy(builder, target, source, count.ir, value.bits // 8)
@@ -48,7 +75,7 @@ def copy(target: Value, source: Value, size: int) -> None:
 
 def raise_to(address: Value, magnitude: Value) -> None:
     """Raise the fp32 at `address`, which threads share, to `magnitude`. A NaN there stays."""
-    builder, shared = address.builder, _pointer(address, ir.IntType(32))
+    builder, shared = address.builder, _pointer(address, _I32)
 
     def update() -> None:  # as signed integers, floats order rightly against a magnitude
         builder.atomic_rmw("max", shared, magnitude.as_bits().ir, "monotonic")
@@ -58,11 +85,7 @@ def raise_to(address: Value, magnitude: Value) -> None:
 
 def prefetch(address: Value, size: int) -> None:
     """Start to fetch `size` bytes. This never faults, so they may lie past a buffer's end."""
-    builder, i32 = address.builder, ir.IntType(32)
-    signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    for_reading, into_l2, data = _I32(0), _I32(2), _I32(1)
     for offset in range(0, size, _CACHE_LINE):
-        for_reading, into_l2, data = i32(0), i32(2), i32(1)
-        builder.call(
-            function, [_pointer(address + offset, ir.IntType(8)), for_reading, into_l2, data]
-        )
+        line = _pointer(address + offset, ir.IntType(8))
+        _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_l2, data)

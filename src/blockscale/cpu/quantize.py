@@ -14,7 +14,7 @@ from . import buffers, cast, codec, panels, philox
 from .amax import add_amax
 from .blocks import Table
 from .dequantize import add_decode, output_view
-from .operands import NEXT, Address, Window
+from .operands import Address, Window
 from .panels import View
 from .program import Program, Shape
 
@@ -24,7 +24,7 @@ def _given(place: int | None) -> Address | None:
 
 
 def _panel(job: QuantizeJob, matrix: Shape) -> Shape:
-    panel = panels.shape_for(matrix, job.results, job.format)
+    panel = panels.shape_for(matrix, job.dtype, job.results, job.format)
     finds_maxima_of_rows = job.format.block == (1, WHOLE) and "amax" not in job.given
     return panel._replace(columns=matrix.columns) if finds_maxima_of_rows else panel
 
@@ -59,8 +59,8 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         cast.cast,
         *(format, view.dtype, axis),
         panel=view.place,
-        source=view.source,
-        ahead=panels.input_at(job, NEXT),
+        source=view.window,
+        ahead=view.ahead,
         noise=seed and _add_noise(program, view, seed, number),
         amax=_given(job.amax_place(number)),
         scale=_given(job.place("scale")),
@@ -85,7 +85,7 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
     for number, view in enumerate(panels.views(program, job, plain)):
         _add_result(program, job, number, view)
     if amax_out := _given(job.place("amax_out")):
-        add_amax(program, plain, panels.input_at(job, NEXT), amax_out)
+        add_amax(program, plain, amax_out)
     run, skip = program.finish(), job.place("skip")
     padded = [2 + job.buffer_count * i for i, r in enumerate(job.results) if _has_padding(job, r)]
 

@@ -24,8 +24,8 @@ class Scales(NamedTuple):
     inner_1: Any
 
     def at(self, line: Value, block: Value) -> Value:
-        address: Value = self.address + self.across(block) + (line & 31) * self.outer_1
-        address += (line >> 7) * self.outer_128 + ((line >> 5) & 3) * self.outer_32
+        outer = (line >> 7) * self.outer_128 + ((line >> 5) & 3) * self.outer_32
+        address: Value = self.address + outer + (line & 31) * self.outer_1 + self.across(block)
         return address
 
     def across(self, blocks: Value) -> Value:
