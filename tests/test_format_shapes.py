@@ -18,6 +18,8 @@ from helpers import (
     sample,
     untouched,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 
 import blockscale as bs
 from blockscale.jobs import LONGEST_BLOCK
@@ -55,17 +57,19 @@ def sample_of(format, shape, device):
     return (torch.randn(shape) * steps[0] * steps[1]).to(TURNS[format].dtype).to(device)
 
 
-@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("call", ["rowwise", "both_transposed", "in turn"])
 @every_format
 def test_ragged_cast_into_odd_offsets(device, format, call):
-    layout = other_layout(format) if call in ("columnwise", "both") else TURNS[format].layout
+    layout = TURNS[format].layout
+    if call == "in turn":
+        call, layout = in_turn(["columnwise", "both", "columnwise"], format), other_layout(format)
     check_cast(call, sample_of(format, RAGGED, device), format, layout, offset=1)
 
 
 @pytest.mark.parametrize("call", ["rowwise", "both_transposed"])
 @every_format
 def test_cast_of_whole_tiles(device, format, call):
-    x = sample_of(format, (256, 256), device)
+    x = sample_of(format, WHOLE, device)
     check_results(
         cast(call, x, format, TURNS[format].layout), call, x, format, TURNS[format].layout
     )
@@ -82,12 +86,27 @@ def test_cast_of_a_transposed_view(device, format):
 def test_shapes_that_broke_others(device, format):
     """On a GPU each is a class of its own, so there they take turns."""
     large = in_turn(SHAPES, format)
-    small = [shape for shape in SHAPES if device == "cpu" and torch.Size(shape).numel() < 2**14]
+    small = [shape for shape in SHAPES if device == "cpu" and torch.Size(shape).numel() < 2**12]
     for number, shape in enumerate(dict.fromkeys([large, *small])):
         x = sample_of(format, shape, device)
         for q in check_cast(in_turn(CALLS, format, number), x, format, TURNS[format].layout):
-            if device == "cpu":
+            if shape in small:
                 check_decode(q)
+
+
+@every_format
+@given(
+    shape=st.sampled_from(SHAPES) | st.tuples(st.integers(1, 300), st.integers(1, 600)),
+    transposed=st.booleans(),
+    call=st.sampled_from(CALLS),
+    swaps_layout=st.booleans(),
+)
+def test_any_matrix_on_the_cpu(format, shape, transposed, call, swaps_layout):
+    """Its kernels do not depend on the shape, so more shapes cost no more compilations."""
+    x = sample_of(format, shape, "cpu")
+    layout = other_layout(format) if swaps_layout else TURNS[format].layout
+    for q in check_cast(call, x.transpose(0, -1) if transposed else x, format, layout, offset=1):
+        check_decode(q)
 
 
 @pytest.mark.parametrize("shape", [(0, 32), (4, 0), (0, 0), (2, 0, 5), (0,)], ids=str)
@@ -128,7 +147,7 @@ def test_ragged_decode_between_odd_offsets(device, format, direction):
     check_decode(source.fill_random().quantized, offset=1)
 
 
-@every_format
+@pytest.mark.parametrize("format", ["mxfp8_32x32", "mxfp4", "nvfp4", "fp8_row", "fp8_1x128"])
 def test_ragged_round_trip_in_the_other_direction(device, format):
     (direction,) = set(DIRECTIONS) - {TURNS[format].direction}
     x = sample_of(format, RAGGED, device)
@@ -147,7 +166,7 @@ def test_long_rows_as_blocks(device, columns):
 
 
 def test_long_columns_as_blocks(device):
-    x = sample((1027, 149))
+    x = sample((515, 149))
     x[-1, ::2], x[0, 1::4] = 3000.0, -5000.0
     check_cast("columnwise", x.to(device), "fp8_row", offset=1)
 

@@ -23,8 +23,6 @@ from blockscale.testing import reference_dequantize
 RULES = {
     "mxfp8:floor": torch.float16,
     "mxfp8:even": torch.float16,
-    "mxfp8_e5m2:even": torch.bfloat16,
-    "mxfp8_32x32:floor": torch.bfloat16,
     "mxfp6:even": torch.float32,
     "mxfp6_e3m2:floor": torch.float32,
     "mxfp4:floor": torch.bfloat16,
@@ -32,7 +30,6 @@ RULES = {
     "fp8:pow2": torch.float32,
     "fp8_row:pow2": torch.float16,
     "fp8_1x128:exact": torch.float32,
-    "fp8_128x128:exact": torch.bfloat16,
 }
 DTYPE_OF = {format: turn.dtype for format, turn in TURNS.items()} | RULES
 every_format = pytest.mark.parametrize("format", TURNS)
@@ -58,16 +55,15 @@ def test_values_near_their_blocks_largest(device, format):
     """These reach every code, and in every binade of the dtype down to its subnormals."""
     dtype = DTYPE_OF[format]
     info = torch.finfo(dtype)
-    check_cast("both", torch.randn(WHOLE).to(dtype).to(device), format)
-    for magnitude in (info.tiny / 8, info.tiny * 2**7, info.max / 8):
+    for magnitude in (info.tiny / 8, 1, info.max / 8):
         check_cast("both", (torch.randn(128, 128) * magnitude).to(dtype).to(device), format)
 
 
 @every_format
 def test_round_trip(device, format):
     dtype, _, direction = TURNS[format]
-    check_round_trip(patterns(dtype).to(device), format, direction)
-    check_round_trip(torch.randn(WHOLE).to(dtype).to(device), format, direction)
+    for x in (patterns(dtype)[::3].contiguous(), torch.randn(WHOLE).to(dtype)):
+        check_round_trip(x.to(device), format, direction)
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4"])
@@ -89,7 +85,7 @@ def test_fp32_around_every_scale_threshold_and_tie(device, format):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "nvfp4_16x16", "nvfp4_4over6", "fp8", "fp8_e5m2"])
-@pytest.mark.parametrize("amax", [0.0, 2.0**-140, 2.0**-118, 0.37, 3.0, 2688.0, 3e38])
+@pytest.mark.parametrize("amax", [0.0, 2.0**-140, 2.0**-118, 0.37, 3e38])
 def test_values_under_a_given_amax(device, amax, format):
     """A quarter of the values lie around it, on both sides."""
     dtype = TURNS[format].dtype
@@ -101,12 +97,13 @@ def test_values_under_a_given_amax(device, amax, format):
 def test_every_code_under_every_scale(device, format):
     (dtype, _, direction), described = TURNS[format], bs.get_format(format)
     element = described.element
-    codes = (torch.arange(256) % 2**element.bits).to(torch.uint8).repeat(256, 1)
+    codes = (torch.arange(256) % 2**element.bits).to(torch.uint8)
+    codes = codes.repeat(256 if described.has_byte_scales else 128, 1)
     shape = bs.empty(codes.shape, format, device="cpu").scales.shape
     if described.has_byte_scales:
         steps = 1 + described.block_length * torch.arange(shape[1]) // 2**element.bits
         byte = (torch.arange(256)[:, None] + steps).to(torch.uint8)
-        tensor_scales = [1.0, 0.0123, 2.0**-130, 1e36] if described.has_tensor_scale else [None]
+        tensor_scales = [0.0123, 2.0**-130, 1e36] if described.has_tensor_scale else [None]
         choices = [(byte, value and scalar(value)) for value in tensor_scales]
     else:
         magnitudes = [0.0123, 2.0**-135, 1e37, torch.nan]

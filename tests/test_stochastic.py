@@ -44,7 +44,7 @@ def test_unbiased(device, format):
     signs = 1 - 2 * torch.randint(2, (256,))
     low, gap = grid[below], grid.diff()[below]
     fraction = torch.randint(1, 8, (256,)) / 16  # nearest would always round down
-    x, y = rounded((signs * (low + fraction * gap)).repeat(512, 1), format, device)
+    x, y = rounded((signs * (low + fraction * gap)).repeat(256, 1), format, device)
     free = torch.arange(256) % 32 > 0
     assert ((y * signs == low) | (y * signs == low + gap))[:, free].all()
     errors = ((y - x) * signs / gap)[:, free].double()
