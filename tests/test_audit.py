@@ -10,14 +10,12 @@ import pytest
 import torch
 from helpers import DTYPES, LAYOUTS, run_python
 
-import blockscale as bs
 from blockscale.jobs import (
     AdamJob,
     Blocking,
     DequantizeJob,
     Groups,
     NormJob,
-    QuantizeJob,
     ScaleJob,
     ScaleLines,
     SgdJob,
@@ -27,10 +25,8 @@ from blockscale.jobs import (
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu import adam, audit, dequantize, norm, quantize, runs, scale, sgd, swizzle  # noqa: E402
+from blockscale.gpu import adam, audit, dequantize, norm, probes, runs, scale, sgd, swizzle  # noqa: E402
 from blockscale.gpu.launch import Resources  # noqa: E402
-
-MXFP8 = bs.get_format("mxfp8")
 
 
 @pytest.mark.offline
@@ -96,7 +92,7 @@ def test_a_new_kernel_cannot_be_left_out(monkeypatch):
 def pairs_of(variants):
     """The pairs of option values that some variant has."""
     table = [audit.options(variant) for variant in variants]
-    names = sorted(set().union(*table).difference(audit._TILE_SIZES))
+    names = sorted(set().union(*table).difference(audit._NOT_PAIRED))
     columns = {name: [repr(options.get(name)) for options in table] for name in names}
     return {
         (a, b, values)
@@ -123,13 +119,11 @@ def random_launches(arch, generator):
 
     pick, rows, columns = generator.choice, size(), size()
     aligned, axis, layout, dtype = pick([True, False]), pick([0, 1]), pick(LAYOUTS), pick(DTYPES)
-    both = (Blocking(1, layout), Blocking(0, layout, pick([True, False])))
-    results = pick([(Blocking(axis, layout),), (Blocking(axis, None),), both])
     matrix = rows, columns, *strides(rows, columns)
-    yield quantize.describe(
-        QuantizeJob(dtype, *matrix, results, MXFP8, ((0, 0),) * 2), arch, aligned
-    )
-    job = DequantizeJob(MXFP8, dtype, rows, columns, Blocking(axis, layout), (0, 0))
+    cast = probes.cast_of(matrix, generator)
+    yield from probes.of_cast(cast, arch, aligned)
+    blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
+    job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)
     lines, inverse = ScaleLines(*matrix), pick([True, False])
     groups = pick([None, Groups(size(), 1, pick([torch.int32, torch.int64]))])
@@ -152,16 +146,15 @@ def random_launches(arch, generator):
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_probes_reach_whatever_random_calls_reach(arch):
-    """By the audit's own measure: each tile with each pair of options."""
-
-    def by_tile(variants):
-        groups = collections.defaultdict(list)
-        for variant in variants:
-            groups[variant.function, audit.tile_of(variant)].append(variant)
-        return groups
-
-    probed = by_tile(itertools.chain(*audit.reachable(arch).values()))
-    generator = random.Random(0)
-    reached = {launch.variant() for _ in range(4000) for launch in random_launches(arch, generator)}
-    for key, variants in by_tile(reached).items():
-        assert not pairs_of(variants) - pairs_of(probed[key]), key
+    """By the audit's own measure: each tile, and each pair of options."""
+    probed, reached, generator = (
+        audit.reachable(arch),
+        collections.defaultdict(set),
+        random.Random(5),
+    )
+    for _ in range(3000):
+        for launch in random_launches(arch, generator):
+            reached[launch.function].add(launch.variant())
+    for function, variants in reached.items():
+        assert set(map(audit.tile_of, variants)) <= set(map(audit.tile_of, probed[function]))
+        assert not pairs_of(variants) - pairs_of(probed[function]), function

@@ -1,7 +1,9 @@
 """Triton kernels for sm_80 to sm_120."""
 
 from .adam import plan_adam
+from .amax import plan_amax
 from .dequantize import plan_dequantize
+from .histories import plan_histories
 from .norm import plan_norm
 from .quantize import plan_quantize
 from .scale import plan_scale
@@ -10,7 +12,9 @@ from .swizzle import plan_swizzle, plan_swizzle_list
 
 __all__ = [
     "plan_adam",
+    "plan_amax",
     "plan_dequantize",
+    "plan_histories",
     "plan_norm",
     "plan_quantize",
     "plan_scale",

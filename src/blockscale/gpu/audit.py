@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..formats import Format
 from . import probes
 from .launch import REGISTER_FILE, Resources, Variant, compile_variant, is_jit_function
 
 #: The most shared memory that one program may ask for, in KiB.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-_TILE_SIZES = ("TILE.rows", "TILE.columns", "TILE.tiles", "TILE.elements", "TILE.warps")
+#: No options of their own: the tile, which counts as a whole, and what follows from other options.
+_NOT_PAIRED = (
+    *(f"TILE.{name}" for name in ("rows", "columns", "tiles", "elements", "warps")),
+    *("TILE.run", "TILE.vector", "TILE.depth", "CAP", "FORMAT"),
+)
 
 
 class Finding(NamedTuple):
@@ -104,6 +109,13 @@ def options(variant: Variant) -> dict[str, Hashable]:
     for name, (kind, detail) in zip(variant.function.arg_names, variant.parameters, strict=True):
         if kind != "constexpr":
             found[name], found[f"{name} multiple of"] = kind, detail
+        elif isinstance(detail, Format):
+            found |= {name: detail.name, "element": detail.element.name}
+            found |= {
+                "block length": detail.block_length,
+                "block lines": min(2, detail.block_lines),
+            }
+            found["searches scales"] = detail.scale_rule == "4over6"
         elif dataclasses.is_dataclass(detail):
             found |= {f"{name}.{field}": value for field, value in vars(detail).items()}
         else:
@@ -112,13 +124,15 @@ def options(variant: Variant) -> dict[str, Hashable]:
 
 
 def cover(variants: Sequence[Variant], first: Variant) -> list[Variant]:
-    """A few of `variants` that have, between them, every tile and every pair of option values."""
+    """A few of `variants` that have, between them, every tile, every scale rule and every pair of
+    option values. Rules differ in a few instructions for each block, so they are not paired."""
     table = [options(variant) for variant in variants]
-    names = {name: None for values in table for name in values if name not in _TILE_SIZES}
+    names = {name: None for values in table for name in values if name not in _NOT_PAIRED}
     columns = [_numbered([values.get(name) for values in table]) for name in names]
     columns = [column for column in columns if column.any()]
     # Row v lists what variant v covers, each as an index into `missing`.
     features = [_numbered([tile_of(variant) for variant in variants])]
+    features.append(_numbered([str(values.get("FORMAT")).partition(":")[2] for values in table]))
     features += [a * (b.max() + 1) + b for a, b in combinations_with_replacement(columns, 2)]
     starts = np.cumsum([0] + [feature.max() + 1 for feature in features])
     covered = np.column_stack(features) + starts[:-1]

@@ -1,7 +1,8 @@
-"""Tile arithmetic: values to codes and scales, and back. Nothing here touches memory.
+"""Conversions between fp32 and the narrow types. Nothing here touches memory.
 
-Each step has a portable form in integer and fp32 arithmetic, which serves sm_80 and the
-interpreter, and from sm_89 a form on the GPU's own conversions. They give the same bytes.
+Each has a portable form in integer and fp32 arithmetic, which serves sm_80 and the interpreter,
+and a form on the GPU's own conversions: from sm_89 for FP8, and from sm_100 for FP6 and FP4. They
+give the same bytes.
 """
 
 import triton
@@ -9,26 +10,35 @@ import triton.language as tl
 
 from . import ptx
 
-_MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # also the NaN that every decode returns
-_INF = tl.constexpr(0x7F800000)
-_SMALLEST_SCALE = tl.constexpr(0x00400000)  # 2^-127, an fp32 subnormal
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # also the NaN that every decode returns
+INF = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def _bits(values: tl.tensor) -> tl.tensor:
+def bits_of(values: tl.tensor) -> tl.tensor:
     return values.to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def _float(bits: tl.tensor) -> tl.tensor:
+def float_of(bits: tl.tensor) -> tl.tensor:
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def is_nan(values: tl.tensor) -> tl.tensor:
+    return (bits_of(values) & MAGNITUDE) > INF
+
+
+@triton.jit
+def is_finite(values: tl.tensor) -> tl.tensor:
+    return (bits_of(values) & MAGNITUDE) < INF
 
 
 @triton.jit
 def widen(values: tl.tensor) -> tl.tensor:
     """bf16, fp16 or fp32 to fp32, exactly."""
     if values.dtype == tl.bfloat16:
-        wide = _float(values.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+        wide = float_of(values.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
     else:
         wide = values.to(tl.float32)
     return wide
@@ -36,119 +46,122 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Decoded fp32 values to `DTYPE`, ties to even. A NaN has every bit set but the sign."""
+    """Computed fp32 values to `DTYPE`, ties to even. A NaN has every bit set but the sign."""
     if ARCH >= 89:
         result = values.to(DTYPE)  # the hardware's products and conversions give that NaN
     else:
-        bits = _bits(values)
-        is_nan = (bits & _MAGNITUDE) > _INF
+        bits = bits_of(values)
         if tl.float32 == DTYPE:
-            bits = tl.where(is_nan, _MAGNITUDE, bits)
+            bits = tl.where(is_nan(values), MAGNITUDE, bits)
         elif tl.float16 == DTYPE:
             bits = values.to(tl.float16).to(tl.int16, bitcast=True)
-            bits = tl.where(is_nan, 0x7FFF, bits).to(tl.int16)
+            bits = tl.where(is_nan(values), 0x7FFF, bits).to(tl.int16)
         else:
             bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-            bits = tl.where(is_nan, 0x7FFF, bits).to(tl.int16)
+            bits = tl.where(is_nan(values), 0x7FFF, bits).to(tl.int16)
         result = bits.to(DTYPE, bitcast=True)
     return result
 
 
 @triton.jit
-def _amax(blocks: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Each block's largest magnitude, skipping NaN."""
-    if ARCH >= 89:
-        amax = tl.maximum(tl.max(tl.abs(blocks), AXIS), 0.0)  # max.f32 drops a NaN operand
-    else:
-        magnitudes = _bits(blocks) & _MAGNITUDE
-        amax = _float(tl.max(tl.where(magnitudes > _INF, 0, magnitudes), AXIS))
-    return amax
+def _saturate(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    return ptx.saturate(values) if ARCH >= 89 else tl.clamp(values, 0.0, 1.0)
 
 
 @triton.jit
-def _scale_byte(amax: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """The E8M0 byte of the smallest power of two under which `amax` does not clip."""
-    ratio = _bits(amax * (1.0 / ELEMENT.max))
-    return tl.where(ratio <= _SMALLEST_SCALE, 0, tl.minimum((ratio + 0x7FFFFF) >> 23, 254))
-
-
-@triton.jit
-def _power_of_two(byte: tl.tensor) -> tl.tensor:
-    """2^(byte - 127), for bytes up to 254."""
-    return _float(tl.maximum(byte << 23, _SMALLEST_SCALE))
-
-
-@triton.jit
-def _encode(values: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """Round fp32 values to element codes: ties to even, saturating."""
-    if ARCH >= 89:
-        codes = ptx.encode_fp8(values, ELEMENT)
-    else:
-        DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
-        MIN_NORMAL: tl.constexpr = (128 - ELEMENT.bias) << 23
-        bits = _bits(values)
-        clamped = tl.minimum(tl.abs(values), ELEMENT.max)
-        binade = tl.maximum(_bits(clamped) & _INF, MIN_NORMAL)
-        # The last bit of `anchor` weighs one step of the element, so the addition rounds to
-        # that step and leaves the significand in the sum's low bits.
-        anchor = binade + (DROPPED << 23)
-        codes = _bits(clamped + _float(anchor)) + ((binade - MIN_NORMAL) >> DROPPED)
-        codes |= (bits >> (32 - ELEMENT.bits)) & ELEMENT.sign_bit
-        codes = tl.where((bits & _MAGNITUDE) > _INF, ELEMENT.nan_code, codes).to(tl.uint8)
-    return codes
-
-
-@triton.jit
-def _decode(codes: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    """The fp32 value of each element code."""
-    if ARCH >= 89:
-        values = ptx.decode_fp8(codes, ELEMENT).to(tl.float32)
-    else:
-        wide = codes.to(tl.int32)
-        unsigned = wide & (ELEMENT.sign_bit - 1)
-        # In fp32's fields a code is its value, subnormals too, but for the exponent's bias.
-        rebias: tl.constexpr = 2.0 ** (127 - ELEMENT.bias)
-        bits = _bits(_float(unsigned << (23 - ELEMENT.mantissa_bits)) * rebias)
-        bits = tl.where(unsigned > ELEMENT.max_code, _MAGNITUDE, bits)
-        if ELEMENT.has_inf:
-            bits = tl.where(unsigned == ELEMENT.max_code + 1, _INF, bits)
-        values = _float(bits | (wide >> (ELEMENT.bits - 1) << 31))
-    return values
-
-
-@triton.jit
-def _as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
-    """Split `AXIS` of a tile in two, so that each block lies along axis `AXIS + 1`."""
-    if AXIS == 0:
-        blocks = tl.reshape(tile, (tile.shape[0] // LENGTH, LENGTH, tile.shape[1]))
-    else:
-        blocks = tl.reshape(tile, (tile.shape[0], tile.shape[1] // LENGTH, LENGTH))
-    return blocks
-
-
-@triton.jit
-def quantize_tile(
-    tile: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Codes in the shape of the fp32 `tile`, and a scale byte for each block along `AXIS`."""
-    ELEMENT: tl.constexpr = FORMAT.element
-    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
-    scales = _scale_byte(_amax(blocks, AXIS + 1, ARCH), ELEMENT)
-    scaled = blocks * tl.expand_dims(_power_of_two(254 - scales), AXIS + 1)
-    return tl.reshape(_encode(scaled, ELEMENT, ARCH), tile.shape), scales.to(tl.uint8)
-
-
-@triton.jit
-def dequantize_tile(
-    codes: tl.tensor,
-    scales: tl.tensor,
-    AXIS: tl.constexpr,
-    FORMAT: tl.constexpr,
-    ARCH: tl.constexpr,
+def _signed(
+    codes: tl.tensor, values: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    """The fp32 values of what `quantize_tile` returns."""
-    ELEMENT: tl.constexpr = FORMAT.element
-    blocks = _as_blocks(_decode(codes, ELEMENT, ARCH), AXIS, FORMAT.block_length)
-    byte = scales.to(tl.int32)
-    factors = _float(tl.where(byte == 255, _MAGNITUDE, _bits(_power_of_two(byte))))
-    return tl.reshape(blocks * tl.expand_dims(factors, AXIS + 1), codes.shape)
+    """The low bits of `codes`, under the signs of `values`."""
+    MASK: tl.constexpr = ELEMENT.sign_bit - 1
+    top = (values.to(tl.uint32, bitcast=True) >> (32 - ELEMENT.bits)).to(tl.int32)
+    return ptx.merge_bits(codes, top, MASK) if ARCH >= 89 else codes & MASK | top & ELEMENT.sign_bit
+
+
+@triton.jit
+def _nearest(magnitudes: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """Their codes, under high bits that mean nothing."""
+    DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
+    # Every value is moved below 1, where saturation can take a NaN away.
+    SHIFT: tl.constexpr = ELEMENT.max_exponent + 1
+    MIN_NORMAL: tl.constexpr = (128 - ELEMENT.bias - SHIFT) << 23
+    clamped = tl.minimum(_saturate(magnitudes * 2.0**-SHIFT, ARCH), ELEMENT.max * 2.0**-SHIFT)
+    binade = tl.maximum(bits_of(clamped) & INF, MIN_NORMAL)
+    # The last bit of the anchor weighs one step of the element, so the addition rounds to that
+    # step and leaves the significand in the sum's low bits. The anchor's own low bits turn fp32's
+    # exponent bias into the element's.
+    REBIAS: tl.constexpr = -(MIN_NORMAL >> DROPPED) & (ELEMENT.sign_bit - 1)
+    ANCHOR: tl.constexpr = (2.0**23 + REBIAS) * 2.0**-ELEMENT.mantissa_bits
+    return bits_of(tl.fma(float_of(binade), ANCHOR, clamped)) + (binade >> DROPPED)
+
+
+@triton.jit
+def _nearest_e2m1(magnitudes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """The spans 0 to 2, 2 to 4 and 4 to 6 hold 4, 2 and 1 steps, which are counted in fp32's least
+    subnormal. This leaves the integer unit, which is half as wide, to the packing."""
+    steps = _saturate(magnitudes * 0.5, ARCH) * float_of(tl.full((), 4, tl.int32))
+    for span in tl.static_range(1, 3):
+        covered = _saturate(tl.fma(magnitudes, 0.5, -1.0 * span), ARCH)
+        steps = tl.fma(covered, float_of(tl.full((), 4 >> span, tl.int32)), steps)
+    return bits_of(steps)
+
+
+@triton.jit
+def _stochastic(
+    magnitudes: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
+    # With the element's bias, fp32's bits are a code and a fraction of a step, subnormals too.
+    fixed_point = bits_of(_saturate(magnitudes * 2.0 ** (ELEMENT.bias - 127), ARCH))
+    WEIGHT: tl.constexpr = 1 << (DROPPED - 16)
+    if ARCH >= 89:
+        rounded = ptx.multiply_add(noise, WEIGHT, fixed_point)
+    else:
+        rounded = noise * WEIGHT + fixed_point
+    return tl.minimum(rounded, ELEMENT.max_code << DROPPED) >> DROPPED
+
+
+@triton.jit
+def encode(
+    values: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Products to codes, saturating: ties to even or, with 16 bits of `noise`, stochastically.
+
+    A NaN gives zero if the type has none. FP8 codes are `uint8`. Narrower ones are `int32`, which
+    packs with fewer instructions.
+    """
+    if noise is None and (89 if ELEMENT.has_nan else 100) <= ARCH:
+        codes = ptx.encode(
+            values if ELEMENT.has_nan else tl.where(is_nan(values), 0.0, values), ELEMENT
+        )
+    else:
+        if noise is not None:
+            codes = _stochastic(tl.abs(values), noise, ELEMENT, ARCH)
+        elif ELEMENT.name == "e2m1":
+            codes = _nearest_e2m1(tl.abs(values), ARCH)
+        else:
+            codes = _nearest(tl.abs(values), ELEMENT, ARCH)
+        codes = _signed(codes, values, ELEMENT, ARCH)
+        # On a GPU, a product's NaN has no sign, and saturation has made it zero.
+        if ELEMENT.has_nan or ARCH < 89:
+            codes = tl.where(is_nan(values), ELEMENT.nan_code * ELEMENT.has_nan, codes)
+    return codes.to(tl.uint8 if ELEMENT.bits == 8 else tl.int32)
+
+
+@triton.jit
+def decode(codes: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """The fp32 value of each code."""
+    if (89 if ELEMENT.bits == 8 else 100) <= ARCH:
+        values = ptx.decode(codes.to(tl.uint8), ELEMENT).to(tl.float32)
+    else:
+        # The arithmetic shift keeps the sign in place, and the mask clears its copies.
+        SIGN_AND_FIELDS: tl.constexpr = -(2**31) + 2 ** (23 + ELEMENT.exponent_bits) - 1
+        bits = codes.to(tl.int32) << (32 - ELEMENT.bits) >> (8 - ELEMENT.exponent_bits)
+        # In fp32's fields a code is its value, subnormals too, but for the exponent's bias.
+        values = float_of(bits & SIGN_AND_FIELDS) * 2.0 ** (127 - ELEMENT.bias)
+        if ELEMENT.has_nan:
+            unsigned = codes & (ELEMENT.sign_bit - 1)
+            special = tl.where(unsigned > ELEMENT.max_code + ELEMENT.has_inf, MAGNITUDE, INF)
+            special |= bits & -(2**31)
+            values = tl.where(unsigned > ELEMENT.max_code, float_of(special), values)
+    return values

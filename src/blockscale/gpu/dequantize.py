@@ -6,65 +6,69 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats import FORMATS
 from ..jobs import DequantizeJob, Kernel
-from . import codec, ptx, tiles
+from . import codec, hadamard, packing, ptx, scale_index, scaling, tiles
 from .launch import Hinted, Launch, Pointer, bind
-from .scale_index import scale_offsets
 from .tiles import Tile
 
 
 def choose_tile(job: DequantizeJob) -> Tile:
     """Chosen on an H100 at 4096x7168 and 16384x16384; docs/architecture.md has the reasons."""
+    run = 16 if job.format.element.bits == 8 else 8
     if job.blocking.axis == 0:
-        return Tile(32, 256, warps=8) if job.columns > 128 else Tile(32, 128, warps=4)
+        return Tile(32, 256, 8, run) if job.columns > 128 else Tile(32, 128, 4, run)
     if job.rows < 4 and job.columns > 1024:
-        return Tile(1, 2048, warps=4)
+        return Tile(1, 2048, 4, run)
     columns = 32 if job.columns <= 32 else 128 if job.columns <= 256 else 512
-    return Tile(2048 // columns, columns, warps=4)
+    return Tile(2048 // columns, columns, 4, run)
 
 
 @triton.jit
 def dequantize_kernel(
     data_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    tensor_scale_ptr: tl.tensor,
     out_ptr: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    scale_stride: tl.tensor,
+    outer_stride: tl.tensor,
+    inner_stride: tl.tensor,
     BLOCKING: tl.constexpr,
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    down, across = tiles.position()
+    ELEMENT: tl.constexpr = FORMAT.element
+    place = tiles.locate(rows, columns)
     if ARCH >= 90:
-        tiles.prefetch(data_ptr, down, across, rows, columns, columns, TILE)
+        packing.prefetch(data_ptr, place, ELEMENT.bits, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
 
-    row, column = tiles.indices(down, across, TILE.rows, TILE.columns)
-    inside = (row < rows) & (column < columns)
-    codes = tiles.load(data_ptr + tiles.offsets(row, column, columns, TILE), inside, TILE)
-    offsets, in_buffer = scale_offsets(
-        down, across, rows, columns, scale_stride, BLOCKING, FORMAT, TILE
-    )
-    scales = tiles.load(scales_ptr + offsets, in_buffer, TILE)
-
-    values = codec.dequantize_tile(codes, scales, BLOCKING.axis, FORMAT, ARCH)
+    codes = packing.load(data_ptr, place, ELEMENT.bits, TILE)
+    strides = outer_stride, inner_stride
+    scales = scale_index.load(scales_ptr, place, strides, BLOCKING, FORMAT, TILE)
+    whole_scale = None if tensor_scale_ptr is None else tl.load(tensor_scale_ptr)
+    values = codec.decode(codes, ELEMENT, ARCH)
+    values = scaling.unscale_tile(values, scales, whole_scale, BLOCKING.axis, FORMAT, ARCH)
+    if BLOCKING.hadamard:
+        values = hadamard.inverse(values, BLOCKING.axis)
     values = codec.narrow(values, out_ptr.dtype.element_ty, ARCH)
-    tiles.store(out_ptr + (row * columns + column), values, inside, TILE)
+    tiles.write(out_ptr, values, place, TILE, 16, 1)
 
 
 def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:
     tile, grid = tiles.cover(choose_tile(job), job.rows, job.columns, job.format)
-    arguments = {
-        "data_ptr": Pointer(0, torch.uint8, aligned),
-        "scales_ptr": Pointer(1, torch.uint8),
-        "out_ptr": Pointer(2, job.dtype, aligned),
+    has_tensor_scale = job.format.has_tensor_scale
+    arguments = scale_index.arguments(1, job.format, job.blocking, job.scale_strides) | {
+        "data_ptr": packing.pointer(0, job.format.element, job.columns, aligned),
+        "tensor_scale_ptr": Pointer(2, torch.float32) if has_tensor_scale else None,
+        "out_ptr": Pointer(2 + has_tensor_scale, job.dtype, aligned),
         "rows": job.rows,
         "columns": Hinted(job.columns),
-        "scale_stride": job.scale_strides[not job.blocking.axis],
         "BLOCKING": job.blocking,
-        "FORMAT": job.format,
+        # No decode reads the scale rule, so all rules share one compilation.
+        "FORMAT": FORMATS[job.format.name.partition(":")[0]],
         "TILE": tile,
         "ARCH": arch,
     }

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import operator
 import re
 import subprocess
@@ -149,7 +150,22 @@ def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
         used = _resources(compiled)
         if not used.stack_bytes:
             break
+    _check_reductions(compiled.asm["ttgir"])
     return compiled, used
+
+
+def _check_reductions(ir: str) -> None:
+    """Triton 3.6 shuffles as if the lanes along a reduced axis were consecutive bits of the lane's
+    number. Where a reordered tile breaks that, it silently reduces the wrong elements."""
+    lanes = dict(re.findall(r"^(#linear\d*) = .* lane = (.*), warp", ir, re.MULTILINE))
+    for number, layout in re.findall(r'"tt.reduce".*?axis = (\d).*?}\) : \((.*?)\)', ir, re.DOTALL):
+        axis = int(number)
+        for sliced in re.findall(r"dim = (\d)", layout):
+            axis += axis >= int(sliced)
+        for name in re.findall(r"#linear\d*", layout):
+            along = "".join("x" if base[axis] else " " for base in json.loads(lanes[name]))
+            if len(along.split()) > 1:
+                raise RuntimeError("Triton would miscompile a reduction over scattered lanes")
 
 
 def _resources(compiled: Any) -> Resources:
@@ -234,6 +250,16 @@ def _launch_ordinarily(
     guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with guard, np.errstate(all="ignore"):  # the interpreter's NumPy warns of each Inf
         launch.function[launch.grid](**arguments, **launch.options)
+
+
+def in_turn(kernels: Sequence[Kernel]) -> Kernel:
+    """One after another, on the same tensors."""
+
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        for one in kernels:
+            one(tensors, addresses)
+
+    return kernel if len(kernels) > 1 else kernels[0]
 
 
 def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:

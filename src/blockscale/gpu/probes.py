@@ -1,16 +1,19 @@
 """Calls of every kind, put through the dispatch rules to learn what they can launch.
 
 These are inputs, not variants: sizes on both sides of every alignment and threshold, with every
-option. A test sends random calls through the same rules, and fails on a variant that is new.
+format and option. Their product is too large, so casts are drawn from it with a fixed seed. A test
+sends other calls through the same rules, and fails on a tile or a pair of options that is new.
 """
 
+import random
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import compress, product
 from typing import Any
 
 import torch
 
-from ..formats import FLOAT_DTYPES, FORMATS
+from ..formats import FLOAT_DTYPES, FORMATS, VARIANTS, Format
 from ..jobs import (
     AdamJob,
     Blocking,
@@ -25,24 +28,41 @@ from ..jobs import (
     SwizzleJob,
     SwizzleListJob,
 )
-from . import adam, dequantize, histories, norm, quantize, scale, sgd, stream, swizzle
+from . import (
+    adam,
+    amax,
+    cast_tiles,
+    dequantize,
+    histories,
+    norm,
+    quantize,
+    scale,
+    sgd,
+    stream,
+    swizzle,
+)
 from .launch import Launch
 
 _FLAGS = (False, True)
-_LAYOUTS = ("linear", "swizzled")
+#: The named formats count twice, so that one without other rules is not rare.
+_FORMATS = (*VARIANTS.values(), *FORMATS.values())
+_DRAWS = 8000
 #: Below and above each threshold: whole tiles, then multiples of 16, of 8 and of nothing.
-_ROWS = (1, 8, 16, 64, 4096, 4112, 4104, 4097)
-_COLUMNS = (32, 16, 24, 1, 64, 48, 40, 33, 128, 112, 72, 65, 8192, 8208, 8200, 8193)
+_SHORT_BY = (0, 16, 8, 1)
+_ROWS = (1, 8, 16, 64, *(4096 - less for less in _SHORT_BY))
+_COLUMNS = [2**power - less for power in (5, 6, 7, *range(10, 16)) for less in _SHORT_BY]
+_DECODE_COLUMNS = [size - less for size in (32, 128, 512, 8192) for less in _SHORT_BY]
 
 
 def launches(arch: int) -> Iterator[Launch]:
     for aligned in _FLAGS:
-        yield from (quantize.describe(job, arch, aligned) for job in _casts())
+        for job in _casts(random.Random(aligned)):
+            yield from of_cast(job, arch, aligned)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
-        for job in _swizzles():
-            yield swizzle.describe(job, arch, aligned)
+        for single in _swizzles():
+            yield swizzle.describe(single, arch, aligned)
             for offsets in (None, (0,)):
-                items = SwizzleListJob((job.lines,), job.axis, job.inverse, offsets)
+                items = SwizzleListJob((single.lines,), single.axis, single.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
     yield from _multi_tensor(arch)
     for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):
@@ -51,36 +71,62 @@ def launches(arch: int) -> Iterator[Launch]:
         yield stream.describe(stream.COPY, 4096, 4096, chunk, arch, True)
 
 
-def _results() -> Iterator[tuple[Blocking, ...]]:
-    for axis, layout in product((0, 1), (*_LAYOUTS, None)):
-        yield (Blocking(axis, layout),)
-    for transposed, layout in product(_FLAGS, _LAYOUTS):
-        yield Blocking(1, layout), Blocking(0, layout, transposed)
+def of_cast(job: QuantizeJob, arch: int, aligned: bool) -> Iterator[Launch]:
+    if first := job.amax_pass():
+        yield from (step(first, arch, aligned) for step in (amax.describe_clear, amax.describe))
+        job = job.after(first)
+    yield from (quantize.describe(job, part, arch, aligned) for part in cast_tiles.launches(job))
 
 
-def _matrices() -> Iterator[tuple[int, int, int, int]]:
-    """Contiguous, padded in three ways with and without a step, and the transposes of those."""
-    for rows, columns in product(_ROWS, _COLUMNS):
-        for strides in ((columns, 1), *product((32784, 32776, 32769), (1, 2))):
-            yield rows, columns, *strides
-            yield columns, rows, *strides[::-1]
+def _matrix(draw: random.Random) -> tuple[int, int, int, int]:
+    """Contiguous, padded in three ways with and without a step, or the transpose of those."""
+    rows, columns = draw.choice(_ROWS), draw.choice(_COLUMNS)
+    padded = draw.choice((65552, 65544, 65537)), draw.choice((1, 1, 2))
+    strides = draw.choice(((columns, 1), padded))
+    return draw.choice(((rows, columns, *strides), (columns, rows, strides[1], strides[0])))
 
 
-def _casts() -> Iterator[QuantizeJob]:
-    """The format and the flag take turns: no rule reads them, and each would multiply the rest."""
-    extras = list(product([FORMATS["mxfp8"]], (None, torch.int32, torch.float32)))
-    for index, matrix in enumerate(_matrices()):
-        for turn, (results, dtype) in enumerate(product(_results(), FLOAT_DTYPES), index):
-            format, flag = extras[(turn + index // len(extras)) % len(extras)]
-            flag = flag if results[0].layout else None
-            yield QuantizeJob(dtype, *matrix, results, format, ((0, 0),) * len(results), (), flag)
+def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJob:
+    """With any format, results and options that fit the matrix and each other."""
+    format, plain = draw.choice(_FORMATS), draw.choice((True, False))
+    plain |= format.scale_rule == "4over6"
+    layout, axis = draw.choice((*_layouts(format), None)), draw.choice((0, 1))
+    results = [Blocking(axis, layout)]
+    if layout and draw.choice(_FLAGS):
+        results = [Blocking(1, layout), Blocking(0, layout, draw.choice(_FLAGS))]
+    transform = not plain and matrix[results[-1].axis] % 16 == 0 and draw.choice(_FLAGS)
+    results[-1] = replace(results[-1], hadamard=transform)
+
+    maxima: list[tuple[str, ...]] = [()]
+    if format.takes_amax:
+        maxima.append(("amax", "second_amax")[: len(results)])
+    if format.is_one_block and not transform:
+        maxima += ("scale",), ("scale", "amax_out")
+    flag = draw.choice((None, torch.int32, torch.float32)) if layout else None
+    given = draw.choice(maxima) + ("seed",) * (not plain and draw.choice(_FLAGS))
+    given += ("skip",) * bool(flag)
+    strides = ((0, 0),) * len(results)
+    return QuantizeJob(
+        draw.choice(FLOAT_DTYPES), *matrix, tuple(results), format, strides, given, flag
+    )
+
+
+def _casts(draw: random.Random) -> Iterator[QuantizeJob]:
+    return (cast_of(_matrix(draw), draw) for _ in range(_DRAWS))
+
+
+def _layouts(format: Format) -> tuple[str, ...]:
+    return ("linear", "swizzled") if format.has_byte_scales else ("linear",)
 
 
 def _decodes() -> Iterator[DequantizeJob]:
-    for format, dtype, rows, columns, axis, layout in product(
-        [FORMATS["mxfp8"]], FLOAT_DTYPES, _ROWS, (*_COLUMNS, 256, 512), (0, 1), _LAYOUTS
+    for format, dtype, rows, columns, axis, transform in product(
+        FORMATS.values(), FLOAT_DTYPES, (1, 4096), _DECODE_COLUMNS, (0, 1), _FLAGS
     ):
-        yield DequantizeJob(format, dtype, rows, columns, Blocking(axis, layout), (0, 0))
+        if not (transform and (rows, columns)[axis] % 16):
+            for layout in _layouts(format):
+                blocking = Blocking(axis, layout, hadamard=transform)
+                yield DequantizeJob(format, dtype, rows, columns, blocking, (0, 0))
 
 
 def _swizzles() -> Iterator[SwizzleJob]:

@@ -4,35 +4,105 @@ import triton
 import triton.language as tl
 
 
-@triton.jit
-def encode_fp8(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """fp32 to FP8 codes, rounded once and saturated (sm_89 and later)."""
-    CVT: tl.constexpr = "cvt.rn.satfinite." + ELEMENT.name + "x2.f32"
-    return tl.inline_asm_elementwise(
-        "{ .reg .b16 lo, hi; "
-        + CVT
-        + " lo, $2, $1; "
-        + CVT
-        + " hi, $4, $3; mov.b32 $0, {lo, hi}; }",
-        "=r,f,f,f,f",
-        [values],
-        dtype=tl.uint8,
-        is_pure=True,
-        pack=4,
-    )
+@triton.constexpr_function
+def _encode_four(name: str, bits: int) -> str:
+    convert = f"cvt.rn.satfinite.{name}x2.f32"
+    if bits > 4:
+        pairs = f".reg .b16 lo, hi; {convert} lo, $2, $1; {convert} hi, $4, $3;"
+        return f"{{ {pairs} mov.b32 $0, {{lo, hi}}; }}"
+    # A pair shares a byte. Each is written twice, and then cut to one code.
+    pairs = f".reg .b8 lo, hi; .reg .b32 t; {convert} lo, $2, $1; {convert} hi, $4, $3;"
+    spread = "shr.b32 t, $0, 4; prmt.b32 $0, $0, t, 0x6240; and.b32 $0, $0, 0x0F0F0F0F;"
+    return f"{{ {pairs} mov.b32 $0, {{lo, lo, hi, hi}}; {spread} }}"
 
 
 @triton.jit
-def decode_fp8(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """FP8 codes to fp16, which holds them all exactly (sm_89 and later)."""
-    CVT: tl.constexpr = "cvt.rn.f16x2." + ELEMENT.name + "x2"
+def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """fp32 to a code in each byte, rounded once and saturated: FP8 from sm_89, others sm_100."""
+    ASM: tl.constexpr = _encode_four(ELEMENT.name, ELEMENT.bits)
+    return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", [values], tl.uint8, is_pure=True, pack=4)
+
+
+@triton.constexpr_function
+def _decode_four(name: str, bits: int) -> str:
+    convert = f"cvt.rn.f16x2.{name}x2"
+    if bits > 4:
+        pairs = ".reg .b16 lo, hi; mov.b32 {lo, hi}, $2;"
+    else:
+        pairs = ".reg .b8 lo, hi, a, b; .reg .b32 t; shr.b32 t, $2, 4; or.b32 t, t, $2; "
+        pairs += "mov.b32 {lo, a, hi, b}, t;"
+    return f"{{ {pairs} {convert} $0, lo; {convert} $1, hi; }}"
+
+
+@triton.jit
+def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """The inverse of `encode`, to fp16, which holds every code exactly."""
+    ASM: tl.constexpr = _decode_four(ELEMENT.name, ELEMENT.bits)
+    return tl.inline_asm_elementwise(ASM, "=r,=r,r", [codes], tl.float16, is_pure=True, pack=4)
+
+
+@triton.jit
+def encode_scale(values: tl.tensor) -> tl.tensor:
+    """As `encode`, to E4M3, but one at a time. Scales repeat within a thread, and ptxas 12.8 drops
+    half of a packed conversion whose two pairs are the same."""
+    ASM: tl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, 0f00000000, $1;"
+    codes = tl.inline_asm_elementwise(ASM, "=h,f", [values], tl.int16, is_pure=True, pack=1)
+    return codes.to(tl.uint8)
+
+
+@triton.jit
+def decode_scale(codes: tl.tensor) -> tl.tensor:
+    ASM: tl.constexpr = "{ .reg .b32 t; cvt.rn.f16x2.e4m3x2 t, $1; cvt.u16.u32 $0, t; }"
+    pairs = codes.to(tl.int16)
+    return tl.inline_asm_elementwise(ASM, "=h,h", [pairs], tl.float16, is_pure=True, pack=1)
+
+
+@triton.jit
+def reciprocal(values: tl.tensor) -> tl.tensor:
+    """Rounded exactly from 2^-126 to below 2^126, and NaN under that range. These are the
+    instructions of `rcp.rn`, without the branch that keeps several from overlapping."""
+    ASM: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+    guess = tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+    return tl.fma(guess, tl.fma(values, -guess, 1.0), guess)
+
+
+@triton.jit
+def multiply_add(first: tl.tensor, FACTOR: tl.constexpr, second: tl.tensor) -> tl.tensor:
+    """Of integers. LLVM would merge the factor into what made `first`, at one more instruction."""
+    operands = [first, tl.full((), FACTOR, tl.int32), second]
+    ASM: tl.constexpr = "mad.lo.s32 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def saturate(values: tl.tensor) -> tl.tensor:
+    """Clamp to [0, 1], and NaN to 0. It merges into the instruction that made the values."""
+    ASM: tl.constexpr = "cvt.sat.f32.f32 $0, $1;"
+    return tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def merge_bits(low: tl.tensor, high: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
+    """`low & MASK | high & ~MASK`, which LLVM would turn into two instructions."""
+    operands = [low, high, tl.full((), MASK, tl.int32)]
+    ASM: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xE4;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def round_to_bf16(values: tl.tensor) -> tl.tensor:
+    """As fp32 still: a pair of bf16 whose low half is zero."""
+    ASM: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
+    bits = tl.inline_asm_elementwise(ASM, "=r,f", [values], tl.int32, is_pure=True, pack=1)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_up_to_e8m0(values: tl.tensor) -> tl.tensor:
+    """The byte of the smallest power of two that is no less, at most 254 (sm_100)."""
+    ASM: tl.constexpr = "{ .reg .b16 t; cvt.rp.satfinite.ue8m0x2.f32 t, 0f00000000, $1; "
     return tl.inline_asm_elementwise(
-        "{ .reg .b16 lo, hi; mov.b32 {lo, hi}, $2; " + CVT + " $0, lo; " + CVT + " $1, hi; }",
-        "=r,=r,r",
-        [codes],
-        dtype=tl.float16,
-        is_pure=True,
-        pack=4,
+        ASM + "cvt.u32.u16 $0, t; }", "=r,f", [values], tl.int32, is_pure=True, pack=1
     )
 
 

@@ -1,179 +1,217 @@
 """The cast: one read of a tile, and one or two results from it.
 
-One kernel serves every direction, layout and stride. Its masks compile away when the tiles are
-whole, and its accesses widen when addresses and strides allow.
+One kernel serves every format, option, direction, layout and stride. Its masks compile away when
+the tiles are whole, and its accesses widen when addresses and strides allow.
 """
 
 import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from ..jobs import Kernel, QuantizeJob
-from ..layouts import cdiv
-from . import codec, ptx, tiles
-from .launch import Hinted, Launch, Pointer, bind
-from .scale_index import scale_offsets
-from .tiles import Tile
-
-#: A little more than the programs of one wave hold on an H100.
-_FIRST_WAVE_ELEMENTS = 8 << 20
+from ..jobs import Blocking, Kernel, QuantizeJob
+from . import amax, cast_tiles, codec, hadamard, packing, philox, ptx, scale_index, scaling, tiles
+from .launch import Launch, Pointer, bind, in_turn
+from .tiles import Place
 
 
-def choose_tile(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
-    """Chosen on an H100 at 4096x7168 and 16384x16384; docs/architecture.md has the reasons."""
-    if all(result.axis == 1 and not result.transposed for result in job.results):
-        if job.rows < 8 and job.columns > 2048 and job.results[0].layout != "swizzled":
-            return Tile(1, 4096, warps=4)
-        columns = 32 if job.columns <= 32 else 64 if job.columns <= 64 else 256
-        if job.columns < 2048 and columns == 256 and 0 < job.columns % 256 <= 128:
-            columns = 128
-        return Tile(4096 // columns, columns, warps=4)
-
-    # Two warps reduce down columns fastest. But each narrow access holds an address of its own,
-    # and the portable codec holds more values, so those get more warps lest they spill.
-    run = 16 // job.dtype.itemsize
-    wide = aligned and job.column_stride == 1 and (job.columns | job.row_stride) % 8 == 0
-    transposes = sum(result.transposed for result in job.results)
-    if not transposes:
-        columns = 128 if job.columns > 64 else 64
-        warps = 2 if wide and arch >= 89 else 4 if wide or len(job.results) == 1 else 8
-        return Tile(4096 // columns, columns, warps, run)
-    if not wide or arch < 89:
-        return Tile(64, 64, 8 if transposes == 2 or (arch < 89 and not wide) else 4, run)
-    if job.rows % 16:
-        return Tile(128, 32, 2, run) if transposes == 1 else Tile(64, 64, 4, run)
-    whole = job.columns % 128 == job.rows % 128 == job.row_stride % 16 == 0
-    if len(job.results) > transposes and whole and arch == 90 and run == 8:
-        return Tile(64, 128, 2, run)  # takes every register: elsewhere it would spill
-    return Tile(64, 64, 2, run)
+@dataclass(frozen=True)
+class Result(Blocking):
+    number: int = 0
+    #: For stochastic rounding: whether each of its rows starts on a counter of its own.
+    octets: bool = False
 
 
-def prefetch_rows(job: QuantizeJob, tile: Tile) -> int:
-    """Whole rowwise tiles keep memory busy by themselves once the first wave is under way."""
-    rowwise = all(result.axis == 1 and not result.transposed for result in job.results)
-    if rowwise and tile.whole and job.rows * job.columns < 8 * _FIRST_WAVE_ELEMENTS:
-        return cdiv(_FIRST_WAVE_ELEMENTS, job.columns)
-    return job.rows
+class Buffers(NamedTuple):
+    """Of one result. What it lacks is `None`."""
+
+    data_ptr: tl.tensor
+    scales_ptr: tl.tensor
+    outer_stride: tl.tensor
+    inner_stride: tl.tensor
+    tensor_scale_ptr: tl.tensor
+    amax_ptr: tl.tensor
+
+
+@triton.jit
+def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    if RESULT.transposed:
+        place = tiles.flipped(place)
+    ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
+    row, run = tiles.indices(place, ROWS, TILE.rows * TILE.columns // ROWS // 8)
+    starts = row * place.columns + 8 * run
+    noise = philox.noise(seed, starts, RESULT.number, RESULT.octets)
+    return tl.trans(noise) if RESULT.transposed else noise
+
+
+@triton.jit
+def _store_data(
+    data_ptr: tl.tensor,
+    data: tl.tensor,
+    place: Place,
+    BITS: tl.constexpr,  # None: decoded values
+    RESULT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    # A longer run would spread to the load, if the transpose had the tile's own shape.
+    RUN: tl.constexpr = 16 if RESULT.transposed and TILE.rows != TILE.columns else TILE.run
+    DEPTH: tl.constexpr = 1 if RESULT.transposed else TILE.depth
+    if RESULT.transposed:
+        data, place = tl.trans(data), tiles.flipped(place)
+    if BITS is None:
+        tiles.write(data_ptr, data, place, TILE, RUN, DEPTH)
+    else:
+        packing.store(data_ptr, data, place, BITS, TILE, RUN, DEPTH)
 
 
 @triton.jit
 def write_result(
     tile: tl.tensor,
-    data_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    down: tl.tensor,
-    across: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    scale_stride: tl.tensor,
-    BLOCKING: tl.constexpr,
+    place: Place,
+    out: Buffers,
+    scale: tl.tensor,
+    seed: tl.tensor,
+    RESULT: tl.constexpr,
+    DTYPE: tl.constexpr,
     FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """Cast an fp32 tile, which is zero outside the matrix, and store it as `BLOCKING` says."""
-    row, column = tiles.indices(down, across, TILE.rows, TILE.columns)
-    inside = (row < rows) & (column < columns)
-    if BLOCKING.transposed:
-        data = data_ptr + (column * rows + row)
-    else:
-        data = data_ptr + tiles.offsets(row, column, columns, TILE)
+    """Cast an fp32 tile of `DTYPE` values, which is zero outside the matrix, and store it."""
+    AXIS: tl.constexpr = RESULT.axis
+    ELEMENT: tl.constexpr = FORMAT.element
+    if RESULT.hadamard:
+        tile = hadamard.forward(tile, AXIS, DTYPE, ARCH)
+    given = None
+    if out.amax_ptr is not None:
+        given = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
+    scaled, scales = scaling.scale_tile(tile, given, scale, AXIS, FORMAT, CAP, ARCH)
+    noise = None if seed is None else _noise(seed, place, RESULT, TILE)
+    codes = codec.encode(scaled, noise, ELEMENT, ARCH)
+    whole_scale = scaling.tensor_scale(given) if FORMAT.has_tensor_scale else None
 
-    codes, scales = codec.quantize_tile(tile, BLOCKING.axis, FORMAT, ARCH)
-    if scales_ptr is None:
-        values = codec.dequantize_tile(codes, scales, BLOCKING.axis, FORMAT, ARCH)
-        tiles.store(data, codec.narrow(values, data_ptr.dtype.element_ty, ARCH), inside, TILE)
-    else:
-        tiles.store(data, codes, inside, TILE)
-        # A block of zeros has scale byte 0, so the swizzle's padding needs no case of its own.
-        offsets, in_buffer = scale_offsets(
-            down, across, rows, columns, scale_stride, BLOCKING, FORMAT, TILE
+    if out.scales_ptr is None:
+        values = scaling.unscale_tile(
+            codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
-        tiles.store(scales_ptr + offsets, scales, in_buffer, TILE)
+        values = hadamard.inverse(values, AXIS) if RESULT.hadamard else values
+        _store_data(out.data_ptr, codec.narrow(values, DTYPE, ARCH), place, None, RESULT, TILE)
+    else:
+        _store_data(out.data_ptr, codes, place, ELEMENT.bits, RESULT, TILE)
+        strides = out.outer_stride, out.inner_stride
+        scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
+    if out.tensor_scale_ptr is not None:
+        tl.store(out.tensor_scale_ptr, whole_scale, mask=tiles.is_first(place))
 
 
 @triton.jit
 def quantize_kernel(
     x_ptr: tl.tensor,
-    skip_ptr: tl.tensor,
-    first_data_ptr: tl.tensor,
-    first_scales_ptr: tl.tensor,
-    second_data_ptr: tl.tensor,
-    second_scales_ptr: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     row_stride: tl.tensor,
-    column_stride: tl.tensor,  # None: 1
-    first_scale_stride: tl.tensor,
-    second_scale_stride: tl.tensor,
+    column_stride: tl.tensor,
     prefetch_rows: tl.tensor,
+    first_data_ptr: tl.tensor,
+    first_scales_ptr: tl.tensor,
+    first_outer_stride: tl.tensor,
+    first_inner_stride: tl.tensor,
+    first_tensor_scale_ptr: tl.tensor,
+    first_amax_ptr: tl.tensor,
+    second_data_ptr: tl.tensor,
+    second_scales_ptr: tl.tensor,
+    second_outer_stride: tl.tensor,
+    second_inner_stride: tl.tensor,
+    second_tensor_scale_ptr: tl.tensor,
+    second_amax_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    amax_out_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    skip_ptr: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    down, across = tiles.position()
+    place = tiles.locate(rows, columns)
     if ARCH >= 90:
         if column_stride is None:
-            if down * TILE.rows < prefetch_rows:
-                tiles.prefetch(x_ptr, down, across, rows, columns, row_stride, TILE)
+            if place.down * TILE.rows < prefetch_rows:
+                tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
     if skip_ptr is not None:
         if tl.load(skip_ptr) != 0:
             return
 
-    row, column = tiles.indices(down, across, TILE.rows, TILE.columns)
-    offsets = row * row_stride + (column if column_stride is None else column * column_stride)
-    tile = codec.widen(tiles.load(x_ptr + offsets, (row < rows) & (column < columns), TILE))
-
-    write_result(
-        tile, first_data_ptr, first_scales_ptr, down, across, rows, columns,
-        first_scale_stride, FIRST, FORMAT, TILE, ARCH,
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    scale = None if scale_ptr is None else tl.load(scale_ptr)
+    seed = None if seed_ptr is None else tl.load(seed_ptr)
+    tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
+    first = Buffers(
+        first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
+        first_tensor_scale_ptr, first_amax_ptr,
     )  # fmt: skip
-    if second_data_ptr is not None:
-        write_result(
-            tile, second_data_ptr, second_scales_ptr, down, across, rows, columns,
-            second_scale_stride, SECOND, FORMAT, TILE, ARCH,
+    write_result(tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if SECOND is not None:
+        second = Buffers(
+            second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
+            second_tensor_scale_ptr, second_amax_ptr,
         )  # fmt: skip
+        write_result(tile, place, second, scale, seed, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if amax_out_ptr is not None:
+        amax.raise_to(amax_out_ptr, tile, place, 1, False, TILE, ARCH)
 
 
-def describe(job: QuantizeJob, arch: int, aligned: bool) -> Launch:
+def _scalar(index: int | None, dtype: torch.dtype | None = torch.float32) -> Pointer | None:
+    return None if index is None or dtype is None else Pointer(index, dtype)
+
+
+def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[str, Any]:
+    """The fields of `Buffers`, for a result whose rows have `length` elements."""
+    result, index = job.results[number], 1 + number * job.buffer_count
+    fields: dict[str, Any] = {"amax_ptr": _scalar(job.amax_place(number))}
+    if result.layout is None:
+        return fields | {"data_ptr": Pointer(index, job.dtype, aligned)}
+    fields["data_ptr"] = packing.pointer(index, job.format.element, length, aligned)
+    fields["tensor_scale_ptr"] = _scalar(index + 2 if job.format.has_tensor_scale else None)
+    return fields | scale_index.arguments(index + 1, job.format, result, job.scale_strides[number])
+
+
+def describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
+    """The launch that writes the results of these `numbers`."""
     job = job.in_memory_order()
-    tile, grid = tiles.cover(
-        choose_tile(job, arch, aligned), job.rows, job.columns, job.format, job.results
-    )
-    transposed = any(result.transposed for result in job.results)
-    arguments = dict.fromkeys(quantize_kernel.arg_names) | {
-        "x_ptr": Pointer(0, job.dtype, aligned),
-        # Rows need a hint only where they are a stride; elsewhere it would just add variants.
-        "rows": Hinted(job.rows) if transposed else job.rows,
-        "columns": Hinted(job.columns),
-        "row_stride": Hinted(job.row_stride),
-        "column_stride": None if job.column_stride == 1 else job.column_stride,
-        "prefetch_rows": prefetch_rows(job, tile),
+    own = replace(job, results=tuple(job.results[number] for number in numbers))
+    tile = cast_tiles.choose(own, arch, aligned)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
+    arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
+    arguments |= {
+        "prefetch_rows": cast_tiles.prefetch_rows(own, tile),
+        "scale_ptr": _scalar(job.place("scale")),
+        "amax_out_ptr": _scalar(job.place("amax_out"), torch.int32),
+        "seed_ptr": _scalar(job.place("seed"), torch.int64),
+        "skip_ptr": _scalar(job.place("skip"), job.skip_dtype),
         "FORMAT": job.format,
+        "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
         "TILE": tile,
         "ARCH": arch,
     }
-    index = 1
-    for name, result, stride in zip(
-        ("first", "second"), job.results, job.scale_strides, strict=False
-    ):
-        decoded = result.layout is None
-        arguments[name.upper()] = result
-        arguments[f"{name}_scale_stride"] = stride[not result.scale_rows_are_outer]
-        arguments[f"{name}_data_ptr"] = Pointer(
-            index, job.dtype if decoded else torch.uint8, aligned
+    for name, number, result in zip(("first", "second"), numbers, own.results, strict=False):
+        length = job.rows if result.transposed else job.columns
+        octets = "seed" in job.given and length % 8 == 0
+        arguments[name.upper()] = Result(
+            **vars(result), number=number if "seed" in job.given else 0, octets=octets
         )
-        arguments[f"{name}_scales_ptr"] = None if decoded else Pointer(index + 1, torch.uint8)
-        index += 1 if decoded else 2
-    if job.skip_dtype is not None:
-        arguments["skip_ptr"] = Pointer(index, job.skip_dtype)
+        buffers = _buffers(job, number, length, aligned)
+        arguments |= {f"{name}_{field}": value for field, value in buffers.items()}
     return Launch(quantize_kernel, grid, arguments, tile.warps, overlap=arch >= 90)
 
 
 def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:
-    return bind(functools.partial(describe, job, arch), device)
+    parts = cast_tiles.launches(job)
+    return in_turn([bind(functools.partial(describe, job, part, arch), device) for part in parts])

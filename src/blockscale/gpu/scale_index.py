@@ -1,9 +1,33 @@
 """Where a block's scale lies, in either layout."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
+from ..formats import Format
+from ..jobs import Blocking
 from . import tiles
+from .launch import Pointer
+from .scaling import within
+from .tiles import Place
+
+#: Between two lines and between two blocks. `None` is 1.
+Strides = tuple[tl.tensor, tl.tensor]
+
+
+def arguments(
+    index: int, format: Format, blocking: Blocking, strides: tuple[int, int]
+) -> dict[str, Any]:
+    """The rows of one-byte scales are contiguous. fp32 scales may lie in any way."""
+    outer, inner = strides
+    fixed = format.has_byte_scales
+    return {
+        "scales_ptr": Pointer(index, torch.uint8 if fixed else torch.float32),
+        "outer_stride": None if fixed and not blocking.scale_rows_are_outer else outer,
+        "inner_stride": None if fixed and blocking.scale_rows_are_outer else inner,
+    }
 
 
 @triton.jit
@@ -14,33 +38,81 @@ def swizzled_offset(outer: tl.tensor, inner: tl.tensor, tiles_per_line: tl.tenso
 
 
 @triton.jit
-def scale_offsets(
-    down: tl.tensor,
-    across: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    scale_stride: tl.tensor,
+def _locate(
+    place: Place,
+    strides: "Strides",
     BLOCKING: tl.constexpr,
     FORMAT: tl.constexpr,
     TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The offsets of a tile's scales, and which of them lie in the buffer, padding included."""
-    LENGTH: tl.constexpr = FORMAT.block_length
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """For a tile's scales: their offsets, which belong to blocks, and which are to be written."""
+    SIDE: tl.constexpr = TILE.columns if BLOCKING.axis == 1 else TILE.rows
+    LENGTH: tl.constexpr = within(FORMAT.block_length, SIDE)
     if BLOCKING.axis == 1:
-        outer, inner = tiles.indices(down, across, TILE.rows, TILE.columns // LENGTH)
-        lines, length = rows, columns
+        outer, inner = tiles.indices(place, TILE.rows, SIDE // LENGTH)
+        lines, length = place.rows, place.columns
     else:
-        inner, outer = tiles.indices(down, across, TILE.rows // LENGTH, TILE.columns)
-        lines, length = columns, rows
+        inner, outer = tiles.indices(place, SIDE // LENGTH, TILE.columns)
+        lines, length = place.columns, place.rows
+    real = (outer < lines) & (inner * LENGTH < length)
+    written = real
 
     if BLOCKING.layout == "swizzled":
         tiles_per_line = (length - 1) // (4 * LENGTH) + 1
         offsets = swizzled_offset(outer, inner, tiles_per_line)
-        inside = ((outer & -128) < lines) & ((inner >> 2) < tiles_per_line)
+        written = ((outer & -128) < lines) & ((inner >> 2) < tiles_per_line)
     else:
-        if BLOCKING.scale_rows_are_outer:
-            offsets = outer * scale_stride + inner
+        if not FORMAT.block_length:
+            written, inner = written & (inner == 0), inner * 0
         else:
-            offsets = inner * scale_stride + outer
-        inside = (outer < lines) & (inner * LENGTH < length)
-    return offsets, inside
+            inner //= FORMAT.block_length // LENGTH  # a decode's tile may be shorter than a block
+        if not FORMAT.has_byte_scales and FORMAT.block_lines > 1:
+            written, outer = (
+                written & (outer % FORMAT.block_lines == 0),
+                outer // FORMAT.block_lines,
+            )
+        offsets = (outer if strides[0] is None else outer * strides[0]) + (
+            inner if strides[1] is None else inner * strides[1]
+        )
+    return offsets, real, written
+
+
+@triton.jit
+def store(
+    scales_ptr: tl.tensor,
+    scales: tl.tensor,
+    place: Place,
+    strides: "Strides",
+    BLOCKING: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Padding included."""
+    if FORMAT.is_one_block:
+        tl.store(scales_ptr, scales, mask=tiles.is_first(place))
+    else:
+        offsets, real, written = _locate(place, strides, BLOCKING, FORMAT, TILE)
+        if not FORMAT.has_byte_scales:
+            tl.store(scales_ptr + offsets, scales, mask=written)
+        else:
+            # Zeros get the scale 0 by themselves, unless it depends on more than their own line.
+            if not TILE.whole and (FORMAT.block_lines > 1 or FORMAT.has_tensor_scale):
+                scales = tl.where(real, scales, 0)
+            tiles.store(scales_ptr + offsets, scales, written, TILE)
+
+
+@triton.jit
+def load(
+    scales_ptr: tl.tensor,
+    place: Place,
+    strides: "Strides",
+    BLOCKING: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    if FORMAT.is_one_block:
+        scales = tl.load(scales_ptr)
+    else:
+        offsets, real, _ = _locate(place, strides, BLOCKING, FORMAT, TILE)
+        scales = tiles.load(scales_ptr + offsets, real, TILE)
+    return scales

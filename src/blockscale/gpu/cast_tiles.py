@@ -1,0 +1,90 @@
+"""The tile of a cast. Chosen on an H100; docs/architecture.md has the reasons."""
+
+from dataclasses import replace
+
+import triton
+
+from ..formats import WHOLE
+from ..jobs import QuantizeJob
+from ..layouts import cdiv
+from .tiles import Tile, has_wide_rows
+
+#: A little more than the programs of one wave hold on an H100.
+_FIRST_WAVE_ELEMENTS = 8 << 20
+
+
+def _is_rowwise(job: QuantizeJob) -> bool:
+    plain = all(result.axis == 1 and not result.transposed for result in job.results)
+    return plain and job.format.block_lines <= 1
+
+
+def _is_heavy(job: QuantizeJob) -> bool:
+    """Whether an option takes several times the instructions and registers of a plain cast."""
+    transforms = any(result.hadamard for result in job.results)
+    return transforms or "seed" in job.given or job.format.scale_rule == "4over6"
+
+
+def _is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
+    """Narrow accesses each hold an address, and the portable codec holds more values."""
+    lengths = [job.rows if result.transposed else job.columns for result in job.results]
+    multiple = 8 if job.format.element.bits == 8 else 16
+    wide = has_wide_rows(job, aligned) and not any(length % multiple for length in lengths)
+    return wide and arch >= 89 and job.format.scale_rule != "4over6"
+
+
+def launches(job: QuantizeJob) -> list[tuple[int, ...]]:
+    """The results of each launch. Two heavy ones of a 128x128 tile do not fit in the registers."""
+    numbers = tuple(range(len(job.results)))
+    apart = _is_heavy(job) and job.format.block_length == 128
+    return [(number,) for number in numbers] if apart else [numbers]
+
+
+def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
+    if not _is_rowwise(job):
+        return _down_columns(job, _is_easy(job, arch, aligned)).reading(job, aligned, deep=True)
+    tile = _along_rows(job).reading(job, aligned)
+    # Triton itself gives a thread as many elements as it stores FP8 codes, in fewer instructions.
+    stores_fp8 = job.format.element.bits == 8 and job.results[0].layout is not None
+    if stores_fp8 and tile.vector == 8 and job.columns % 16 == 0:
+        return replace(tile, vector=tile.run)
+    return tile
+
+
+def _along_rows(job: QuantizeJob) -> Tile:
+    format = job.format
+    if format.scale_rule == "4over6":
+        return Tile(8, 256, warps=4)
+    if format.block == (1, WHOLE) and "amax" not in job.given:
+        columns = max(1024, triton.next_power_of_2(job.columns))
+    elif format.element.bits < 8:
+        columns = 512 if job.columns >= 2048 else 128
+    elif job.rows < 8 and job.columns > 2048 and job.results[0].layout != "swizzled":
+        columns = 4096
+    elif job.columns < 2048 and (job.columns - 1) % 256 < 128:
+        columns = min(128, triton.next_power_of_2(max(32, format.block_length, job.columns)))
+    else:
+        columns = 256
+    return Tile(max(1, 4096 // columns), columns, warps=max(4, columns // 1024))
+
+
+def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
+    """Threads with 8x8 elements reduce and pack fastest. Where those would spill they get fewer."""
+    format, bits = job.format, job.format.element.bits
+    transposes = [result.transposed for result in job.results]
+    if format.block_length == 128:
+        across = format.block_lines > 1 or any(result.axis == 1 for result in job.results)
+        return Tile(128, 128, 8, run=8) if across or not easy else Tile(128, 64, 4, run=8)
+    if not easy:
+        rows = 32 if _is_heavy(job) else 128 if any(transposes) else 64
+        return Tile(rows, 64, max(4, rows // 16), run=8)
+    if job.columns <= 64 or (any(transposes) and (bits < 8 or all(transposes))):
+        return Tile(128, 64, 4, run=8)
+    return Tile(64, 128, 4, run=8) if bits == 8 else Tile(32, 128, 2, run=8)
+
+
+def prefetch_rows(job: QuantizeJob, tile: Tile) -> int:
+    """Whole rowwise tiles of FP8 keep memory busy by themselves after the first wave."""
+    light = _is_rowwise(job) and job.format.element.bits == 8
+    if light and tile.whole and job.rows * job.columns < 8 * _FIRST_WAVE_ELEMENTS:
+        return cdiv(_FIRST_WAVE_ELEMENTS, job.columns)
+    return job.rows

@@ -1,0 +1,48 @@
+"""The random bits of stochastic rounding, which depend on an element's index and on no tiling."""
+
+import triton
+import triton.language as tl
+
+from ..formats import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+
+_ROUNDS = tl.constexpr(PHILOX_ROUNDS)
+_FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, PHILOX_MULTIPLIERS)
+_LOW_STEP, _HIGH_STEP = map(tl.constexpr, PHILOX_KEY_STEPS)
+
+Words = tuple[tl.tensor, ...]
+
+
+@triton.jit
+def _philox(seed: tl.tensor, index: tl.tensor, RESULT: tl.constexpr) -> "Words":
+    """Triton's own takes each half of a product by itself, in twice the multiplications."""
+    low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
+    a, b = index.to(tl.uint32), (index >> 32).to(tl.uint32)
+    c, d = tl.full(a.shape, RESULT, tl.uint32), tl.full(a.shape, 0, tl.uint32)
+    for _ in tl.static_range(_ROUNDS):
+        first, second = a.to(tl.uint64) * _FIRST_MULTIPLIER, c.to(tl.uint64) * _SECOND_MULTIPLIER
+        a, b = (second >> 32).to(tl.uint32) ^ b ^ low, second.to(tl.uint32)
+        c, d = (first >> 32).to(tl.uint32) ^ d ^ high, first.to(tl.uint32)
+        low, high = low + _LOW_STEP, high + _HIGH_STEP
+    return a, b, c, d
+
+
+@triton.jit
+def _pick(words: "Words", field: tl.tensor) -> tl.tensor:
+    low = tl.where(field & 2 == 0, words[0], words[1])
+    return tl.where(field & 4 == 0, low, tl.where(field & 2 == 0, words[2], words[3]))
+
+
+@triton.jit
+def noise(
+    seed: tl.tensor, starts: tl.tensor, RESULT: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    """16 bits for each element of runs of 8 along a tile's rows, whose indices in the result
+    begin at `starts`. `ALIGNED` ones begin at multiples of 8, and take one counter."""
+    start, field = starts[:, :, None], tl.arange(0, 8)[None, None, :]
+    if not ALIGNED:
+        field += start.to(tl.int32) & 7
+    word = _pick(_philox(seed, start >> 3, RESULT), field)
+    if not ALIGNED:
+        word = tl.where(field < 8, word, _pick(_philox(seed, (start >> 3) + 1, RESULT), field))
+    bits = tl.where(field & 1 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
+    return tl.reshape(bits, (starts.shape[0], 8 * starts.shape[1]))
