@@ -20,7 +20,7 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 #: No options of their own: the tile, which counts as a whole, and what follows from other options.
 _NOT_PAIRED = (
     *(f"TILE.{name}" for name in ("rows", "columns", "tiles", "elements", "warps")),
-    *("TILE.run", "TILE.vector", "TILE.depth", "CAP", "FORMAT"),
+    *("TILE.run", "TILE.vector", "TILE.depth", "TILE.registers", "CAP", "FORMAT"),
 )
 
 

@@ -40,9 +40,10 @@ def launches(job: QuantizeJob) -> list[tuple[int, ...]]:
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
+    easy = _is_easy(job, arch, aligned)
     if not _is_rowwise(job):
-        return _down_columns(job, _is_easy(job, arch, aligned)).reading(job, aligned, deep=True)
-    tile = _along_rows(job).reading(job, aligned)
+        return _down_columns(job, easy).reading(job, aligned, deep=True)
+    tile = _along_rows(job, easy).reading(job, aligned)
     # Triton itself gives a thread as many elements as it stores FP8 codes, in fewer instructions.
     stores_fp8 = job.format.element.bits == 8 and job.results[0].layout is not None
     if stores_fp8 and tile.vector == 8 and job.columns % 16 == 0:
@@ -50,10 +51,12 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     return tile
 
 
-def _along_rows(job: QuantizeJob) -> Tile:
+def _along_rows(job: QuantizeJob, easy: bool) -> Tile:
     format = job.format
     if format.scale_rule == "4over6":
         return Tile(8, 256, warps=4)
+    if format.has_tensor_scale and easy and job.columns >= 2048 and not _is_heavy(job):
+        return Tile(16, 512, warps=4)  # each thread's divisions serve twice the elements
     if format.block == (1, WHOLE) and "amax" not in job.given:
         columns = max(1024, triton.next_power_of_2(job.columns))
     elif format.element.bits < 8:
@@ -64,7 +67,9 @@ def _along_rows(job: QuantizeJob) -> Tile:
         columns = min(128, triton.next_power_of_2(max(32, format.block_length, job.columns)))
     else:
         columns = 256
-    return Tile(max(1, 4096 // columns), columns, warps=max(4, columns // 1024))
+    # Aiming at 32 registers, ptxas would start the second half of the loads only after the first.
+    registers = None if _is_heavy(job) else 64
+    return Tile(max(1, 4096 // columns), columns, max(4, columns // 1024), registers=registers)
 
 
 def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
@@ -77,6 +82,8 @@ def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
     if not easy:
         rows = 32 if _is_heavy(job) else 128 if any(transposes) else 64
         return Tile(rows, 64, max(4, rows // 16), run=8)
+    if "seed" in job.given and not any(transposes):
+        return Tile(64, 64, 4, run=8)
     if job.columns <= 64 or (any(transposes) and (bits < 8 or all(transposes))):
         return Tile(128, 64, 4, run=8)
     return Tile(64, 128, 4, run=8) if bits == 8 else Tile(32, 128, 2, run=8)

@@ -78,6 +78,7 @@ class Variant(NamedTuple):
     parameters: tuple[tuple[str, Any], ...]
     warps: int
     overlap: bool
+    registers: int | None
 
     def constant(self, name: str) -> Any:
         return self.parameters[self.function.arg_names.index(name)][1]
@@ -103,6 +104,8 @@ class Launch:
     #: Programmatic dependent launch. The kernel must call `ptx.follow_previous_kernel` before
     #: its first load or store, and is then safe behind any producer.
     overlap: bool = False
+    #: A limit for each thread, where ptxas's own choice is slower. It is lifted rather than spill.
+    registers: int | None = None
 
     @property
     def options(self) -> dict[str, Any]:
@@ -118,7 +121,7 @@ class Launch:
                 parameters.append(("*" + _TYPE_NAMES[value.dtype], 16 if value.aligned else 1))
             else:
                 parameters.append(("i64", value.multiple_of if isinstance(value, Hinted) else 1))
-        return Variant(self.function, tuple(parameters), self.warps, self.overlap)
+        return Variant(self.function, tuple(parameters), self.warps, self.overlap, self.registers)
 
 
 def _options(warps: int, overlap: bool) -> dict[str, Any]:
@@ -145,7 +148,7 @@ def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
     target, options = GPUTarget("cuda", arch, 32), _options(variant.warps, variant.overlap)
     # Left to itself, ptxas may spill a word to fit one more program on a multiprocessor. An
     # explicit limit stops that, but makes every kernel hungrier, so it is only the second try.
-    for limit in (None, min(255, REGISTER_FILE // (32 * variant.warps))):
+    for limit in (variant.registers, min(255, REGISTER_FILE // (32 * variant.warps))):
         compiled = triton.compile(source, target=target, options=options | {"maxnreg": limit})
         used = _resources(compiled)
         if not used.stack_bytes:

@@ -34,15 +34,15 @@ def _pick(words: "Words", field: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def noise(
-    seed: tl.tensor, starts: tl.tensor, RESULT: tl.constexpr, ALIGNED: tl.constexpr
+    seed: tl.tensor, counters: tl.tensor, first_fields: tl.tensor, RESULT: tl.constexpr
 ) -> tl.tensor:
-    """16 bits for each element of runs of 8 along a tile's rows, whose indices in the result
-    begin at `starts`. `ALIGNED` ones begin at multiples of 8, and take one counter."""
-    start, field = starts[:, :, None], tl.arange(0, 8)[None, None, :]
-    if not ALIGNED:
-        field += start.to(tl.int32) & 7
-    word = _pick(_philox(seed, start >> 3, RESULT), field)
-    if not ALIGNED:
-        word = tl.where(field < 8, word, _pick(_philox(seed, (start >> 3) + 1, RESULT), field))
+    """16 bits for each element of runs of 8 along a tile's rows. A run begins at one of the 8
+    fields of its counter and goes on into the next, unless `first_fields` is `None` for all 0."""
+    counter, field = counters[:, :, None], tl.arange(0, 8)[None, None, :]
+    if first_fields is not None:
+        field += first_fields[:, :, None]
+    word = _pick(_philox(seed, counter, RESULT), field)
+    if first_fields is not None:
+        word = tl.where(field < 8, word, _pick(_philox(seed, counter + 1, RESULT), field))
     bits = tl.where(field & 1 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
-    return tl.reshape(bits, (starts.shape[0], 8 * starts.shape[1]))
+    return tl.reshape(bits, (counters.shape[0], 8 * counters.shape[1]))

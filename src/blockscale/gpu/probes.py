@@ -82,8 +82,8 @@ def _matrix(draw: random.Random) -> tuple[int, int, int, int]:
     """Contiguous, padded in three ways with and without a step, or the transpose of those."""
     rows, columns = draw.choice(_ROWS), draw.choice(_COLUMNS)
     padded = draw.choice((65552, 65544, 65537)), draw.choice((1, 1, 2))
-    strides = draw.choice(((columns, 1), padded))
-    return draw.choice(((rows, columns, *strides), (columns, rows, strides[1], strides[0])))
+    down, across = draw.choice(((columns, 1), padded))
+    return draw.choice(((rows, columns, down, across), (columns, rows, across, down)))
 
 
 def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJob:

@@ -42,8 +42,12 @@ def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constex
         place = tiles.flipped(place)
     ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
     row, run = tiles.indices(place, ROWS, TILE.rows * TILE.columns // ROWS // 8)
-    starts = row * place.columns + 8 * run
-    noise = philox.noise(seed, starts, RESULT.number, RESULT.octets)
+    if RESULT.octets:
+        counters, fields = row * (place.columns >> 3) + run, None
+    else:
+        starts = row * place.columns + 8 * run
+        counters, fields = starts >> 3, starts.to(tl.int32) & 7
+    noise = philox.noise(seed, counters, fields, RESULT.number)
     return tl.trans(noise) if RESULT.transposed else noise
 
 
@@ -92,9 +96,9 @@ def write_result(
     scaled, scales = scaling.scale_tile(tile, given, scale, AXIS, FORMAT, CAP, ARCH)
     noise = None if seed is None else _noise(seed, place, RESULT, TILE)
     codes = codec.encode(scaled, noise, ELEMENT, ARCH)
-    whole_scale = scaling.tensor_scale(given) if FORMAT.has_tensor_scale else None
 
     if out.scales_ptr is None:
+        whole_scale = scaling.tensor_scale(given) if FORMAT.has_tensor_scale else None
         values = scaling.unscale_tile(
             codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
@@ -105,7 +109,8 @@ def write_result(
         strides = out.outer_stride, out.inner_stride
         scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
     if out.tensor_scale_ptr is not None:
-        tl.store(out.tensor_scale_ptr, whole_scale, mask=tiles.is_first(place))
+        if tiles.is_first(place):
+            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(given))
 
 
 @triton.jit
@@ -209,7 +214,7 @@ def describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: boo
         )
         buffers = _buffers(job, number, length, aligned)
         arguments |= {f"{name}_{field}": value for field, value in buffers.items()}
-    return Launch(quantize_kernel, grid, arguments, tile.warps, overlap=arch >= 90)
+    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
 
 
 def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:

@@ -26,6 +26,8 @@ class Tile:
     vector: int = 16
     #: How many neighbouring rows a thread holds. See `dealt`.
     depth: int = 1
+    #: As in `Launch`.
+    registers: int | None = None
     #: Set by `cover` when the tiles fit exactly, so that no access needs a mask.
     whole: bool = False
 
