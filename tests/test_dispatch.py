@@ -23,7 +23,7 @@ def describe(rows, columns, results="rowwise", layout="swizzled", arch=90):
     blockings = tuple(Blocking(axis, layout, transposed) for axis, transposed in RESULTS[results])
     format, strides = bs.get_format("mxfp8"), ((rows, 1),) * len(blockings)
     job = QuantizeJob(torch.bfloat16, rows, columns, columns, 1, blockings, format, strides)
-    return quantize.describe(job, tuple(range(len(blockings))), arch, True)
+    return quantize.describe(job, arch, True)[0]
 
 
 @pytest.mark.parametrize("results", RESULTS)

@@ -92,7 +92,7 @@ class AmaxJob(MatrixJob):
         return [lines[result.axis] if self.per_line else 1 for result in self.results]
 
 
-#: The longest row that a kernel must take as one block, without being given its maximum.
+#: The longest row that a plain cast must take as one block, without being given its maximum.
 LONGEST_BLOCK = 16384
 
 
@@ -116,6 +116,11 @@ class QuantizeJob(MatrixJob):
         """Of each result."""
         return 1 if self.results[0].layout is None else 2 + self.format.has_tensor_scale
 
+    @property
+    def is_heavy(self) -> bool:
+        """Whether an option takes several times the instructions and registers of a plain cast."""
+        return "seed" in self.given or any(result.hadamard for result in self.results)
+
     def place(self, name: str) -> int | None:
         """The number of a given tensor."""
         first = 1 + self.buffer_count * len(self.results)
@@ -134,7 +139,8 @@ class QuantizeJob(MatrixJob):
             return AmaxJob(*matrix, self.results if differ else self.results[:1])
         job = self.in_memory_order()
         rowwise = all(result.axis == 1 and not result.transposed for result in job.results)
-        if self.format.block_length != WHOLE or (rowwise and job.columns <= LONGEST_BLOCK):
+        fits = rowwise and job.columns <= LONGEST_BLOCK and not self.is_heavy
+        if self.format.block_length != WHOLE or fits:
             return None
         return AmaxJob(*matrix, self.results, per_line=True)
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from ..jobs import AmaxJob, Blocking, Kernel
 from ..layouts import cdiv
 from . import codec, hadamard, ptx, scaling, tiles
-from .launch import Launch, Pointer, bind, in_turn
+from .launch import Launch, Pointer, bind
 from .tiles import Place, Tile
 
 _CLEAR = Tile(1, 1024, warps=4)
@@ -140,7 +140,7 @@ def _simplified(job: AmaxJob) -> AmaxJob:
     return replace(job, results=results)
 
 
-def describe(job: AmaxJob, arch: int, aligned: bool) -> Launch:
+def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
     job = _simplified(job)
     tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns, None)
     arguments = tiles.input_arguments(job, aligned) | {
@@ -152,16 +152,13 @@ def describe(job: AmaxJob, arch: int, aligned: bool) -> Launch:
         "TILE": tile,
         "ARCH": arch,
     }
-    return Launch(amax_kernel, grid, arguments, tile.warps, overlap=arch >= 90)
-
-
-def describe_clear(job: AmaxJob, arch: int, aligned: bool) -> Launch:
-    size = sum(job.sizes)
-    arguments = {"out_ptr": Pointer(1, torch.int32), "size": size, "TILE": _CLEAR, "ARCH": arch}
-    grid = cdiv(size, _CLEAR.columns), 1, 1
-    return Launch(clear_kernel, grid, arguments, _CLEAR.warps, overlap=arch >= 90)
+    size, overlap = sum(job.sizes), arch >= 90
+    zeros = {"out_ptr": arguments["out_ptr"], "size": size, "TILE": _CLEAR, "ARCH": arch}
+    return [
+        Launch(clear_kernel, (cdiv(size, _CLEAR.columns), 1, 1), zeros, _CLEAR.warps, overlap),
+        Launch(amax_kernel, grid, arguments, tile.warps, overlap),
+    ]
 
 
 def plan_amax(job: AmaxJob, device: torch.device, arch: int) -> Kernel:
-    steps = describe_clear, describe
-    return in_turn([bind(functools.partial(step, job, arch), device) for step in steps])
+    return bind(functools.partial(describe, job, arch), device)

@@ -18,28 +18,26 @@ def _is_rowwise(job: QuantizeJob) -> bool:
     return plain and job.format.block_lines <= 1
 
 
-def _is_heavy(job: QuantizeJob) -> bool:
-    """Whether an option takes several times the instructions and registers of a plain cast."""
-    transforms = any(result.hadamard for result in job.results)
-    return transforms or "seed" in job.given or job.format.scale_rule == "4over6"
-
-
 def _is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
-    """Narrow accesses each hold an address, and the portable codec holds more values."""
+    """Whether a thread can hold 64 elements. Narrow accesses each take registers for an address,
+    and the portable codec takes more for values."""
     lengths = [job.rows if result.transposed else job.columns for result in job.results]
     multiple = 8 if job.format.element.bits == 8 else 16
-    wide = has_wide_rows(job, aligned) and not any(length % multiple for length in lengths)
-    return wide and arch >= 89 and job.format.scale_rule != "4over6"
+    return has_wide_rows(job, aligned) and arch >= 89 and all(n % multiple == 0 for n in lengths)
 
 
-def launches(job: QuantizeJob) -> list[tuple[int, ...]]:
-    """The results of each launch. Two heavy ones of a 128x128 tile do not fit in the registers."""
-    numbers = tuple(range(len(job.results)))
-    apart = _is_heavy(job) and job.format.block_length == 128
+def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]]:
+    """The results of each launch. Some pairs do not fit in the registers together, and take so
+    long that a second read hardly counts."""
+    format, numbers = job.format, tuple(range(len(job.results)))
+    crowded = format.block_length == 128 and (job.is_heavy or not _is_easy(job, arch, aligned))
+    apart = crowded or format.scale_rule == "4over6"
     return [(number,) for number in numbers] if apart else [numbers]
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
+    if job.format.scale_rule == "4over6":  # a thread holds one block, and adds its errors in order
+        return Tile(16, 128, 4, run=16 if job.results[0].axis else 1).reading(job, aligned, True)
     easy = _is_easy(job, arch, aligned)
     if not _is_rowwise(job):
         return _down_columns(job, easy).reading(job, aligned, deep=True)
@@ -52,10 +50,10 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
 
 
 def _along_rows(job: QuantizeJob, easy: bool) -> Tile:
-    format = job.format
-    if format.scale_rule == "4over6":
-        return Tile(8, 256, warps=4)
-    if format.has_tensor_scale and easy and job.columns >= 2048 and not _is_heavy(job):
+    format, heavy = job.format, job.is_heavy
+    if heavy and not easy:
+        return Tile(16, 128, warps=4)
+    if format.has_tensor_scale and easy and job.columns >= 2048 and not heavy:
         return Tile(16, 512, warps=4)  # each thread's divisions serve twice the elements
     if format.block == (1, WHOLE) and "amax" not in job.given:
         columns = max(1024, triton.next_power_of_2(job.columns))
@@ -68,19 +66,22 @@ def _along_rows(job: QuantizeJob, easy: bool) -> Tile:
     else:
         columns = 256
     # Aiming at 32 registers, ptxas would start the second half of the loads only after the first.
-    registers = None if _is_heavy(job) else 64
+    registers = 64 if easy and not heavy else None
     return Tile(max(1, 4096 // columns), columns, max(4, columns // 1024), registers=registers)
 
 
 def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
     """Threads with 8x8 elements reduce and pack fastest. Where those would spill they get fewer."""
-    format, bits = job.format, job.format.element.bits
+    format, heavy, bits = job.format, job.is_heavy, job.format.element.bits
     transposes = [result.transposed for result in job.results]
     if format.block_length == 128:
-        across = format.block_lines > 1 or any(result.axis == 1 for result in job.results)
-        return Tile(128, 128, 8, run=8) if across or not easy else Tile(128, 64, 4, run=8)
+        if format.block_lines > 1 or len(job.results) > 1:
+            return Tile(128, 128, 8 if easy or heavy else 16, run=8)
+        if job.results[0].axis == 1:
+            return Tile(64 if easy else 32, 128, 4, run=8)
+        return Tile(128, 64, 4 if easy else 8, run=8)
     if not easy:
-        rows = 32 if _is_heavy(job) else 128 if any(transposes) else 64
+        rows = 32 if heavy else 128 if any(transposes) else 64
         return Tile(rows, 64, max(4, rows // 16), run=8)
     if "seed" in job.given and not any(transposes):
         return Tile(64, 64, 4, run=8)

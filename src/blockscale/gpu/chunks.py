@@ -76,7 +76,7 @@ def bind(
         for item, dtype in enumerate(job.lists.get(role, ())):
             kinds[item] |= _KINDS[dtype] << 2 * column
     kernel = tables.bind_list(
-        [lambda aligned, launch=launch: launch for launch in launches],
+        lambda aligned: list(launches),
         [role in job.lists for role in roles],
         programs(job, launches[0].arguments["TILE"]),
         list(zip(job.sizes, kinds, strict=True)),

@@ -49,5 +49,5 @@ def describe(job: HistoryJob, arch: int) -> Launch:
 def plan_histories(job: HistoryJob, device: torch.device, arch: int) -> Kernel:
     launch, lengths = describe(job, arch), [(size,) for size in job.sizes]
     programs = [1] * len(lengths)
-    kernel = tables.bind_list([lambda aligned: launch], (True, True), programs, lengths, device)
+    kernel = tables.bind_list(lambda aligned: launch, (True, True), programs, lengths, device)
     return scalars.encoding(job, kernel)

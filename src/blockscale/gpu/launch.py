@@ -255,31 +255,28 @@ def _launch_ordinarily(
         launch.function[launch.grid](**arguments, **launch.options)
 
 
-def in_turn(kernels: Sequence[Kernel]) -> Kernel:
-    """One after another, on the same tensors."""
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        for one in kernels:
-            one(tensors, addresses)
-
-    return kernel if len(kernels) > 1 else kernels[0]
-
-
-def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
-    """The kernel for `describe(aligned)`, which is compiled when a call first needs it.
+def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device) -> Kernel:
+    """The kernel for the launches of `describe(aligned)`, compiled when a call first needs them.
 
     A call is aligned if every pointer that `describe(True)` takes to be aligned is so.
     """
-    describe = functools.cache(describe)
-    pointers = [value for value in describe(True).arguments.values() if isinstance(value, Pointer)]
-    wide = [pointer.index for pointer in pointers if pointer.aligned]
+
+    @functools.cache
+    def launches(aligned: bool) -> list[Launch]:
+        described = describe(aligned)
+        return described if isinstance(described, list) else [described]
+
+    values = [value for launch in launches(True) for value in launch.arguments.values()]
+    wide = list({value.index for value in values if isinstance(value, Pointer) and value.aligned})
+
+    def ordinary(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        for launch in launches(not any(addresses[index] & 15 for index in wide)):
+            _launch_ordinarily(launch, device, tensors, addresses)
 
     if INTERPRETED or not _KNOWN_TRITON:
-        return lambda tensors, addresses: _launch_ordinarily(
-            describe(not any(addresses[index] & 15 for index in wide)), device, tensors, addresses
-        )
+        return ordinary
 
-    entry = functools.cache(lambda aligned: _entry(describe(aligned), device))
+    entries = functools.cache(lambda aligned: [_entry(one, device) for one in launches(aligned)])
     own_device, current_device = device.index, torch._C._cuda_getDevice
     current_stream = torch._C._cuda_getCurrentRawStream
 
@@ -287,12 +284,12 @@ def bind(describe: Callable[[bool], Launch], device: torch.device) -> Kernel:
         low_bits = 0
         for index in wide:
             low_bits |= addresses[index]
-        run, fixed, arrange = entry(not low_bits & 15)
-        arguments = arrange([*fixed, current_stream(own_device), *addresses])
-        if current_device() == own_device:
-            run(*arguments)
-        else:
-            with torch.cuda.device(own_device):
+        for run, fixed, arrange in entries(not low_bits & 15):
+            arguments = arrange([*fixed, current_stream(own_device), *addresses])
+            if current_device() == own_device:
                 run(*arguments)
+            else:
+                with torch.cuda.device(own_device):
+                    run(*arguments)
 
     return kernel

@@ -31,7 +31,6 @@ from ..jobs import (
 from . import (
     adam,
     amax,
-    cast_tiles,
     dequantize,
     histories,
     norm,
@@ -73,9 +72,9 @@ def launches(arch: int) -> Iterator[Launch]:
 
 def of_cast(job: QuantizeJob, arch: int, aligned: bool) -> Iterator[Launch]:
     if first := job.amax_pass():
-        yield from (step(first, arch, aligned) for step in (amax.describe_clear, amax.describe))
+        yield from amax.describe(first, arch, aligned)
         job = job.after(first)
-    yield from (quantize.describe(job, part, arch, aligned) for part in cast_tiles.launches(job))
+    yield from quantize.describe(job, arch, aligned)
 
 
 def _matrix(draw: random.Random) -> tuple[int, int, int, int]:

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from ..jobs import Blocking, Kernel, QuantizeJob
 from . import amax, cast_tiles, codec, hadamard, packing, philox, ptx, scale_index, scaling, tiles
-from .launch import Launch, Pointer, bind, in_turn
+from .launch import Launch, Pointer, bind
 from .tiles import Place
 
 
@@ -188,9 +188,13 @@ def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[
     return fields | scale_index.arguments(index + 1, job.format, result, job.scale_strides[number])
 
 
-def describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
-    """The launch that writes the results of these `numbers`."""
+def describe(job: QuantizeJob, arch: int, aligned: bool) -> list[Launch]:
     job = job.in_memory_order()
+    return [_describe(job, part, arch, aligned) for part in cast_tiles.launches(job, arch, aligned)]
+
+
+def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
+    """The launch that writes the results of these `numbers`."""
     own = replace(job, results=tuple(job.results[number] for number in numbers))
     tile = cast_tiles.choose(own, arch, aligned)
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
@@ -218,5 +222,4 @@ def describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: boo
 
 
 def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:
-    parts = cast_tiles.launches(job)
-    return in_turn([bind(functools.partial(describe, job, part, arch), device) for part in parts])
+    return bind(functools.partial(describe, job, arch), device)

@@ -149,4 +149,4 @@ def plan_swizzle_list(job: SwizzleListJob, device: torch.device, arch: int) -> K
         facts = [(offset, *lines) for offset, lines in zip(job.offsets, job.items, strict=True)]
     roles = [True] * (2 if job.offsets is None else 1)
     launch = functools.partial(describe_list, job, arch)
-    return tables.bind_list([launch], roles, programs, facts, device)
+    return tables.bind_list(launch, roles, programs, facts, device)

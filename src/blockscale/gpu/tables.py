@@ -131,7 +131,7 @@ def _resident(key: Any, build: Callable[[Any], _Upload], device: torch.device) -
 
 
 def bind_list(
-    describes: Sequence[Callable[[bool], Launch]],
+    describe: Callable[[bool], Launch | list[Launch]],
     roles: Sequence[bool],
     programs: Sequence[int],
     facts: Sequence[Sequence[int]],
@@ -161,11 +161,8 @@ def bind_list(
         return _Upload(np.arange(len(counts), dtype=np.int32).repeat(counts), True, device)
 
     @functools.cache
-    def launchers(aligned: bool) -> list[Kernel]:
-        def bound(describe: Callable[[bool], Launch]) -> Kernel:
-            return bind(lambda direct_aligned: describe(aligned and direct_aligned), device)
-
-        return [bound(describe) for describe in describes]
+    def launcher(aligned: bool) -> Kernel:
+        return bind(lambda direct_aligned: describe(aligned and direct_aligned), device)
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         if index is not None and torch._C._cuda_getDevice() != index:
@@ -174,9 +171,7 @@ def bind_list(
         table = _resident((token, bytes(addresses[:listed])), build_table, device)
         owners = _resident(token, build_owners, device)
         direct = table.tensor, owners.tensor, *tensors[listed:]
-        located = [table.address, owners.address, *addresses[listed:]]
-        for launch in launchers(table.aligned):
-            launch(direct, located)
+        launcher(table.aligned)(direct, [table.address, owners.address, *addresses[listed:]])
         return None
 
     return kernel
