@@ -73,6 +73,40 @@ def test_oversized_kernels_are_rejected(tmp_path):
     assert "power of 2" in broken
 
 
+@pytest.mark.offline
+def test_known_miscompilations_stay_out():
+    code = """
+        import json, re, torch, blockscale as bs
+        from blockscale.gpu import cast_tiles, dequantize, launch, quantize
+        from blockscale.gpu.tiles import Tile
+        from blockscale.jobs import Blocking, DequantizeJob, QuantizeJob
+
+        def cast(format, result, arch, given=()):
+            format, matrix = bs.get_format(format), (torch.float32, 4096, 4096, 4096, 1)
+            job = QuantizeJob(*matrix, (result,), format, ((1, 1),), given)
+            return launch.compile_variant(quantize.describe(job, arch, True)[0].variant(), arch)[0]
+
+        rotated = Blocking(0, "linear", hadamard=True)
+        job = DequantizeJob(bs.get_format("fp8_row"), torch.float32, 4096, 4096, rotated, (1, 1))
+        decode = launch.compile_variant(dequantize.describe(job, 100, True).variant(), 100)[0]
+        products = decode.asm["ptx"].count("mul.rn.f32 ")
+        quarters = cast("mxfp4", rotated, 100).asm["ptx"].count("mul.rn.f32 ")
+        squares = cast("nvfp4_16x16", Blocking(1, "linear"), 90, ("amax",)).asm["ptx"]
+
+        # Four lanes share a row, so the other three bits of a lane wrap around its 4 runs of rows.
+        cast_tiles.choose = lambda *_: Tile(32, 16, 1, run=4, vector=4, depth=8)
+        try:
+            refusal = cast("nvfp4", Blocking(0, "linear"), 90, ("amax",)) and ""
+        except RuntimeError as error:
+            refusal = str(error)
+        print(json.dumps([products, quarters, re.findall(r"e4m3x2.f32 hi", squares), refusal]))
+    """
+    products, quarters, packed_scales, refusal = json.loads(run_python(textwrap.dedent(code)))
+    assert min(products, quarters) >= 64  # scalar ones, which ptxas never fuses with a sum
+    assert packed_scales == []
+    assert "scattered lanes" in refusal
+
+
 def test_transformer_engines_failure_to_launch_is_a_fault():
     assert audit.faults(Resources(1024, 64, 0, 0), 90) == []
     assert audit.faults(Resources(1024, 65, 0, 0), 90) == [

@@ -171,6 +171,10 @@ class Format:
         """Whether a cast needs the largest magnitude of the whole tensor."""
         return self.has_tensor_scale or self.is_one_block
 
+    @property
+    def with_default_rule(self) -> Format:
+        return FORMATS[self.name.partition(":")[0]]
+
     def scale_cap(self, dtype: torch.dtype) -> float:
         """What replaces an fp32 encoding scale that overflows, for input of `dtype`."""
         return torch.finfo(_FP32 if self.block_length == WHOLE else dtype).max

@@ -58,6 +58,10 @@ class MatrixJob:
     def is_empty(self) -> bool:
         return not (self.rows and self.columns)
 
+    @property
+    def is_along_rows(self) -> bool:
+        return all(result.axis == 1 and not result.transposed for result in self.results)
+
     def in_memory_order(self: _Reader) -> _Reader:
         """The same job, stated so that the matrix's rows are what is contiguous in memory.
 
@@ -138,8 +142,7 @@ class QuantizeJob(MatrixJob):
             differ = len({result.hadamard for result in self.results}) > 1
             return AmaxJob(*matrix, self.results if differ else self.results[:1])
         job = self.in_memory_order()
-        rowwise = all(result.axis == 1 and not result.transposed for result in job.results)
-        fits = rowwise and job.columns <= LONGEST_BLOCK and not self.is_heavy
+        fits = job.is_along_rows and job.columns <= LONGEST_BLOCK and not self.is_heavy
         if self.format.block_length != WHOLE or fits:
             return None
         return AmaxJob(*matrix, self.results, per_line=True)

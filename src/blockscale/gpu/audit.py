@@ -20,7 +20,7 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 #: No options of their own: the tile, which counts as a whole, and what follows from other options.
 _NOT_PAIRED = (
     *(f"TILE.{name}" for name in ("rows", "columns", "tiles", "elements", "warps")),
-    *("TILE.run", "TILE.vector", "TILE.depth", "TILE.registers", "CAP", "FORMAT"),
+    *("TILE.run", "TILE.vector", "TILE.depth", "TILE.registers", "CAP", "FORMAT", "scale rule"),
 )
 
 
@@ -110,7 +110,11 @@ def options(variant: Variant) -> dict[str, Hashable]:
         if kind != "constexpr":
             found[name], found[f"{name} multiple of"] = kind, detail
         elif isinstance(detail, Format):
-            found |= {name: detail.name, "element": detail.element.name}
+            found |= {
+                name: detail.name,
+                "scale rule": detail.scale_rule,
+                "element": detail.element.name,
+            }
             found |= {
                 "block length": detail.block_length,
                 "block lines": min(2, detail.block_lines),
@@ -132,7 +136,7 @@ def cover(variants: Sequence[Variant], first: Variant) -> list[Variant]:
     columns = [column for column in columns if column.any()]
     # Row v lists what variant v covers, each as an index into `missing`.
     features = [_numbered([tile_of(variant) for variant in variants])]
-    features.append(_numbered([str(values.get("FORMAT")).partition(":")[2] for values in table]))
+    features.append(_numbered([values.get("scale rule") for values in table]))
     features += [a * (b.max() + 1) + b for a, b in combinations_with_replacement(columns, 2)]
     starts = np.cumsum([0] + [feature.max() + 1 for feature in features])
     covered = np.column_stack(features) + starts[:-1]

@@ -14,8 +14,7 @@ _FIRST_WAVE_ELEMENTS = 8 << 20
 
 
 def _is_rowwise(job: QuantizeJob) -> bool:
-    plain = all(result.axis == 1 and not result.transposed for result in job.results)
-    return plain and job.format.block_lines <= 1
+    return job.is_along_rows and job.format.block_lines <= 1
 
 
 def _is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
@@ -56,7 +55,7 @@ def _along_rows(job: QuantizeJob, easy: bool) -> Tile:
     if format.has_tensor_scale and easy and job.columns >= 2048 and not heavy:
         return Tile(16, 512, warps=4)  # each thread's divisions serve twice the elements
     if format.block == (1, WHOLE) and "amax" not in job.given:
-        columns = max(1024, triton.next_power_of_2(job.columns))
+        columns = max(128, triton.next_power_of_2(job.columns))
     elif format.element.bits < 8:
         columns = 512 if job.columns >= 2048 else 128
     elif job.rows < 8 and job.columns > 2048 and job.results[0].layout != "swizzled":
@@ -75,6 +74,8 @@ def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
     format, heavy, bits = job.format, job.is_heavy, job.format.element.bits
     transposes = [result.transposed for result in job.results]
     if format.block_length == 128:
+        if format.block_lines > 1 and job.results[0].layout is None and not easy:
+            return Tile(128, 128, 16 if transposes[0] else 32, run=8)  # decoded values are wide
         if format.block_lines > 1 or len(job.results) > 1:
             return Tile(128, 128, 8 if easy or heavy else 16, run=8)
         if job.results[0].axis == 1:

@@ -64,6 +64,12 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def product(first: tl.tensor, second: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """For one that a sum follows, and that must be rounded before it."""
+    return ptx.multiply(first, second) if ARCH >= 100 else first * second
+
+
+@triton.jit
 def _saturate(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     return ptx.saturate(values) if ARCH >= 89 else tl.clamp(values, 0.0, 1.0)
 

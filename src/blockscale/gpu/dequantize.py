@@ -6,7 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats import FORMATS
 from ..jobs import DequantizeJob, Kernel
 from . import codec, hadamard, packing, ptx, scale_index, scaling, tiles
 from .launch import Hinted, Launch, Pointer, bind
@@ -52,7 +51,7 @@ def dequantize_kernel(
     values = codec.decode(codes, ELEMENT, ARCH)
     values = scaling.unscale_tile(values, scales, whole_scale, BLOCKING.axis, FORMAT, ARCH)
     if BLOCKING.hadamard:
-        values = hadamard.inverse(values, BLOCKING.axis)
+        values = hadamard.inverse(values, BLOCKING.axis, ARCH)
     values = codec.narrow(values, out_ptr.dtype.element_ty, ARCH)
     tiles.write(out_ptr, values, place, TILE, 16, 1)
 
@@ -68,7 +67,7 @@ def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:
         "columns": Hinted(job.columns),
         "BLOCKING": job.blocking,
         # No decode reads the scale rule, so all rules share one compilation.
-        "FORMAT": FORMATS[job.format.name.partition(":")[0]],
+        "FORMAT": job.format.with_default_rule,
         "TILE": tile,
         "ARCH": arch,
     }

@@ -38,13 +38,19 @@ def _with_signs(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _quarter(tile: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """With no negative zero."""
+    return codec.product(tile, tl.full((), 0.25, tl.float32), ARCH) + 0.0
+
+
+@triton.jit
 def forward(
     tile: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """Input of `DTYPE` bf16 is rounded to bf16 again, as in Transformer Engine."""
     tile = _butterflies(_with_signs(tile, AXIS), AXIS)
     # Only from fp32 input can the product underflow, and so need a rounding of its own.
-    tile = tile * 0.25 + 0.0 if tl.float32 == DTYPE else tl.fma(tile, 0.25, 0.0)
+    tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else tl.fma(tile, 0.25, 0.0)
     if tl.bfloat16 == DTYPE:
         tile = (
             ptx.round_to_bf16(tile) if ARCH >= 89 else codec.widen(codec.narrow(tile, DTYPE, ARCH))
@@ -53,5 +59,5 @@ def forward(
 
 
 @triton.jit
-def inverse(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return _with_signs(_butterflies(tile, AXIS) * 0.25, AXIS) + 0.0
+def inverse(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    return _quarter(_with_signs(_butterflies(tile, AXIS), AXIS), ARCH)

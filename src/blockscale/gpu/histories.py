@@ -6,11 +6,11 @@ import triton.language as tl
 
 from ..jobs import HistoryJob, Kernel
 from . import chunks, ptx, scalars, tables
+from .codec import INF, MAGNITUDE
 from .launch import Launch
 
 #: Elements and warps: the usual history in one step.
 _SHAPE = (1024, 4)
-_INF, _FMAX = tl.constexpr(0x7F800000), tl.constexpr(0x7F7FFFFF)
 
 
 @triton.jit
@@ -25,20 +25,20 @@ def history_kernel(
     ptx.follow_previous_kernel(TILE.overlap)
 
     newest = tl.load(history_ptr)
-    if newest & 0x7FFFFFFF != 0:
+    if newest & MAGNITUDE != 0:
         largest = tl.full((TILE.elements,), 0, tl.int32)
         start = tl.zeros((), tl.int64)
         while start < length:
             slots = start + tl.arange(0, TILE.elements)
             moved = tl.load(history_ptr + slots + 1, mask=slots + 1 < length, other=newest)
-            largest = tl.maximum(largest, tl.where(moved > _INF, 0, moved))
+            largest = tl.maximum(largest, tl.where(moved > INF, 0, moved))
             tl.debug_barrier()  # each slot is read by one thread and written by another
             tl.store(history_ptr + slots, tl.where(slots == 0, 0, moved), mask=slots < length)
             start += TILE.elements
         amax = newest if MOST_RECENT else tl.max(largest)
         scale = tl.div_rn(scalars.read(limit), amax.to(tl.float32, bitcast=True))
-        bits = tl.minimum(scale.to(tl.int32, bitcast=True), _FMAX)
-        tl.store(scale_ptr, bits, mask=(amax > 0) & (amax < _INF))
+        bits = tl.minimum(scale.to(tl.int32, bitcast=True), INF - 1)  # the largest finite
+        tl.store(scale_ptr, bits, mask=(amax > 0) & (amax < INF))
 
 
 def describe(job: HistoryJob, arch: int) -> Launch:

@@ -1,4 +1,7 @@
-"""All of the package's inline PTX. The interpreter can run none of it."""
+"""All of the package's inline PTX. The interpreter can run none of it.
+
+What needs sm_100 has been compiled and checked against the PTX manual, but never run.
+"""
 
 import triton
 import triton.language as tl
@@ -64,6 +67,15 @@ def reciprocal(values: tl.tensor) -> tl.tensor:
     ASM: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
     guess = tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
     return tl.fma(guess, tl.fma(values, -guess, 1.0), guess)
+
+
+@triton.jit
+def multiply(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Rounded by itself. For sm_100, LLVM pairs products and sums, and ptxas 12.9 then fuses the
+    pairs although it is told not to."""
+    ASM: tl.constexpr = "mul.rn.f32 $0, $1, $2;"
+    operands = [first, second]
+    return tl.inline_asm_elementwise(ASM, "=f,f,f", operands, tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ..formats import WHOLE
 from ..jobs import Blocking, Kernel, QuantizeJob
 from . import amax, cast_tiles, codec, hadamard, packing, philox, ptx, scale_index, scaling, tiles
 from .launch import Launch, Pointer, bind
@@ -102,7 +103,7 @@ def write_result(
         values = scaling.unscale_tile(
             codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
-        values = hadamard.inverse(values, AXIS) if RESULT.hadamard else values
+        values = hadamard.inverse(values, AXIS, ARCH) if RESULT.hadamard else values
         _store_data(out.data_ptr, codec.narrow(values, DTYPE, ARCH), place, None, RESULT, TILE)
     else:
         _store_data(out.data_ptr, codes, place, ELEMENT.bits, RESULT, TILE)
@@ -197,6 +198,8 @@ def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bo
     """The launch that writes the results of these `numbers`."""
     own = replace(job, results=tuple(job.results[number] for number in numbers))
     tile = cast_tiles.choose(own, arch, aligned)
+    if job.format.block == (1, WHOLE) and "amax" not in job.given:
+        assert own.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
     arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
     arguments |= {

@@ -36,8 +36,9 @@ def _as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _times(blocks: tl.tensor, factors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    return blocks * (tl.expand_dims(factors, AXIS + 1) if len(factors.shape) else factors)
+def _spread(factors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Each block's factor, in a shape that meets its elements."""
+    return tl.expand_dims(factors, AXIS + 1) if len(factors.shape) else factors
 
 
 @triton.jit
@@ -164,8 +165,8 @@ def _error(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Each block's sum of absolute errors, with every rounding where Transformer Engine has it."""
-    codes = codec.encode(_times(blocks, factors, AXIS), None, ELEMENT, ARCH)
-    values = _times(codec.decode(codes, ELEMENT, ARCH), _e4m3_value(scales, ARCH), AXIS)
+    codes = codec.encode(blocks * _spread(factors, AXIS), None, ELEMENT, ARCH)
+    values = codec.decode(codes, ELEMENT, ARCH) * _spread(_e4m3_value(scales, ARCH), AXIS)
     # A division of zero would take the slow path, and hold up its whole warp.
     quotients = tl.div_rn(tl.where(values == 0, 1.0, values) * amax, _TENSOR_RANGE)
     errors = tl.abs(tl.where(values == 0, 0.0, quotients) - blocks)
@@ -245,7 +246,7 @@ def scale_tile(
             if amax is None:
                 amax = _block_amax(blocks, AXIS, FORMAT, ARCH)
             factors, scales = _by_fp32(amax, FORMAT, CAP)
-    return tl.reshape(_times(blocks, factors, AXIS), tile.shape), scales
+    return tl.reshape(blocks * _spread(factors, AXIS), tile.shape), scales
 
 
 @triton.jit
@@ -263,4 +264,5 @@ def unscale_tile(
         scales = _nan_where(byte == 255, _power_of_two(byte))
     elif FORMAT.scale_type == "e4m3":
         scales = _e4m3_value(scales, ARCH) * whole_scale
-    return tl.reshape(_times(_as_blocks(tile, AXIS, FORMAT.block_length), scales, AXIS), tile.shape)
+    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
+    return tl.reshape(codec.product(blocks, _spread(scales, AXIS), ARCH), tile.shape)
