@@ -12,6 +12,8 @@ from . import ptx
 
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # also the NaN that every decode returns
 INF = tl.constexpr(0x7F800000)
+#: For each element a random word, and which half of it, 0 or 1, is the element's.
+Noise = tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
@@ -114,24 +116,25 @@ def _nearest_e2m1(magnitudes: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _stochastic(
-    magnitudes: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr
+    magnitudes: tl.tensor, noise: "Noise", ELEMENT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
     # With the element's bias, fp32's bits are a code and a fraction of a step, subnormals too.
     fixed_point = bits_of(_saturate(magnitudes * 2.0 ** (ELEMENT.bias - 127), ARCH))
+    words, halves = noise
     WEIGHT: tl.constexpr = 1 << (DROPPED - 16)
     if ARCH >= 89:
-        rounded = ptx.multiply_add(noise, WEIGHT, fixed_point)
+        rounded = ptx.add_weighted_halves(words, WEIGHT << 8 * halves, fixed_point)
     else:
-        rounded = noise * WEIGHT + fixed_point
+        rounded = (words >> 16 * halves & 0xFFFF) * WEIGHT + fixed_point
     return tl.minimum(rounded, ELEMENT.max_code << DROPPED) >> DROPPED
 
 
 @triton.jit
 def encode(
-    values: tl.tensor, noise: tl.tensor, ELEMENT: tl.constexpr, ARCH: tl.constexpr
+    values: tl.tensor, noise: "Noise", ELEMENT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    """Products to codes, saturating: ties to even or, with 16 bits of `noise`, stochastically.
+    """Products to codes, saturating: ties to even or, with `noise`, stochastically.
 
     A NaN gives zero if the type has none. FP8 codes are `uint8`. Narrower ones are `int32`, which
     packs with fewer instructions.

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ..formats import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+from .codec import Noise
 
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, PHILOX_MULTIPLIERS)
@@ -35,8 +36,8 @@ def _pick(words: "Words", field: tl.tensor) -> tl.tensor:
 @triton.jit
 def noise(
     seed: tl.tensor, counters: tl.tensor, first_fields: tl.tensor, RESULT: tl.constexpr
-) -> tl.tensor:
-    """16 bits for each element of runs of 8 along a tile's rows. A run begins at one of the 8
+) -> "Noise":
+    """For each element of runs of 8 along a tile's rows. A run begins at one of the 8
     fields of its counter and goes on into the next, unless `first_fields` is `None` for all 0."""
     counter, field = counters[:, :, None], tl.arange(0, 8)[None, None, :]
     if first_fields is not None:
@@ -44,5 +45,6 @@ def noise(
     word = _pick(_philox(seed, counter, RESULT), field)
     if first_fields is not None:
         word = tl.where(field < 8, word, _pick(_philox(seed, counter + 1, RESULT), field))
-    bits = tl.where(field & 1 == 0, word & 0xFFFF, word >> 16).to(tl.int32)
-    return tl.reshape(bits, (counters.shape[0], 8 * counters.shape[1]))
+    SHAPE: tl.constexpr = (counters.shape[0], 8 * counters.shape[1])
+    halves = tl.broadcast_to(field & 1, word.shape)
+    return tl.reshape(word.to(tl.int32), SHAPE), tl.reshape(halves, SHAPE)

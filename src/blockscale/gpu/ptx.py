@@ -79,10 +79,10 @@ def multiply(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply_add(first: tl.tensor, FACTOR: tl.constexpr, second: tl.tensor) -> tl.tensor:
-    """Of integers. LLVM would merge the factor into what made `first`, at one more instruction."""
-    operands = [first, tl.full((), FACTOR, tl.int32), second]
-    ASM: tl.constexpr = "mad.lo.s32 $0, $1, $2, $3;"
+def add_weighted_halves(words: tl.tensor, weights: tl.tensor, addends: tl.tensor) -> tl.tensor:
+    """The addend plus each 16-bit half of the word times that byte of the weights."""
+    ASM: tl.constexpr = "dp2a.lo.u32.u32 $0, $1, $2, $3;"
+    operands = [words, weights, addends]
     return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
 
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from ..formats import WHOLE
 from ..jobs import Blocking, Kernel, QuantizeJob
 from . import amax, cast_tiles, codec, hadamard, packing, philox, ptx, scale_index, scaling, tiles
+from .codec import Noise
 from .launch import Launch, Pointer, bind
 from .tiles import Place
 
@@ -38,7 +39,7 @@ class Buffers(NamedTuple):
 
 
 @triton.jit
-def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constexpr) -> "Noise":
     if RESULT.transposed:
         place = tiles.flipped(place)
     ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
@@ -48,8 +49,10 @@ def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constex
     else:
         starts = row * place.columns + 8 * run
         counters, fields = starts >> 3, starts.to(tl.int32) & 7
-    noise = philox.noise(seed, counters, fields, RESULT.number)
-    return tl.trans(noise) if RESULT.transposed else noise
+    words, halves = philox.noise(seed, counters, fields, RESULT.number)
+    if RESULT.transposed:
+        words, halves = tl.trans(words), tl.trans(halves)
+    return words, halves
 
 
 @triton.jit
@@ -115,6 +118,14 @@ def write_result(
 
 
 @triton.jit
+def _prefetch_scalar(pointer: tl.tensor, place: Place) -> None:
+    """The whole first wave would wait for one that has left the cache."""
+    if pointer is not None:
+        if tiles.is_first(place):
+            ptx.prefetch_to_l2(pointer)
+
+
+@triton.jit
 def quantize_kernel(
     x_ptr: tl.tensor,
     rows: tl.tensor,
@@ -150,6 +161,9 @@ def quantize_kernel(
         if column_stride is None:
             if place.down * TILE.rows < prefetch_rows:
                 tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
+        _prefetch_scalar(first_amax_ptr, place)
+        _prefetch_scalar(second_amax_ptr, place)
+        _prefetch_scalar(seed_ptr, place)
     ptx.follow_previous_kernel(ARCH >= 90)
     if skip_ptr is not None:
         if tl.load(skip_ptr) != 0:
