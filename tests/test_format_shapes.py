@@ -235,3 +235,8 @@ def test_small_view_with_a_huge_row_stride(device):
     check_cast("rowwise", x, "nvfp4")
     check_cast("rowwise", x, "fp8_row")
     assert_same_bytes(bs.amax(x), x[2, 63].float())
+
+
+@pytest.mark.parametrize("shape", [(130, 141), (136, 144)], ids=str)
+def test_round_trip_of_large_squares_in_a_transposed_view(shape_device, shape):
+    check_round_trip(sample(shape, device=shape_device).T, "fp8_128x128")

@@ -17,26 +17,43 @@ def _is_rowwise(job: QuantizeJob) -> bool:
     return job.is_along_rows and job.format.block_lines <= 1
 
 
+def _is_wide(job: QuantizeJob, aligned: bool) -> bool:
+    """Whether loads and stores take several elements."""
+    lengths = [job.rows if result.transposed else job.columns for result in job.results]
+    multiple = 8 if job.format.element.bits == 8 else 16
+    return has_wide_rows(job, aligned) and all(length % multiple == 0 for length in lengths)
+
+
 def _is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
     """Whether a thread can hold 64 elements. Narrow accesses each take registers for an address,
     and the portable codec takes more for values."""
-    lengths = [job.rows if result.transposed else job.columns for result in job.results]
-    multiple = 8 if job.format.element.bits == 8 else 16
-    return has_wide_rows(job, aligned) and arch >= 89 and all(n % multiple == 0 for n in lengths)
+    return _is_wide(job, aligned) and arch >= 89
+
+
+def _decodes_large_squares(job: QuantizeJob) -> bool:
+    return job.format.block == (128, 128) and job.results[0].layout is None
+
+
+def oriented(job: QuantizeJob, aligned: bool) -> QuantizeJob:
+    """In the order of memory, unless narrow stores of a transposed round trip would spill."""
+    ordered = job.in_memory_order()
+    return job if _decodes_large_squares(job) and not _is_wide(ordered, aligned) else ordered
 
 
 def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]]:
     """The results of each launch. Some pairs do not fit in the registers together, and take so
     long that a second read hardly counts."""
     format, numbers = job.format, tuple(range(len(job.results)))
-    crowded = format.block_length == 128 and (job.is_heavy or not _is_easy(job, arch, aligned))
-    apart = crowded or format.scale_rule == "4over6"
+    burdens = format.block_length == 128, job.is_heavy, not _is_easy(job, arch, aligned)
+    apart = sum(burdens) > 1 or format.scale_rule == "4over6"
     return [(number,) for number in numbers] if apart else [numbers]
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if job.format.scale_rule == "4over6":  # a thread holds one block, and adds its errors in order
         return Tile(16, 128, 4, run=16 if job.results[0].axis else 1).reading(job, aligned, True)
+    if _decodes_large_squares(job) and not _is_wide(job, aligned):
+        return Tile(128, 128, 32, run=8).reading(job, aligned, deep=True)
     easy = _is_easy(job, arch, aligned)
     if not _is_rowwise(job):
         return _down_columns(job, easy).reading(job, aligned, deep=True)
@@ -74,8 +91,6 @@ def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
     format, heavy, bits = job.format, job.is_heavy, job.format.element.bits
     transposes = [result.transposed for result in job.results]
     if format.block_length == 128:
-        if format.block_lines > 1 and job.results[0].layout is None and not easy:
-            return Tile(128, 128, 16 if transposes[0] else 32, run=8)  # decoded values are wide
         if format.block_lines > 1 or len(job.results) > 1:
             return Tile(128, 128, 8 if easy or heavy else 16, run=8)
         if job.results[0].axis == 1:

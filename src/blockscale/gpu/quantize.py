@@ -204,7 +204,7 @@ def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[
 
 
 def describe(job: QuantizeJob, arch: int, aligned: bool) -> list[Launch]:
-    job = job.in_memory_order()
+    job = cast_tiles.oriented(job, aligned)
     return [_describe(job, part, arch, aligned) for part in cast_tiles.launches(job, arch, aligned)]
 
 
