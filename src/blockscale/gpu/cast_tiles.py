@@ -44,9 +44,11 @@ def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]
     """The results of each launch. Some pairs do not fit in the registers together, and take so
     long that a second read hardly counts."""
     format, numbers = job.format, tuple(range(len(job.results)))
-    burdens = format.block_length == 128, job.is_heavy, not _is_easy(job, arch, aligned)
-    apart = sum(burdens) > 1 or format.scale_rule == "4over6"
-    return [(number,) for number in numbers] if apart else [numbers]
+    if job.is_heavy:
+        together = _is_easy(job, arch, aligned) and format.element.bits < 8
+    else:
+        together = _is_easy(job, arch, aligned) or format.block_length != 128
+    return [numbers] if together and format.scale_rule != "4over6" else [(n,) for n in numbers]
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
