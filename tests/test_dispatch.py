@@ -38,6 +38,8 @@ def describe(rows, columns, results="rowwise", layout="swizzled", arch=90):
     ],
 )
 def test_only_whole_tiles_go_without_masks(shape, layout, whole, results):
+    if results == "transposed" and shape[0] % 128:  # its tile is as high as a swizzle's
+        whole = False
     assert describe(*shape, results, layout).arguments["TILE"].whole == whole
 
 
