@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import blockscale as bs
-from blockscale.checkpoint.source import list_tensors
+from blockscale.checkpoint.source import open_source
 from blockscale.formats import FORMATS, VARIANTS
 
 #: The other scale rules, and the transform.
@@ -31,7 +31,7 @@ def trials(name):
 def measure(source):
     """For each format, the bits per element and each trial's SNR in dB, over all matrices."""
     elements, signal, sizes, noise = 0, 0.0, collections.Counter(), collections.Counter()
-    for stored in list_tensors(source):
+    for stored in open_source(source).tensors.values():
         if len(stored.shape) < 2:
             continue
         x = stored.load()

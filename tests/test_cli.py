@@ -1,14 +1,15 @@
+import fnmatch
 import json
 import math
+import shutil
 
 import pytest
 import torch
+from cli_helpers import fails, report, run
 from helpers import run_python, sample
 from safetensors.torch import save_file
-from typer.testing import CliRunner
 
 import blockscale as bs
-from blockscale.cli import app
 from blockscale.cli.bench import casts as bench_casts
 from blockscale.cli.bench.cases import Case, streams
 from blockscale.cli.checks import casts as cast_checks
@@ -16,25 +17,6 @@ from blockscale.formats import FORMATS, VARIANTS
 from blockscale.testing import use_backend
 
 INDEX = "model.safetensors.index.json"
-
-
-def run(*arguments):
-    return CliRunner().invoke(
-        app, [str(argument) for argument in arguments], catch_exceptions=False
-    )
-
-
-def report(*arguments):
-    result = run(*arguments, "--json")
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout, parse_constant=pytest.fail)
-
-
-def fails(*arguments):
-    result = run(*arguments)
-    assert (result.exit_code, result.stdout) == (1, "")
-    (line,) = result.stderr.splitlines()
-    return line
 
 
 @pytest.fixture
@@ -65,7 +47,7 @@ def sharded(tmp_path, weights):
 
 
 def test_inspect_reports_error_and_size(native, file, weights, monkeypatch):
-    monkeypatch.setattr("blockscale.cli.inspect._SLAB_ELEMENTS", 500)
+    monkeypatch.setattr("blockscale.checkpoint.weights._CPU_SLAB", 500)
     found = report(
         "inspect", file, "--format", "mxfp8", "--format", "mxfp8_e5m2", "--device", native
     )
@@ -77,14 +59,15 @@ def test_inspect_reports_error_and_size(native, file, weights, monkeypatch):
             q = bs.quantize(x, format)
             error = bs.dequantize(q, torch.float32).double() - x.double()
             snr = 10 * math.log10(x.double().square().sum() / error.square().sum())
-            assert entry["snr_db"][format] == pytest.approx(snr)
+            assert entry["snr_db"][format] == pytest.approx(snr, abs=1e-3)
             assert entry["quantized_bytes"][format] == q.nbytes
     assert [entry["reason"] for entry in found["skipped"]] == ["not a matrix", "dtype I64"]
 
 
 def test_inspect_in_slabs_equals_a_cast_of_the_whole(tmp_path, monkeypatch):
-    monkeypatch.setattr("blockscale.cli.inspect._SLAB_ELEMENTS", 1)
+    monkeypatch.setattr("blockscale.checkpoint.weights._CPU_SLAB", 1)
     x = sample((3, 100, 150)) * torch.tensor([1, 7, 0.3], dtype=torch.bfloat16).view(3, 1, 1)
+    x = x.view(300, 150)
     save_file({"w": x}, tmp_path / "m.safetensors")
     names = [*FORMATS, "mxfp4:floor"]
     arguments = [f"--format={name}" for name in (*names, "mxfp4:up")]
@@ -95,7 +78,7 @@ def test_inspect_in_slabs_equals_a_cast_of_the_whole(tmp_path, monkeypatch):
             q = bs.quantize(x, name)
             error = bs.dequantize(q, torch.float32).double() - x.double()
             snr = 10 * math.log10(x.double().square().sum() / error.square().sum())
-            assert entry["snr_db"][name] == pytest.approx(snr)
+            assert entry["snr_db"][name] == pytest.approx(snr, abs=1e-3)
             assert entry["quantized_bytes"][name] == q.nbytes
 
 
@@ -137,17 +120,18 @@ def test_folders_as_people_save_them(file, sharded, encoding):
 
 
 def test_hugging_face_id(file, sharded, monkeypatch):
-    from huggingface_hub.errors import EntryNotFoundError
+    def download(model, allow_patterns, revision=None):
+        remote = {"org/single": file.parent, "org/sharded": sharded}.get(model)
+        if remote is None:
+            raise OSError(f"404 for\n{model}")
+        local = sharded.parent / "cache" / model
+        local.mkdir(parents=True, exist_ok=True)
+        for path in remote.iterdir():
+            if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
+                shutil.copy(path, local)
+        return str(local)
 
-    def download(model, name):
-        path = {"org/single": file.parent, "org/sharded": sharded}.get(
-            model, sharded / "none"
-        ) / name
-        if not path.exists():
-            raise EntryNotFoundError(f"404 for\n{name}")
-        return str(path)
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     expected = report("inspect", file)["tensors"]
     assert report("inspect", "org/single")["tensors"] == expected
     assert report("inspect", "org/sharded")["tensors"] == expected

@@ -1,9 +1,10 @@
 """Block-scaled casts for PyTorch, with Transformer Engine's bytes on GPUs and CPUs.
 
-The names in `__all__`, here and in `multi_tensor`, `optim` and `testing`, are the public interface.
+The names in `__all__`, here and in `checkpoint`, `multi_tensor`, `optim` and `testing`, are
+ the public interface.
 """
 
-from . import multi_tensor, optim
+from . import checkpoint, multi_tensor, optim
 from .formats import Format, get_format
 from .ops import (
     amax,
@@ -25,6 +26,7 @@ __all__ = [
     "Format",
     "QuantizedTensor",
     "amax",
+    "checkpoint",
     "dequantize",
     "empty",
     "fake_quantize",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from . import bench, inspect, selftest
+from . import bench, convert, inspect, selftest
 
 app = typer.Typer(
     help="Block-scaled casts for PyTorch.",
@@ -14,6 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("inspect")(inspect.command)
+app.command("convert")(convert.command)
 app.command("bench")(bench.command)
 app.command("selftest")(selftest.command)
 

@@ -22,6 +22,10 @@ from ..ops import backends
 
 _T = TypeVar("_T")
 
+SourceArgument = Annotated[
+    str,
+    typer.Argument(metavar="SRC", help="A safetensors file, a model folder or a Hugging Face id."),
+]
 DeviceOption = Annotated[
     str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: cuda if there is one.")
 ]
@@ -43,7 +47,7 @@ def user_errors() -> Iterator[None]:
     except (ValueError, OSError, MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "allocate" not in str(error):
             raise  # torch has no type of its own for a CPU's lack of memory
-        typer.echo(f"error: {printable(str(error) or type(error).__name__)}", err=True)
+        remark("error", str(error) or type(error).__name__)
         raise typer.Exit(1) from None
 
 
@@ -78,15 +82,13 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     return {"device": name, "backend": engine, "torch": metadata.version("torch")}
 
 
-def slab_rows(columns: int, elements: int) -> int:
-    """The rows of a slab of about so many `elements` that cuts through no square block."""
-    side = max(format.block_lines for format in FORMATS.values())
-    return side * max(1, elements // (side * columns))
-
-
 def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def remark(kind: str, text: str) -> None:
+    typer.echo(f"{kind}: {printable(text)}", err=True)
 
 
 def progress(items: Sequence[_T], description: str) -> Iterable[_T]:

@@ -10,19 +10,24 @@ from collections.abc import Iterator
 import torch
 
 from ... import reference
-from ...formats import WHOLE
+from ...formats import FORMATS, WHOLE
 from ...layouts import block_axis, buffer_specs
 from ...reference import codec, philox
 from ...tensor import QuantizedTensor
 from ...testing import assert_same_bytes, reference_dequantize
-from ..common import slab_rows
 
 _SLAB_ELEMENTS = 1 << 23
 
 
+def _slab_rows(columns: int) -> int:
+    """The rows of a slab that cuts through no square block."""
+    side = max(format.block_lines for format in FORMATS.values())
+    return side * max(1, _SLAB_ELEMENTS // (side * columns))
+
+
 def find_amax(x: torch.Tensor, axis: int, hadamard: bool, per_line: bool = False) -> torch.Tensor:
     """The reference's, of the matrix or of each column."""
-    slabs = x.split(slab_rows(x.shape[1], _SLAB_ELEMENTS))
+    slabs = x.split(_slab_rows(x.shape[1]))
     return torch.stack([reference.find_amax(s, axis, hadamard, per_line) for s in slabs]).amax(0)
 
 
@@ -74,7 +79,7 @@ def _slabs(q: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
     if q.layout == "swizzled":
         scales = reference.unswizzle(scales, scale_shape(rows), axis)
         assert_same_bytes(q._buffers[1], reference.swizzle(scales, axis))  # for the padding
-    encoding, step = q._encoding._replace(layout="linear"), slab_rows(columns, _SLAB_ELEMENTS)
+    encoding, step = q._encoding._replace(layout="linear"), _slab_rows(columns)
     for start in range(0, rows, step):
         part = slice(start, start + step)
         first, last = scale_shape(start)[0], scale_shape(start + step)[0]

@@ -1,0 +1,47 @@
+"""The MXFP4 experts of gpt-oss."""
+
+from __future__ import annotations
+
+from ..storage import Storage
+from .base import Claim, Declaration, Dialect, Json, Outcome, unless_ignored
+
+_STORAGES = (
+    Storage(
+        "mxfp4",
+        "mxfp4",
+        "{}_blocks",
+        "{}_scales",
+        ("U8",),
+        parameters="gate_up_proj|down_proj",
+        order="blocks",
+        transposed=True,
+    ),
+    # The names in the reference implementation, whose parameters are not transposed.
+    Storage(
+        "mxfp4",
+        "mxfp4",
+        "{}.blocks",
+        "{}.scales",
+        ("U8",),
+        parameters="mlp[12]_weight",
+        order="blocks",
+    ),
+)
+_ALL_BUT_EXPERTS = [
+    "model.layers.*.self_attn",
+    "model.layers.*.mlp.router",
+    "model.embed_tokens",
+    "lm_head",
+]
+
+
+def _read(config: Json, metadata: dict[str, str]) -> Declaration:
+    return Declaration(unless_ignored(config.get("modules_to_not_convert") or (), Claim(_STORAGES)))
+
+
+def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
+    experts = [module for module in outcome.ignored if module.endswith(".experts")]
+    return {"modules_to_not_convert": _ALL_BUT_EXPERTS + experts}, {}
+
+
+GPT_OSS = Dialect("gpt-oss", "mxfp4", _STORAGES, _read, _write)

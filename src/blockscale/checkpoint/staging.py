@@ -1,0 +1,77 @@
+"""Output that gets its name only when it is complete."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from .container import CheckpointError
+from .source import PathLike
+
+
+def resolve(destination: PathLike) -> Path:
+    if not os.fspath(destination):
+        raise CheckpointError("the destination is empty; give a path")
+    return Path(os.path.realpath(Path(destination).expanduser()))
+
+
+def check_free(path: Path, overwrite: bool, folder: bool) -> None:
+    """Raise unless a new folder or file may take the place of whatever is at `path`."""
+    if not path.exists():
+        return
+    if not (path.is_dir() if folder else path.is_file()):
+        raise CheckpointError(f"{path} exists, and is not a {'folder' if folder else 'file'}")
+    if any(kept.is_relative_to(path) for kept in (Path.cwd(), Path.home())):
+        raise CheckpointError(f"{path} holds the working or home folder, so it is never replaced")
+    if os.path.ismount(path):
+        raise CheckpointError(
+            f"{path} is a mount point, which cannot be replaced; name a subfolder"
+        )
+    if not overwrite and (not folder or any(path.iterdir())):
+        raise CheckpointError(f"{path} exists; --overwrite replaces it")
+
+
+@contextlib.contextmanager
+def staged(destination: PathLike, overwrite: bool, folder: bool) -> Iterator[Path]:
+    """Yields where to write, which is in a hidden folder beside `destination`.
+
+    A killed process leaves that folder behind, and the next call for this destination clears it.
+    """
+    from filelock import FileLock, Timeout
+
+    path = resolve(destination)
+    check_free(path, overwrite, folder)
+    work = path.with_name(f".{path.name}.partial")
+    new, old = work / "new", work / "old"
+
+    def clear() -> None:
+        if old.exists() and not path.exists():  # stopped between the two renames below
+            old.rename(path)
+        for leftover in (new, old):
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(work / "lock", blocking=False):
+            try:
+                clear()
+                check_free(path, overwrite, folder)
+                if folder:
+                    new.mkdir()
+                yield new
+                check_free(path, overwrite, folder)
+                if path.is_dir():
+                    path.rename(old)
+                new.replace(path)
+            finally:
+                clear()
+                shutil.rmtree(work, ignore_errors=True)
+    except Timeout:
+        raise CheckpointError(f"another process is writing {path}") from None
+    except OSError as error:
+        if error.filename is None:  # a failed write names no file
+            error.filename = str(path)
+        raise

@@ -1,0 +1,94 @@
+"""What a conversion is asked to write: a float dtype, or a format in a dialect."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from ..formats import FORMATS, VARIANTS, Format, get_format
+from .container import CheckpointError
+from .dialects import WRITTEN
+from .dialects.base import Dialect
+from .roles import Kind
+from .storage import Storage
+
+_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+#: Where another rule than the format's default gives weights less error. See docs/checkpoints.md.
+_RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even"}
+
+
+def decodes_as(format: Format) -> Format:
+    """The plainest format with the same buffers: a one-byte scale is stored for each row."""
+    for other in FORMATS.values():
+        same = (other.element, other.scale_dtype) == (format.element, format.scale_dtype)
+        if same and other.block_length == format.block_length and format.has_byte_scales:
+            return other
+    return format.with_default_rule
+
+
+@dataclass(frozen=True)
+class Target:
+    format: Format
+    dialect: Dialect
+    #: Whether the user named the scale rule.
+    strict: bool
+
+    def has_buffers_of(self, format: Format | None) -> bool:
+        return format is not None and decodes_as(format) == decodes_as(self.format)
+
+    def storage(self, kind: Kind) -> Storage | None:
+        """How the dialect stores a layer of this kind, if it can."""
+        if kind == "conv1d" and self.dialect.name != "modelopt":
+            return None  # no other's loaders know that it was transposed
+        storages = _storages(self.dialect, self.format)
+        name = "experts.down_proj" if kind == "experts" else "layer.weight"
+        return next(
+            (s for s in storages if s.holds(name) and s.transposed == (kind == "experts")), None
+        )
+
+
+def _storages(dialect: Dialect, format: Format) -> list[Storage]:
+    return [storage for storage in dialect.storages if storage.format == decodes_as(format)]
+
+
+def parse_target(
+    to: Format | torch.dtype | str, dialect: str | None, scale_rule: str | None
+) -> Target | torch.dtype:
+    if to in _FLOATS or to in _FLOATS.values():
+        if dialect or scale_rule:
+            raise CheckpointError(f"{to} is unquantized, so it takes no dialect and no scale rule")
+        return to if isinstance(to, torch.dtype) else _FLOATS[str(to)]
+    try:
+        format = get_format(to)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise CheckpointError(f"{error}; bf16, fp16 and fp32 decode") from None
+    strict = isinstance(to, Format) or ":" in str(to)
+    if scale_rule is not None:
+        if strict and scale_rule != format.scale_rule:
+            raise CheckpointError(f"{to} and --scale-rule {scale_rule} name different rules")
+        try:
+            format, strict = format.replace(scale_rule=scale_rule), True
+        except ValueError:
+            rules = [
+                f.scale_rule
+                for f in VARIANTS.values()
+                if decodes_as(f) == decodes_as(format) and f.block == format.block
+            ]
+            raise CheckpointError(
+                f"{to} has no scale rule {scale_rule!r}; it has {', '.join(rules)}"
+            ) from None
+    elif not strict and format.name in _RULES_FOR_WEIGHTS:
+        format = format.replace(scale_rule=_RULES_FOR_WEIGHTS[format.name])
+
+    chosen = WRITTEN.get(dialect or "compressed-tensors")
+    if chosen is None:
+        raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {dialect!r}")
+    if not _storages(chosen, format):
+        others = [name for name, other in WRITTEN.items() if _storages(other, format)]
+        own = ", ".join(dict.fromkeys(storage.format_name for storage in chosen.storages))
+        advice = (
+            f"--dialect {others[0]} has it" if others else "blockscale.checkpoint.save stores it"
+        )
+        raise CheckpointError(f"{chosen.name} has {own}, and not {format.name}; {advice}")
+    return Target(format, chosen, strict)

@@ -1,0 +1,228 @@
+"""A model's tensors under their unquantized names, read in slabs of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ..formats import Format
+from ..layouts import SWIZZLE_OUTER, buffer_specs, matrix_shape
+from ..ops import dequantize, unswizzle
+from ..tensor import QuantizedTensor
+from .container import DTYPES, FLOATS, StoredTensor
+from .dialects.base import Activations
+from .storage import Part, Shape, Storage
+
+#: Elements of a slab. On a CPU its copies stay in cache, and on a GPU they outlast their launches.
+_CPU_SLAB, _GPU_SLAB = 1 << 19, 1 << 25
+
+
+def swapped(shape: Shape, transposed: bool = True) -> Shape:
+    return (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+
+
+def _slab_rows(shape: Shape, device: torch.device, whole: bool) -> Iterator[tuple[int, int, int]]:
+    """The matrix, first row and row count of each slab. None cuts a block or a swizzle tile."""
+    *lead, rows, columns = shape
+    elements = _CPU_SLAB if device.type == "cpu" else _GPU_SLAB
+    step = rows if whole else SWIZZLE_OUTER * max(1, elements // (SWIZZLE_OUTER * columns))
+    for matrix in range(math.prod(lead)):
+        for first in range(0, rows, step):
+            yield matrix, first, min(step, rows - first)
+
+
+class Scalar(NamedTuple):
+    """A stored scale of a whole tensor."""
+
+    value: torch.Tensor
+    divides: bool = False
+
+    def in_sense(self, divides: bool) -> torch.Tensor:
+        if divides == self.divides:
+            return self.value
+        return self.value.reciprocal().clamp(max=torch.finfo(torch.float32).max)
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A tensor that is stored as it is. Subclasses are the quantized ones."""
+
+    name: str
+    #: Of the unquantized parameter.
+    shape: Shape
+    parts: dict[Part, StoredTensor]
+
+    @property
+    def format(self) -> Format | None:
+        return None
+
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """What it is stored in, unless it is quantized."""
+        return None if self.format else DTYPES[self.parts["data"].dtype]
+
+    @property
+    def path(self) -> Path:
+        return self.parts["data"].path
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.spec.nbytes for part in self.parts.values())
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it is one or more matrices that a cast can take."""
+        castable = self.format is not None or self.parts["data"].dtype in FLOATS
+        return castable and len(self.shape) >= 2 and 0 not in self.shape
+
+    @property
+    def transposed(self) -> bool:
+        """Whether the stored matrices are the transposes of the parameter's."""
+        return False
+
+    @property
+    def divisible(self) -> bool:
+        """Whether a part of a stored matrix can be read on its own."""
+        return True
+
+    @property
+    def movable(self) -> bool:
+        """Whether its slabs are rowwise codes, with no more than one global scale among them."""
+        return False
+
+    def scalar(self, part: Part) -> Scalar | None:
+        stored = self.parts.get(part)
+        return None if stored is None else Scalar(stored.load().float().flatten())
+
+    def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor | QuantizedTensor]:
+        """Consecutive rows of the stored matrices. With `whole`, each slab is one matrix."""
+        rows, columns = self.shape[-2:]
+        for matrix, first, count in _slab_rows(self.shape, device, whole):
+            flat = self.parts["data"].read((matrix * rows + first) * columns, count * columns)
+            yield flat.view(count, columns).to(device)
+
+    def values(
+        self, device: torch.device, transposed: bool = False, whole: bool = False
+    ) -> Iterator[torch.Tensor]:
+        """Slabs of the parameter's matrices or of their transposes. Codes decode to fp32."""
+        flipped = transposed != self.transposed
+        for slab in self.slabs(device, whole or flipped):
+            if isinstance(slab, QuantizedTensor):
+                slab = dequantize(slab, torch.float32)
+            yield slab.T.contiguous() if flipped else slab
+
+
+@dataclass(frozen=True)
+class PackedWeight(Weight):
+    """A weight in one of the dialects."""
+
+    storage: Storage
+    activations: Activations
+    #: Besides the storage's own transposition, that of a `Conv1D` which was stored as a Linear.
+    was_conv1d: bool = False
+
+    @property
+    def format(self) -> Format:
+        return self.storage.format
+
+    @property
+    def transposed(self) -> bool:
+        return self.storage.transposed or self.was_conv1d
+
+    @property
+    def divisible(self) -> bool:
+        return self.storage.order != "columns"
+
+    @property
+    def movable(self) -> bool:
+        shared = self.parts.get("scales" if self.format.is_one_block else "tensor_scale")
+        return shared is None or shared.numel == 1
+
+    def scalar(self, part: Part) -> Scalar | None:
+        if found := super().scalar(part):
+            return found._replace(divides=self.storage.divides)
+        # torchao's NVFP4 may go without.
+        implied = part == "tensor_scale" and self.format.has_tensor_scale
+        return Scalar(torch.ones(1, dtype=torch.float32, device="cpu")) if implied else None
+
+    def slabs(self, device: torch.device, whole: bool) -> Iterator[QuantizedTensor]:
+        shape = swapped(self.shape, self.transposed)
+        rows, columns = shape[-2:]
+        scalar = self.scalar("tensor_scale")
+        multipliers = scalar.in_sense(divides=False) if scalar else None
+
+        def read(part: Part, matrix: int, first: int, count: int) -> torch.Tensor:
+            stored = self.parts[part]
+            if part == "scales" and self.format.is_one_block:
+                return stored.read(matrix % stored.numel, 1)
+            # In every order, what the first n rows of a matrix take is the size of an n-row one.
+            start, end, size = (
+                math.prod(self.storage.specs((n, columns))[part].shape)
+                for n in (first, first + count, rows)
+            )
+            return stored.read(matrix * size + start, end - start)
+
+        for matrix, first, count in _slab_rows(shape, device, whole or not self.divisible):
+            data, scales = read("data", matrix, first, count), read("scales", matrix, first, count)
+            yield QuantizedTensor.from_buffers(
+                *self.storage.unpack(data, scales, count, columns),
+                self.format,
+                shape=(count, columns),
+                tensor_scale=None
+                if multipliers is None
+                else multipliers[matrix % len(multipliers)],
+            ).to(device)
+
+
+@dataclass(frozen=True)
+class SavedWeight(Weight):
+    """A `QuantizedTensor` in a file of `save`."""
+
+    #: The arguments of `from_buffers`, besides the buffers.
+    fields: dict[str, Any]
+
+    @property
+    def format(self) -> Format:
+        format: Format = self.fields["format"]
+        return format
+
+    @property
+    def divisible(self) -> bool:
+        return False
+
+    @property
+    def movable(self) -> bool:
+        plain = self.fields["direction"] == "rowwise" and not self.fields["hadamard"]
+        return plain and len(self.shape) == 2
+
+    def load(self, device: torch.device) -> QuantizedTensor:
+        buffers: dict[str, Any] = {part: stored.load() for part, stored in self.parts.items()}
+        if not self.format.has_byte_scales:  # a file has no room for the gaps that cuBLAS wants
+            specs = buffer_specs(self.format, self.shape, self.fields["direction"], "linear")
+            spaced = buffers["scales"].new_empty_strided(*specs["scales"][:2])
+            buffers["scales"] = spaced.copy_(buffers["scales"])
+        return QuantizedTensor.from_buffers(**buffers, **self.fields).to(device)
+
+    def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor | QuantizedTensor]:
+        q = self.load(device)
+        if self.movable:
+            yield unswizzle(q) if q.layout == "swizzled" else q
+        else:
+            yield from dequantize(q, torch.float32).view(matrix_shape(q.shape)).split(q.shape[-2])
+
+
+def decoded(weight: Weight, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
+    """Any weight's elements as `dtype`, in consecutive pieces."""
+    if weight.format is None:
+        stored = weight.parts["data"]
+        for first in range(0, stored.numel, 8 * _CPU_SLAB):
+            yield stored.read(first, min(8 * _CPU_SLAB, stored.numel - first)).to(dtype)
+    elif weight.is_matrix:
+        yield from (slab.to(dtype) for slab in weight.values(device))
+    elif isinstance(weight, SavedWeight):
+        yield dequantize(weight.load(device), dtype)

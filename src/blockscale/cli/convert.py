@@ -1,0 +1,154 @@
+"""`blockscale convert`: a checkpoint in another format or dialect."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import typer
+from rich import progress
+from rich.console import Console
+
+from ..checkpoint import ConversionWarning, convert
+from ..checkpoint.conversion import Progress
+from ..checkpoint.dialects import WRITTEN
+from . import common
+
+_DONE = {
+    "quantize": "quantized",
+    "requantize": "requantized",
+    "move": "moved untouched",
+    "decode": "decoded or rounded",
+    "copy": "copied",
+}
+
+
+def _repeated(help: str, metavar: str = "PATTERN") -> Any:
+    return typer.Option(metavar=metavar, help=help + " May be repeated.")
+
+
+def command(
+    source: common.SourceArgument,
+    destination: Annotated[
+        str, typer.Argument(metavar="DST", help="A new folder, or a .safetensors file.")
+    ],
+    to: Annotated[str, typer.Option(metavar="F", help="A format, or bf16, fp16 or fp32.")],
+    dialect: Annotated[
+        str | None, typer.Option(metavar="D", help=f"{', '.join(WRITTEN)}. Default: the first.")
+    ] = None,
+    include: Annotated[list[str] | None, _repeated("Also quantize these, as in lm_head.")] = None,
+    exclude: Annotated[list[str] | None, _repeated("Leave these alone, as in 'layers.0'.")] = None,
+    fuse: Annotated[
+        list[str] | None, _repeated("More layers that share a scale, as in wq,wk,wv.", "NAMES")
+    ] = None,
+    scale_rule: Annotated[
+        str | None, typer.Option(metavar="RULE", help="up, floor, even; exact, pow2; 4over6.")
+    ] = None,
+    activations: Annotated[
+        bool, typer.Option("--activations", help="Declare that inputs are quantized at run time.")
+    ] = False,
+    requantize: Annotated[
+        bool, typer.Option("--requantize", help="Cast anew what could be moved untouched.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List what would be done, and write nothing.")
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an existing DST.")
+    ] = False,
+    device: common.DeviceOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Quantize a checkpoint, decode it, or write it in another dialect."""
+    start = time.perf_counter()
+    with common.user_errors(), _bar() as advance, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConversionWarning)  # the report has them
+        report = convert(
+            source,
+            destination,
+            to,
+            dialect=dialect,
+            include=include or (),
+            exclude=exclude or (),
+            fuse=fuse or (),
+            scale_rule=scale_rule,
+            activations=activations,
+            requantize=requantize,
+            dry_run=dry_run,
+            overwrite=overwrite,
+            device=common.parse_device(device),
+            progress=advance,
+        )
+    if as_json:
+        common.print_json(report)
+    else:
+        _print(report, time.perf_counter() - start)
+    for note in report["notes"]:
+        common.remark("warning", note)
+
+
+@contextlib.contextmanager
+def _bar() -> Iterator[Progress]:
+    """It appears with the first tensor, and a log gets only its last state, if all went well."""
+    console = Console(stderr=True)
+    bar = progress.Progress(
+        "Converting",
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=console,
+    )
+    task = bar.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        if console.is_terminal:
+            bar.start()
+
+    try:
+        yield advance
+    finally:
+        bar.live.stop()
+    if not console.is_terminal and bar.tasks[0].completed:
+        console.print(bar)
+
+
+def _print(report: dict[str, Any], seconds: float) -> None:
+    entries, total = report["tensors"], report["total"]
+    if report["dry_run"]:
+        rows = [
+            [e["name"], "x".join(map(str, e["shape"])), e["action"], e["reason"] or ""]
+            + [f"{e[key] / 1e6:.2f}" for key in ("source_bytes", "bytes")]
+            for e in entries
+            if len(e["shape"]) > 1
+        ]
+        common.print_table(["tensor", "shape", "action", "reason", "MB", "new MB"], rows, 4)
+
+    what = ", ".join(filter(None, (report["format"], report["dialect"])))
+    verb, took = ("Would write", "") if report["dry_run"] else ("Wrote", f" in {seconds:.1f} s")
+    actions = collections.Counter(entry["action"] for entry in entries)
+    lines = [
+        f"{verb} {report['destination']} ({what}){took}",
+        "Tensors: " + ", ".join(f"{actions[a]} {done}" for a, done in _DONE.items() if actions[a]),
+    ]
+    if reasons := collections.Counter(entry["reason"] for entry in entries if entry["reason"]):
+        lines.append("Left alone: " + "; ".join(f"{n} ({text})" for text, n in reasons.items()))
+    lines.append(
+        f"Size: {total['source_bytes'] / 1e6:.2f} MB to {total['bytes'] / 1e6:.2f} MB, "
+        f"{total['bits_per_weight']:.2f} bits per weight"
+    )
+    if total["snr_db"] is not None:
+        worst = min((e for e in entries if e["snr_db"] is not None), key=lambda e: e["snr_db"])
+        lines.append(
+            f"Added error: SNR {total['snr_db']:.2f} dB, and at worst {worst['snr_db']:.2f} dB in "
+            + worst["name"]
+        )
+    elif not report["dry_run"]:
+        lines.append("Added error: none")
+    for line in lines:
+        typer.echo(common.printable(line))
