@@ -78,7 +78,10 @@ def weights_of(config):
         ("ct-mxfp4", lambda c: c.update(format="mxfp8-quantized"), "'mxfp8-quantized' for mxfp4"),
         ("ct-mxfp4", lambda c: c["ignore"].append("re:.*down"), "is unquantized, and its tensors"),
         ("ct-mxfp4", lambda c: weights_of(c).update(group_size=64), "group_size 64"),
-        ("ct-mxfp4", lambda c: weights_of(c).update(type="int"), "weights of type int"),
+        ("ct-mxfp4", lambda c: weights_of(c).update(type="int"), "weights of type 'int'"),
+        ("ct-mxfp4", lambda c: weights_of(c).update(num_bits="4"), "num_bits '4'"),
+        ("ct-mxfp4", lambda c: c.update(config_groups=[]), "a field has the wrong type"),
+        ("ct-mxfp4", lambda c: c.pop("quant_method"), "'quant_method' is missing"),
         ("ct-mxfp4", lambda c: c.update(transform_config={"a": 1}), "transforms of the weights"),
         ("ct-mxfp4", lambda c: c.pop("config_groups"), "'config_groups' is missing"),
         ("ct-mxfp4", lambda c: c.update(ignore=["re:("]), "is malformed"),
@@ -180,6 +183,28 @@ def test_other_files_are_copied_but_for_weights(source, tmp_path):
     convert(source, tmp_path / "out", "mxfp8")
     written = {path.as_posix() for path in contents(tmp_path / "out")}
     assert written == {*names, "config.json", "model.safetensors", "tokenizer.json"}
+
+
+def test_a_broken_link_is_found_before_the_work_and_a_pipe_is_no_file(source, tmp_path):
+    os.mkfifo(source / "pipe")
+    convert(source, tmp_path / "copy", "mxfp8")
+    assert not (tmp_path / "copy" / "pipe").exists()
+    (source / "vocab.txt").symlink_to("nowhere")
+    with pytest.raises(CheckpointError, match="txt is a broken link"):
+        convert(source, tmp_path / "out", "mxfp8", dry_run=True)
+
+
+def test_a_failure_takes_back_the_folders_that_it_made(source, tmp_path):
+    bad = write(tmp_path / "bad", {DOWN + ".weight": weight(8, 32) * torch.nan})
+    fails("convert", bad, tmp_path / "a" / "b" / "out", "--to", "mxfp8")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad", "source"]
+    convert(source, tmp_path / "a" / "b" / "out", "mxfp8")
+    assert DOWN + ".weight_scale" in read(tmp_path / "a" / "b" / "out")
+
+
+def test_a_picture_type_that_needs_tex(source, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert "a picture's type" in fails("inspect", source, "--plot", tmp_path / "errors.pgf")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -18,6 +18,7 @@ from checkpoint_helpers import (
 from cli_helpers import fails, report, run
 
 import blockscale as bs
+from blockscale.checkpoint.dialects.base import matcher
 
 UNTIED = {"architectures": ["LlamaForCausalLM"], "tie_word_embeddings": False}
 
@@ -43,6 +44,7 @@ def planned(source, to="nvfp4", **options):
         ("model.layers.0.mlp.router.weight", (8, 32), "a router"),
         ("model.layers.0.mlp.shared_expert_gate.weight", (1, 32), "a router"),
         ("visual.blocks.0.attn.qkv.weight", (32, 32), "in a vision or audio tower"),
+        ("mlp1.1.weight", (32, 32), "in a vision or audio tower"),
         ("mtp.layers.0.mlp.down_proj.weight", (32, 32), "in a multi-token-prediction layer"),
         ("classifier.weight", (32, 32), "outside the numbered layers"),
         ("model.layers.0.mixer.A_log", (32, 32), "not a Linear's weight"),
@@ -69,8 +71,9 @@ def test_include_and_exclude(source):
     assert done[LAYER + "self_attn.q_proj.weight"] == "fused with k_proj, which is left alone"
 
 
-def test_more_fused_layers(source, tmp_path):
-    convert(source, tmp_path / "out", "nvfp4", fuse=[("o_proj", "q_proj")])
+@pytest.mark.parametrize("group", [("o_proj", "q_proj"), "o_proj, q_proj"])
+def test_more_fused_layers(group, source, tmp_path):
+    convert(source, tmp_path / "out", "nvfp4", fuse=[group])
     scales = [v for k, v in read(tmp_path / "out").items() if "0.self_attn" in k and "global" in k]
     assert (len(scales), len(torch.cat(scales).unique())) == (4, 1)
 
@@ -78,6 +81,45 @@ def test_more_fused_layers(source, tmp_path):
 def test_a_tied_head_is_never_quantized(tmp_path):
     source = write(tmp_path / "source", llama(), config={"tie_word_embeddings": True})
     assert planned(source, include="*")["lm_head.weight"] == "the head, which is tied"
+
+
+def test_ignored_layers_are_known_under_other_names_by_few_patterns(tmp_path):
+    names = [f"vision_model.blocks.{n}.qkv" for n in range(50)] + [LAYER + "moe.gate"]
+    tensors = llama(layers=2) | {name + ".weight": weight(8, 32) for name in names}
+    convert(write(tmp_path / "source", tensors), tmp_path / "out", "mxfp8", exclude="layers.1")
+    ignore = config_of(tmp_path / "out")["quantization_config"]["ignore"]
+    patterns = [pattern for pattern in ignore if pattern.startswith("re:")]
+    ignored = matcher(patterns, wildcards=False)
+    assert len(patterns) < 10
+    assert ignored("model.vision_tower.layers.3.q_proj")
+    assert ignored("model.language_model.layers.1.mlp.up_proj")
+    assert ignored("a_tied_head")
+    assert not ignored("model.language_model.layers.0.mlp.gate_proj")
+    assert not ignored("model.language_model.layers.10.mlp.up_proj")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layer", "options", "note"),
+    [
+        ("mixtral", "mlp.gate", {"to": "mxfp8", "include": "mlp"}, "1 routers, such as"),
+        ("nomic_bert", "attn.Wqkv", {"to": "fp8"}, "rearranges the layers of nomic_bert"),
+        ("vit", "fc", {"to": "fp8", "exclude": "fc"}, "renames the layers of vit"),
+        ("llama4_text", "experts.0.up_proj", {"to": "bf16"}, "experts are still separate layers"),
+    ],
+)
+def test_what_loaders_misread_comes_with_a_warning(model_type, layer, options, note, tmp_path):
+    tensors = llama() | {f"{LAYER}{layer}.weight": weight(8, 32)}
+    source = write(tmp_path / "source", tensors, config={"model_type": model_type})
+    (found,) = convert(source, tmp_path / "out", **options)["notes"]
+    assert note in found
+
+
+def test_llama_4_is_refused_where_its_experts_would_be_lost(tmp_path):
+    name = LAYER + "feed_forward.experts.down_proj"
+    config = {"text_config": {"model_type": "llama4_text"}}
+    source = write(tmp_path / "source", llama() | {name: weight(2, 32, 32)}, config=config)
+    assert "Llama 4's experts" in fails("convert", source, tmp_path / "out", "--to", "nvfp4")
+    assert planned(source, dialect="modelopt")[name] == "quantize"
 
 
 def test_partial_blocks(tmp_path):

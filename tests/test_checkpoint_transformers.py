@@ -133,12 +133,34 @@ def test_gpt2_is_blocked_along_the_reduced_axis_or_refused(tmp_path):
     assert (logits - expected).norm() < 0.2 * expected.norm()
 
 
-def test_a_tied_head_of_another_name_stays_unquantized(tmp_path):
-    config = transformers.BertConfig(vocab_size=64, hidden_size=96, num_hidden_layers=1)
-    transformers.BertForMaskedLM(config).bfloat16().save_pretrained(tmp_path / "bert")
-    convert(tmp_path / "bert", tmp_path / "out", "mxfp8")
-    logits, expected = (
-        transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / name)(IDS).logits.float()
-        for name in ("out", "bert")
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        # Tied heads of other names, a renamed router and a renamed head.
+        ("BertForMaskedLM", torch.bfloat16, {}),
+        ("ModernBertForMaskedLM", torch.bfloat16, {}),
+        ("BioGptForCausalLM", torch.bfloat16, {"exclude": "layers.0.fc1"}),
+        ("PhimoeForCausalLM", torch.bfloat16, {"exclude": "experts"}),
+        ("GPTNeoXForCausalLM", torch.bfloat16, {"include": "*"}),
+        ("LlamaForCausalLM", torch.float16, {}),
+        ("LlamaForCausalLM", torch.float32, {}),
+    ],
+)
+def test_other_models_run_as_they_load_by_default(name, dtype, options, tmp_path):
+    model = getattr(transformers, name)
+    config = model.config_class(
+        vocab_size=64,
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        pad_token_id=0,
     )
-    assert 0 < (logits - expected).norm() < 0.1 * expected.norm()
+    model(config).to(dtype).save_pretrained(tmp_path / "original")
+    done = convert(tmp_path / "original", tmp_path / "out", "mxfp8", **options)
+    assert ["now bfloat16" in note for note in done["notes"]] == [True] * (dtype != torch.bfloat16)
+    converted, info = model.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(info.values())
+    expected = model.from_pretrained(tmp_path / "original")(IDS).logits.float()
+    assert 0 < (converted(IDS).logits.float() - expected).norm() < 0.1 * expected.norm()

@@ -37,6 +37,11 @@ DTYPES = FLOATS | {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As configs and reports spell it, such as "bfloat16"."""
+    return str(dtype).removeprefix("torch.")
+
+
 class CheckpointError(ValueError):
     """A checkpoint that cannot be read or converted. The message names the cause."""
 

@@ -16,7 +16,7 @@ import torch
 
 from ..formats import Format
 from . import staging
-from .container import CheckpointError, Spec, Writer, check_count
+from .container import CheckpointError, Spec, Writer, check_count, dtype_name
 from .dialects.modelopt import CONFIG_FILE
 from .error import Error
 from .model import open_model
@@ -69,7 +69,7 @@ def convert(
     """
     target, path = parse_target(to, dialect, scale_rule), staging.resolve(destination)
     patterns = [[own] if isinstance(own, str) else list(own) for own in (include, exclude)]
-    fused = [group.split(",") if isinstance(group, str) else group for group in fuse]
+    fused = [group.replace(",", " ").split() if isinstance(group, str) else group for group in fuse]
     if not isinstance(target, Target) and (any(patterns) or fused or activations or requantize):
         raise CheckpointError(f"{to} decodes every weight, so it takes no options of a cast")
     is_folder = path.suffix != ".safetensors"
@@ -190,9 +190,7 @@ def _report(plan: Plan, errors: dict[str, Error]) -> dict[str, Any]:
     ]
     return {
         "source_dialect": plan.model.dialect,
-        "format": target.format.name
-        if isinstance(target, Target)
-        else str(target).removeprefix("torch."),
+        "format": target.format.name if isinstance(target, Target) else dtype_name(target),
         "dialect": target.dialect.name if isinstance(target, Target) else None,
         "tensors": [
             {

@@ -117,7 +117,9 @@ def _declared(files: Source, config: Json | None) -> tuple[Dialect | None, Decla
             fields = {"quant_method": "torchao"}
         if not fields:
             return None, None
-        method = fields.get("quant_method") or fields["producer"]["name"]
+        method = fields.get("quant_method") or fields.get("producer", {}).get("name")
+        if method is None:
+            raise KeyError("quant_method")
         for dialect in DIALECTS.values():
             if method == dialect.method:
                 return dialect, dialect.read(fields, metadata)
@@ -127,7 +129,9 @@ def _declared(files: Source, config: Json | None) -> tuple[Dialect | None, Decla
     except CheckpointError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError, re.error) as error:
-        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+        if isinstance(error, TypeError | AttributeError):
+            cause = f"a field has the wrong type ({error})"
         raise CheckpointError(
             f"the quantization config of {files.name} is malformed: {cause}"
         ) from None

@@ -11,7 +11,7 @@ import torch
 from ..checks import check_dense, checked_shape
 from ..formats import get_format
 from ..tensor import Encoding, QuantizedTensor
-from .container import DTYPE_NAMES, CheckpointError, Spec, Writer, check_count
+from .container import DTYPE_NAMES, CheckpointError, Spec, Writer, check_count, dtype_name
 from .source import PathLike, Source
 from .staging import staged
 from .storage import Part
@@ -69,7 +69,7 @@ def _describe(q: QuantizedTensor) -> dict[str, Any]:
         "direction": q.direction,
         "layout": q.layout,
         "shape": list(q.shape),
-        "dtype": str(q.dtype).removeprefix("torch."),
+        "dtype": dtype_name(q.dtype),
         "hadamard": q.hadamard,
     }
 

@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
-from .container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor
+from .container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor, dtype_name
 from .dialects.base import Activations, Json, Outcome, module_of
 from .model import Model
-from .roles import Kind
+from .roles import Kind, is_head, scopes
 from .selection import Selection, select
 from .storage import Part, Storage
 from .target import Target
@@ -53,6 +53,11 @@ class Plan:
     groups: list[list[str]] = field(default_factory=list)
     #: The KV-cache scales that are kept, by their new names.
     cache_scales: dict[str, StoredTensor] = field(default_factory=dict)
+    #: As in `Selection`.
+    routers: list[str] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+    #: The dtypes that the model had, where the new config has bf16 instead.
+    former_dtypes: list[str] = field(default_factory=list)
 
 
 def _plain_step(weight: Weight, dtype: torch.dtype | None, reason: str | None = None) -> Step:
@@ -67,11 +72,21 @@ def _plain_step(weight: Weight, dtype: torch.dtype | None, reason: str | None = 
 
 def _unquantized_config(model: Model) -> Json:
     config = copy.deepcopy(model.config or {})
-    for scope in (config, *config.values()):
-        if isinstance(scope, dict):
-            scope.pop("quantization_config", None)
-            scope.pop("compression_config", None)
+    for scope in scopes(config):
+        scope.pop("quantization_config", None)
+        scope.pop("compression_config", None)
     return config
+
+
+def _declare(config: Json, dtype: torch.dtype) -> set[str]:
+    """Puts `dtype` in place of each that the config names, and returns those."""
+    named = set()
+    for scope in scopes(config):
+        for key in ("dtype", "torch_dtype"):
+            if scope.get(key):
+                named.add(str(scope[key]))
+                scope[key] = dtype_name(dtype)
+    return named
 
 
 def plan_decoding(model: Model, dtype: torch.dtype) -> Plan:
@@ -85,10 +100,7 @@ def plan_decoding(model: Model, dtype: torch.dtype) -> Plan:
     if not steps:
         raise CheckpointError(f"nothing to convert: {model.source.name} has no tensors")
     config = _unquantized_config(model)
-    for scope in (config, *config.values()):
-        for key in ("dtype", "torch_dtype"):
-            if isinstance(scope, dict) and scope.get(key):
-                scope[key] = str(dtype).removeprefix("torch.")
+    _declare(config, dtype)
     return Plan(model, dtype, steps, {} if model.config is None else {"config.json": config})
 
 
@@ -176,14 +188,11 @@ def _outcome(
         for name, weight in model.weights.items()
         if len(weight.shape) > 1 and name not in selection.chosen
     }
-    ignored = sorted((left | {"lm_head"}) - quantized - {""})
-    plain_names = all(
-        n.startswith(("model.layers.", "lm_head.")) for n in selection.chosen
-    ) and all(
-        str(name).endswith("ForCausalLM")
-        for name in (model.config or {}).get("architectures") or ()
+    if not any(map(is_head, quantized)):  # a head of any name may load as lm_head
+        left.add("lm_head")
+    return Outcome(
+        storage, activations, fp8_cache, sorted(left - quantized - {""}), sorted(quantized)
     )
-    return Outcome(storage, activations, fp8_cache, ignored, sorted(quantized), plain_names)
 
 
 def plan_quantizing(
@@ -218,7 +227,16 @@ def plan_quantizing(
     fields, configs = target.dialect.write(
         _outcome(model, selection, storage, mode, bool(cache_scales))
     )
-    config = _unquantized_config(model)
+    config, former_dtypes = _unquantized_config(model), set()
+    if (
+        model.config
+        and target.dialect.name == "compressed-tensors"
+        and target.format.has_byte_scales
+    ):
+        # The library decodes these formats to bf16, and a model of another dtype then cannot run.
+        former_dtypes = _declare(config, torch.bfloat16)
+        if not former_dtypes and model.dtype != torch.bfloat16:
+            config["dtype"], former_dtypes = "bfloat16", {dtype_name(model.dtype)}
     config["quantization_config"] = {"quant_method": target.dialect.method} | fields
     return Plan(
         model,
@@ -228,4 +246,7 @@ def plan_quantizing(
         selection.fused,
         groups,
         cache_scales,
+        selection.routers,
+        selection.skipped,
+        sorted(former_dtypes - {"bfloat16"}),
     )

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from .dialects.base import Json, module_of
+from .dialects.base import Json, is_numbered, module_of
 from .weights import Weight
 
 #: Layers under one parent that serving engines concatenate.
@@ -22,11 +22,12 @@ FUSED = (
 )
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
+LLAMA4 = {"llama4", "llama4_text"}
 #: Models whose fused experts are `[E, in, out]`. Shapes alone do not tell.
-_TRANSPOSED_EXPERTS = {"gpt_oss", "llama4", "llama4_text"}
+_TRANSPOSED_EXPERTS = {"gpt_oss", *LLAMA4}
 _EXPERTS = re.compile(r"experts\.(gate_up_proj|down_proj)$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(output|head)$")
-_NUMBER = re.compile(r"(?:^|\.)(\d+)(?:\.|$)")
+ROUTER = "a router"
 #: Tests of a module's name, each with its reason and whether that is final.
 _LEFT_ALONE = (
     (
@@ -35,8 +36,12 @@ _LEFT_ALONE = (
         True,
     ),
     (r"(norm|(^|\.)ln)[^.]*$", "a norm", True),
-    (r"(^|\.)(router|gate|shared_expert_gate)(\.|$)", "a router", False),
-    (r"(^|\.)(vision_\w+|visual|audio_tower|\w+_projector)\.", "in a vision or audio tower", False),
+    (r"(^|\.)(router|gate|shared_expert_gate)(\.|$)", ROUTER, False),
+    (
+        r"(^|\.)(vision_\w+|visual|audio_tower|sam_model|\w*projector|resampler\w*)\.|^mlp1\.",
+        "in a vision or audio tower",
+        False,
+    ),
     (r"(^|\.)(mtp|eh_proj)(\.|$)", "in a multi-token-prediction layer", False),
     (r"(^|\.)lora_", "an adapter", False),
 )
@@ -52,13 +57,17 @@ class Role(NamedTuple):
     reason: str | None = None
 
 
-def _model_types(config: Json | None) -> set[str]:
-    scopes = [config, *config.values()] if config else []
-    return {str(scope.get("model_type")) for scope in scopes if isinstance(scope, dict)}
+def scopes(config: Json | None) -> list[Json]:
+    """The config, and those of the model's parts."""
+    return [scope for scope in (config, *(config or {}).values()) if isinstance(scope, dict)]
 
 
-def is_gpt_oss(config: Json | None) -> bool:
-    return "gpt_oss" in _model_types(config)
+def model_types(config: Json | None) -> set[str]:
+    return {str(scope.get("model_type")) for scope in scopes(config)}
+
+
+def is_head(module: str) -> bool:
+    return _HEAD.search(module) is not None
 
 
 def is_conv1d_name(name: str) -> bool:
@@ -73,7 +82,7 @@ def experts_of(name: str) -> str | None:
 
 def has_conv1d(config: Json | None, weights: Mapping[str, Weight]) -> bool:
     """Other models have Linears of the same names, and there `c_attn` and `c_fc` are tall."""
-    return bool(_model_types(config) & _CONV1D_MODELS) or any(
+    return bool(model_types(config) & _CONV1D_MODELS) or any(
         name.endswith(("c_attn.weight", "c_fc.weight")) and w.is_matrix and w.shape[0] < w.shape[1]
         for name, w in weights.items()
     )
@@ -82,10 +91,10 @@ def has_conv1d(config: Json | None, weights: Mapping[str, Weight]) -> bool:
 def classify(config: Json | None, weights: Mapping[str, Weight]) -> dict[str, Role]:
     """The role of each weight that is a matrix, or a stack of them."""
     conv1d = has_conv1d(config, weights)
-    known_experts = bool(_model_types(config) & _TRANSPOSED_EXPERTS)
+    known_experts = bool(model_types(config) & _TRANSPOSED_EXPERTS)
     # transformers has left this key out where it is true.
     tied = config is not None and config.get("tie_word_embeddings", True)
-    has_layers = any(_NUMBER.search(name) for name in weights)
+    has_layers = any(map(is_numbered, weights))
 
     def role(name: str, weight: Weight) -> Role:
         module = module_of(name)
@@ -97,13 +106,13 @@ def classify(config: Json | None, weights: Mapping[str, Weight]) -> dict[str, Ro
             return Role(None, "more than two dimensions")
         if name.rpartition(".")[2] != "weight":
             return Role(None, "not a Linear's weight")
-        if _HEAD.search(module):
+        if is_head(module):
             return Role(None, "the head, which is tied") if tied else Role("linear", "the head")
         kind: Kind = "conv1d" if conv1d and is_conv1d_name(name) else "linear"
         for pattern, reason, final in _LEFT_ALONE:
             if re.search(pattern, module):
                 return Role(None if final else kind, reason)
-        if has_layers and not _NUMBER.search(module):
+        if has_layers and not is_numbered(module):
             return Role(kind, "outside the numbered layers")
         return Role(kind)
 

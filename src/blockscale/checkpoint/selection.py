@@ -23,6 +23,10 @@ class Selection(NamedTuple):
     reasons: dict[str, str]
     #: The weights that serving engines fuse, chosen or not.
     fused: list[list[str]]
+    #: The chosen weights that are routers.
+    routers: list[str]
+    #: The Linears that are not chosen, though their role does not stand in the way.
+    skipped: list[str]
 
 
 def _matching(option: str, patterns: Sequence[str], names: Sequence[str]) -> set[str]:
@@ -41,7 +45,9 @@ def _obstacle(model: Model, target: Target, weight: Weight, role: roles.Role) ->
     if role.kind is None:
         return role.reason
     dialect = target.dialect.name
-    if dialect == "gpt-oss" and not (role.kind == "experts" and roles.is_gpt_oss(model.config)):
+    if dialect == "gpt-oss" and not (
+        role.kind == "experts" and "gpt_oss" in roles.model_types(model.config)
+    ):
         return "gpt-oss stores only the experts of a gpt-oss model"
     if target.storage(role.kind) is None:
         what = "a Conv1D" if role.kind == "conv1d" else "3-D experts"
@@ -70,14 +76,24 @@ def select(
     fuse: Sequence[Sequence[str]],
 ) -> Selection:
     found = roles.classify(model.config, model.weights)
+    if (
+        target.dialect.name == "compressed-tensors"
+        and roles.model_types(model.config) & roles.LLAMA4
+        and any(role.kind == "experts" for role in found.values())
+    ):
+        raise CheckpointError(
+            "Llama 4's experts are 3-D, and transformers discards them in compressed-tensors; "
+            "--to nvfp4 --dialect modelopt stores them"
+        )
     excluded = _matching("--exclude", exclude, list(found))
-    included = _matching("--include", include, list(found))
+    included: set[str] = set()
     is_quantized = any(weight.format for weight in model.weights.values())
     obstacles = {n: _obstacle(model, target, model.weights[n], role) for n, role in found.items()}
     for pattern in include:
         own = sorted(_matching("--include", [pattern], list(found)))
         if all(obstacles[name] for name in own):
             raise CheckpointError(f"--include cannot take {own[0]!r}: {obstacles[own[0]]}")
+        included.update(own)
 
     def reason(name: str, weight: Weight) -> str | None:
         if obstacles[name] or name in excluded:
@@ -109,7 +125,9 @@ def select(
         raise CheckpointError(
             f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}"
         )
-    return Selection(chosen, left, groups)
+    routers = [name for name in chosen if found[name].reason == roles.ROUTER]
+    skipped = [name for name in left if found[name] == roles.Role("linear")]
+    return Selection(chosen, left, groups, routers, skipped)
 
 
 def _all_or_none(

@@ -54,7 +54,10 @@ class Source:
         paths = [p for p in self.folder.glob("[!.]*") if not _holds_weights(p.name)]
         for pattern in _NEEDED_FOLDERS:
             paths += (p for p in self.folder.glob(f"{pattern}/[!.]*") if p.suffix not in _PICKLES)
-        files = sorted(path.relative_to(self.folder) for path in paths if not path.is_dir())
+        for path in paths:
+            if not path.exists():
+                raise CheckpointError(f"{path} is a broken link")
+        files = sorted(path.relative_to(self.folder) for path in paths if path.is_file())
         for file in files:
             _locate(self.folder, file.as_posix())
         return files

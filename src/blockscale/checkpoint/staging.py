@@ -53,6 +53,7 @@ def staged(destination: PathLike, overwrite: bool, folder: bool) -> Iterator[Pat
         for leftover in (new, old):
             shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
 
+    made = [parent for parent in path.parents if not parent.exists()]
     work.mkdir(parents=True, exist_ok=True)
     try:
         with FileLock(work / "lock", blocking=False):
@@ -72,6 +73,10 @@ def staged(destination: PathLike, overwrite: bool, folder: bool) -> Iterator[Pat
     except Timeout:
         raise CheckpointError(f"another process is writing {path}") from None
     except OSError as error:
-        if error.filename is None:  # a failed write names no file
+        if error.errno and error.filename is None:  # a failed write names no file
             error.filename = str(path)
         raise
+    finally:
+        with contextlib.suppress(OSError):  # they are empty only after a failure
+            for parent in made:
+                parent.rmdir()

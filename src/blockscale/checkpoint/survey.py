@@ -12,7 +12,7 @@ import torch
 from ..formats import Format
 from ..ops import dequantize, empty, quantize
 from . import roles
-from .container import CheckpointError
+from .container import CheckpointError, dtype_name
 from .error import Error
 from .model import Model
 from .notes import unequal_scales
@@ -112,7 +112,7 @@ def _describe(weight: Weight, model: Model, formats: Sequence[Format]) -> dict[s
     return {
         "name": weight.name,
         "shape": list(weight.shape),
-        "dtype": str(weight.dtype or model.dtype).removeprefix("torch."),
+        "dtype": dtype_name(weight.dtype or model.dtype),
         "format": weight.format.name if weight.format else None,
         "bytes": weight.nbytes,
         "bits_per_weight": 8 * weight.nbytes / math.prod(weight.shape),

@@ -20,7 +20,8 @@ def check(path: Path) -> None:
         raise ValueError("--plot needs matplotlib; pip install 'blockscale[plot]' adds it")
     from matplotlib.backend_bases import FigureCanvasBase
 
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+    types = FigureCanvasBase.get_supported_filetypes().keys() - {"pgf"}  # which needs TeX
+    if path.suffix[1:].lower() not in types:
         raise ValueError(
             f"--plot {path}: the name must end in a picture's type, such as .png or .svg"
         )

@@ -38,8 +38,6 @@ class Outcome(NamedTuple):
     #: The modules with a matrix that stays unquantized, and those with a quantized one.
     ignored: list[str]
     quantized: list[str]
-    #: Whether transformers' modules are known to have the checkpoint's names.
-    plain_names: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +64,11 @@ class Unsupported(Exception):
 
 def module_of(weight: str) -> str:
     return weight.rpartition(".")[0]
+
+
+def is_numbered(name: str) -> bool:
+    """Whether it lies in one of a model's numbered layers."""
+    return any(part.isdecimal() for part in name.split("."))
 
 
 def matcher(patterns: Iterable[str], wildcards: bool) -> Callable[[str], bool]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ...formats import WHOLE, Format
 from ..storage import Storage
@@ -15,6 +15,7 @@ from .base import (
     Json,
     Outcome,
     Unsupported,
+    is_numbered,
     matcher,
     module_of,
 )
@@ -48,8 +49,12 @@ _STORAGES = (
     ),
 )
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-#: Heads that may be tied, and so are in the model and not in the checkpoint.
-_HEADS = ("lm_head", "lm_head.decoder", "predictions.decoder", "proj_out", "vocab_projector")
+#: Names that transformers turns into one another as it loads.
+_SYNONYMS = (
+    {"gate", "router"},
+    {"vision_model", "vision_tower", "visual"},
+    {"mlp_AR", "mm_projector", "multi_modal_projector", "projector"},
+)
 
 
 def _scheme(format: Format) -> Json:
@@ -68,7 +73,9 @@ def _claim(group: Json, label: str | None) -> Claim:
     storages = [s for s in _STORAGES if _scheme(s.format).items() <= weights.items()]
     if not storages or not weights.get("symmetric", True):
         fields = ("type", "num_bits", "strategy", "group_size", "block_structure", "symmetric")
-        shown = ", ".join(f"{key} {weights[key]}" for key in fields if weights.get(key) is not None)
+        shown = ", ".join(
+            f"{key} {weights[key]!r}" for key in fields if weights.get(key) is not None
+        )
         raise Unsupported(f"weights of {shown}")
     for name in (label, group.get("format")):
         if name not in (None, "mixed-precision", "naive-quantized", storages[0].label):
@@ -109,15 +116,35 @@ def _inputs(format: Format, weights: Json, activations: Activations) -> Json | N
     return inputs | {"strategy": "token"} if inputs["strategy"] == "channel" else inputs
 
 
+def _runs(module: str) -> Iterator[str]:
+    """Each run of a name's parts that starts with a word, shortest first."""
+    parts = module.split(".")
+    for length in range(1, len(parts) + 1):
+        for first in range(len(parts) - length + 1):
+            if not parts[first].isdecimal():
+                yield ".".join(parts[first : first + length])
+
+
 def _ignore(outcome: Outcome) -> list[str]:
-    """A Linear that is neither quantized nor listed here loads, and gives nonsense."""
-    if outcome.plain_names:
-        return outcome.ignored
-    # transformers adds and reorders prefixes as it loads, so these match the ends of names.
-    taken = {m.split(".", n)[-1] for m in outcome.quantized for n in range(m.count(".") + 1)}
-    ends = {re.sub(r"^((language_)?model\.)+", "", module) for module in outcome.ignored}
-    ends = ends.union(_HEADS) - taken
-    return outcome.ignored + [rf"re:(.*\.)?{re.escape(end)}$" for end in sorted(ends)]
+    """A Linear that is neither quantized nor ignored loads, and gives nonsense.
+
+    Exact names are not enough: a tied head has no tensor, and transformers renames modules.
+    """
+    outside = {m.rpartition(".")[2] for m in outcome.quantized if not is_numbered(m)}
+    patterns, ignored = [], outcome.ignored
+    if any(map(is_numbered, outcome.quantized)):
+        outside |= {"lm_head"}.difference(ignored)
+        spared = "|".join([r"\d+", *map(re.escape, sorted(outside))])
+        patterns.append(rf"re:(?s)(?!(.*\.)?({spared})(\.|$))")
+        ignored = [m for m in ignored if is_numbered(m) or outside.intersection(m.split("."))]
+
+    # A module is known by the fewest parts of its name that no quantized one has.
+    taken = {"model", "language_model"}.union(*map(_runs, outcome.quantized))
+    runs = {next((run for run in _runs(module) if run not in taken), "") for module in ignored}
+    parts = {part for module in ignored for part in module.split(".")} - taken
+    runs = runs.union(*(names for names in _SYNONYMS if names & parts)) - taken - {""}
+    patterns += (rf"re:(.*\.)?{re.escape(run)}(\.|$)" for run in sorted(runs))
+    return outcome.ignored + patterns
 
 
 def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:

@@ -18,7 +18,7 @@ _FIELDS = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [
 def _read(config: Json, metadata: dict[str, str]) -> Declaration:
     for key, value in _FIELDS.items():
         if config.get(key, value) != value:
-            raise Unsupported(f"FP8 whose {key} is {config[key]}, not {value}")
+            raise Unsupported(f"FP8 whose {key} is {config[key]!r}, not {value!r}")
     ignored = config.get("modules_to_not_convert") or config.get("ignored_layers") or ()
     return Declaration(unless_ignored(ignored, Claim(_STORAGES, "dynamic")))
 

@@ -60,7 +60,7 @@ def _claim(config: Json) -> Claim:
     storages = [s for s in _STORAGES if s.label == algorithm.removeprefix(_WEIGHT_ONLY)]
     format = storages[0].format
     if not format.is_one_block and config.get("group_size") not in (None, format.block_length):
-        raise Unsupported(f"{algorithm} with a group_size of {config['group_size']}")
+        raise Unsupported(f"{algorithm} with a group_size of {config['group_size']!r}")
     groups = (config.get("config_groups") or {}).values()
     weight_only = groups and not any(group.get("input_activations") for group in groups)
     return Claim(storages, "none" if weight_only else _ACTIVATIONS[algorithm])
