@@ -86,6 +86,7 @@ def test_a_tied_head_is_never_quantized(tmp_path):
 def test_ignored_layers_are_known_under_other_names_by_few_patterns(tmp_path):
     names = [f"vision_model.blocks.{n}.qkv" for n in range(50)] + [LAYER + "moe.gate"]
     tensors = llama(layers=2) | {name + ".weight": weight(8, 32) for name in names}
+    tensors["decoder.0.conv.weight"] = weight(8, 8, 3)
     convert(write(tmp_path / "source", tensors), tmp_path / "out", "mxfp8", exclude="layers.1")
     ignore = config_of(tmp_path / "out")["quantization_config"]["ignore"]
     patterns = [pattern for pattern in ignore if pattern.startswith("re:")]
@@ -94,6 +95,7 @@ def test_ignored_layers_are_known_under_other_names_by_few_patterns(tmp_path):
     assert ignored("model.vision_tower.layers.3.q_proj")
     assert ignored("model.language_model.layers.1.mlp.up_proj")
     assert ignored("a_tied_head")
+    assert not ignored("decoder.layers.0.mlp.up_proj")
     assert not ignored("model.language_model.layers.0.mlp.gate_proj")
     assert not ignored("model.language_model.layers.10.mlp.up_proj")
 

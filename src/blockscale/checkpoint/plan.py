@@ -190,9 +190,13 @@ def _outcome(
     }
     if not any(map(is_head, quantized)):  # a head of any name may load as lm_head
         left.add("lm_head")
-    return Outcome(
-        storage, activations, fp8_cache, sorted(left - quantized - {""}), sorted(quantized)
-    )
+    convolutions = {
+        module_of(name)
+        for name, weight in model.weights.items()
+        if len(weight.shape) > 2 and name.endswith(".weight")
+    }
+    ignored = sorted(left - quantized - {""})
+    return Outcome(storage, activations, fp8_cache, ignored, sorted(quantized), convolutions)
 
 
 def plan_quantizing(

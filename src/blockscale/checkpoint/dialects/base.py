@@ -38,6 +38,8 @@ class Outcome(NamedTuple):
     #: The modules with a matrix that stays unquantized, and those with a quantized one.
     ignored: list[str]
     quantized: list[str]
+    #: The ignored ones that cannot be Linears, as their weight has more than two dimensions.
+    convolutions: set[str]
 
 
 @dataclass(frozen=True)

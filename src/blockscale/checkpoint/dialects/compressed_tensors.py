@@ -131,7 +131,7 @@ def _ignore(outcome: Outcome) -> list[str]:
     Exact names are not enough: a tied head has no tensor, and transformers renames modules.
     """
     outside = {m.rpartition(".")[2] for m in outcome.quantized if not is_numbered(m)}
-    patterns, ignored = [], outcome.ignored
+    patterns, ignored = [], [m for m in outcome.ignored if m not in outcome.convolutions]
     if any(map(is_numbered, outcome.quantized)):
         outside |= {"lm_head"}.difference(ignored)
         spared = "|".join([r"\d+", *map(re.escape, sorted(outside))])
