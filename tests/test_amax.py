@@ -20,7 +20,7 @@ from helpers import (
 
 import blockscale as bs
 from blockscale.reference import hadamard
-from blockscale.testing import Buffer, assert_same_bytes, reference_dequantize
+from blockscale.testing import Buffer, assert_same_bytes, reference_dequantize, reference_quantize
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -140,3 +140,30 @@ def test_delayed_scaling_of_an_empty_tensor(native):
     scale, amax_out = scalar(4.0, native), scalar(3.0, native)
     q = bs.quantize(torch.empty(0, 8, device=native), "fp8", scale=scale, amax_out=amax_out)
     assert (q.scales.item(), amax_out.item()) == (0.25, 3.0)
+
+
+@pytest.mark.parametrize("shape", [(128, 256), (3, 11, 149), (0, 32)])
+def test_maxima_of_lines_serve_a_cast_of_a_part(device, shape):
+    whole = sample((*shape[:-1], 2 * shape[-1]), device=device)
+    x, matrix = whole[..., : shape[-1]].contiguous(), whole.flatten(end_dim=-2)
+    rows = bs.amax(whole, per_line=True)
+    columns = bs.amax(x, direction="columnwise", per_line=True)
+    assert torch.equal(rows, matrix.abs().amax(1).float())
+    expected = reference_quantize(whole, "fp8_row")
+    pair = bs.quantize_both(x, "fp8_row", transposed=True, amax=(rows, columns))
+    for q in (pair[0], bs.quantize(x, "fp8_row", amax=rows)):
+        assert_same_bytes(q.scales, expected.scales)
+        assert_same_bytes(q.data, expected.data[..., : shape[-1]])
+    assert_same_bytes(pair[1], reference_quantize(x.flatten(end_dim=-2).T, "fp8_row"))
+
+
+def test_maxima_of_lines_are_checked():
+    x = sample((4, 32))
+    for amax, message in (
+        (torch.ones(32), "of 4, one for each row"),
+        (torch.ones(8)[::2], "contig"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            bs.quantize(x, "fp8_row", amax=amax)
+    with pytest.raises(ValueError, match="must be a pair"):
+        bs.quantize_both(x, "fp8_row", amax=torch.ones(4))

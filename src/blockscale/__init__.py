@@ -1,11 +1,11 @@
 """Block-scaled casts for PyTorch, with Transformer Engine's bytes on GPUs and CPUs.
 
-The names in `__all__`, here and in `checkpoint`, `multi_tensor`, `optim` and `testing`, are
- the public interface.
+The public interface is the `__all__` of this module, of the modules in that, and of `testing`.
 """
 
-from . import checkpoint, multi_tensor, optim
+from . import checkpoint, multi_tensor, nn, optim
 from .formats import Format, get_format
+from .gemm import matmul, matmul_path
 from .ops import (
     amax,
     dequantize,
@@ -31,7 +31,10 @@ __all__ = [
     "empty",
     "fake_quantize",
     "get_format",
+    "matmul",
+    "matmul_path",
     "multi_tensor",
+    "nn",
     "optim",
     "quantize",
     "quantize_both",

@@ -14,9 +14,16 @@ from .layouts import BufferSpec, block_axis, matrix_shape
 def check_dense(name: str, tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(tensor).__name__}")
-    if tensor.is_nested or tensor.layout != torch.strided:
+    # Within a backward Dynamo cannot ask for the layout, and it traces dense tensors alone.
+    is_dense = torch.compiler.is_dynamo_compiling() or tensor.layout == torch.strided
+    if tensor.is_nested or not is_dense:
         kind = "a nested tensor" if tensor.is_nested else f"layout {tensor.layout}"
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    """By name, since the class takes most of a second to import."""
+    return type(tensor).__name__ == "DTensor"
 
 
 def check_float_dtype(name: str, dtype: object) -> None:
@@ -28,6 +35,8 @@ def check_float_dtype(name: str, dtype: object) -> None:
 
 def check_input(x: torch.Tensor) -> None:
     check_dense("x", x)
+    if is_dtensor(x):
+        raise TypeError("x must be a plain tensor, got a DTensor; to_local() gives its shard")
     check_float_dtype("x's dtype", x.dtype)
     if x.dim() == 0:
         raise ValueError("x must have at least one dimension, got rank 0; reshape it to (1,)")

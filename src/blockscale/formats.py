@@ -167,6 +167,10 @@ class Format:
         return self.block_lines == WHOLE
 
     @property
+    def is_one_block_a_line(self) -> bool:
+        return self.block == (1, WHOLE)
+
+    @property
     def takes_amax(self) -> bool:
         """Whether a cast needs the largest magnitude of the whole tensor."""
         return self.has_tensor_scale or self.is_one_block

@@ -188,5 +188,7 @@ def load_weight(
         return weight.parts["data"].load().to(device)
     if len(weight.shape) == 2 and not weight.transposed:
         (q,) = weight.slabs(device, whole=True)
-        return QuantizedTensor(q._encoding._replace(dtype=dtype), q._buffers)
+        # `matmul` would take the default rule's scales for powers of two.
+        format = q.format if q.format.has_byte_scales else q.format.replace(scale_rule="exact")
+        return QuantizedTensor(q._encoding._replace(format=format, dtype=dtype), q._buffers)
     return torch.cat(list(decoded(weight, dtype, device))).view(weight.shape)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import collections
-import fnmatch
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..names import matches
 from . import roles
 from .container import CheckpointError
 from .dialects import WRITTEN
@@ -30,10 +30,9 @@ class Selection(NamedTuple):
 
 
 def _matching(option: str, patterns: Sequence[str], names: Sequence[str]) -> set[str]:
-    """A pattern is a shell wildcard for one or more whole parts of a dotted name."""
     found = set()
     for pattern in patterns:
-        own = [name for name in names if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")]
+        own = [name for name in names if matches(name, pattern)]
         if not own:
             raise CheckpointError(f"{option} {pattern!r} matches no weight matrix")
         found.update(own)

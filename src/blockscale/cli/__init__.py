@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
+
 import typer
 
 from . import bench, convert, inspect, selftest
@@ -20,4 +23,8 @@ app.command("selftest")(selftest.command)
 
 
 def main() -> None:
+    # The collector would walk torch's objects again as Numba loads, and both of theirs at exit,
+    # which is a fifth of a small model's conversion.
+    gc.freeze()
+    atexit.register(gc.freeze)
     app(prog_name="blockscale")

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from ..formats import WHOLE
 from ..jobs import Addresses, Blocking, Kernel, QuantizeJob
 from ..layouts import scale_extents, swizzled_extents
 from . import buffers, cast, codec, panels, philox
@@ -25,7 +24,7 @@ def _given(place: int | None) -> Address | None:
 
 def _panel(job: QuantizeJob, matrix: Shape) -> Shape:
     panel = panels.shape_for(matrix, job.dtype, job.results, job.format)
-    finds_maxima_of_rows = job.format.block == (1, WHOLE) and "amax" not in job.given
+    finds_maxima_of_rows = job.format.is_one_block_a_line and "amax" not in job.given
     return panel._replace(columns=matrix.columns) if finds_maxima_of_rows else panel
 
 

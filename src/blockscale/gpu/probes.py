@@ -97,7 +97,7 @@ def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJ
     results[-1] = replace(results[-1], hadamard=transform)
 
     maxima: list[tuple[str, ...]] = [()]
-    if format.takes_amax:
+    if format.takes_amax or format.is_one_block_a_line:
         maxima.append(("amax", "second_amax")[: len(results)])
     if format.is_one_block and not transform:
         maxima += ("scale",), ("scale", "amax_out")

@@ -7,8 +7,18 @@ from typing import Any, Literal
 
 import torch
 
-from ..checks import check_flag, check_input, check_not_negated, check_not_searched, check_scalar
+from ..checks import (
+    check_dense,
+    check_device,
+    check_dtype,
+    check_flag,
+    check_input,
+    check_not_negated,
+    check_not_searched,
+    check_scalar,
+)
 from ..formats import check_takes
+from ..layouts import matrix_shape
 from ..tensor import Encoding
 from .lists import SEQUENCES
 
@@ -69,14 +79,18 @@ def _seed(
 
 def signature(given: Given) -> tuple[Any, ...]:
     """All that `check` reads of them."""
-    return tuple([(n, t.shape, t.dtype, t.device, t.layout, t.is_neg()) for n, t in given.items()])
+    return tuple(
+        [(n, t.shape, t.stride(), t.dtype, t.device, t.is_neg()) for n, t in given.items()]
+    )
 
 
-def check(given: Given, encodings: Sequence[Encoding], device: torch.device) -> None:
-    """Raise unless the options suit each other, and results of these `encodings`."""
+def check(given: Given, encodings: Sequence[Encoding], x: torch.Tensor) -> None:
+    """Raise unless the options suit each other, and casts of `x` to these `encodings`."""
     format, hadamard, results = encodings[0].format, encodings[-1].hadamard, len(encodings)
     if "amax" in given:
-        check_takes(format, "amax=", lambda other: other.takes_amax)
+        check_takes(format, "amax=", lambda other: other.takes_amax or other.is_one_block_a_line)
+        if "second_amax" not in given and results == 2 and format.is_one_block_a_line:
+            raise ValueError(f"for {format.name} amax must be a pair: of rows, and of columns")
         if "second_amax" in given and results == 1:
             raise TypeError("amax must be one tensor: only quantize_both takes a pair")
         if "second_amax" not in given and results == 2 and hadamard:
@@ -93,12 +107,29 @@ def check(given: Given, encodings: Sequence[Encoding], device: torch.device) -> 
     if "seed" in given:
         check_not_searched(format, "rounding='stochastic'")
     for name, tensor in given.items():
+        shown = "amax[1]" if name == "second_amax" else name
         if name == "skip":
-            check_flag(name, tensor, device)
+            check_flag(name, tensor, x.device)
+            continue
+        if name.endswith("amax") and format.is_one_block_a_line:
+            of_rows = name == "amax" and encodings[0].direction == "rowwise"
+            _check_maxima(shown, tensor, "row" if of_rows else "column", x)
         else:
-            shown = "amax[1]" if name == "second_amax" else name
-            check_scalar(shown, tensor, (torch.int64 if name == "seed" else torch.float32,), device)
-            check_not_negated(shown, tensor)
+            dtype = torch.int64 if name == "seed" else torch.float32
+            check_scalar(shown, tensor, (dtype,), x.device)
+        check_not_negated(shown, tensor)
+
+
+def _check_maxima(name: str, maxima: torch.Tensor, line: str, x: torch.Tensor) -> None:
+    check_dense(name, maxima)
+    check_dtype(name, maxima, (torch.float32,))
+    check_device(name, maxima, x.device)
+    count = matrix_shape(x.shape)[0 if line == "row" else 1]
+    if maxima.shape != (count,) or not maxima.is_contiguous():
+        raise ValueError(
+            f"{name} must be a contiguous vector of {count}, one for each {line} of x, got shape "
+            f"{tuple(maxima.shape)} and strides {maxima.stride()}"
+        )
 
 
 def for_op(given: Given) -> tuple[str, list[torch.Tensor], torch.Tensor | None]:

@@ -60,6 +60,7 @@ def quantize(
         out: filled and returned. It must match what the call would allocate.
         skip: int32 or fp32. If non-zero, `out` and `amax_out` are left as they were.
         amax: fp32, in place of the largest magnitude of what is cast, which saves a pass.
+            For `fp8_row` it is a vector, with that of each row or column.
         scale: fp32, for delayed scaling. Elements are multiplied by it.
         amax_out: fp32, with `scale`. It is raised to x's largest finite magnitude.
         hadamard: applies a 16-point random Hadamard transform along the blocks first.
@@ -130,7 +131,7 @@ def _check(
             check_out(name, out, encoding, shape, x.device)
     elif "skip" in given:
         raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
-    options.check(given, [encoding for encoding, _ in wanted], x.device)
+    options.check(given, [encoding for encoding, _ in wanted], x)
     return wanted
 
 

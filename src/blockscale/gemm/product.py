@@ -1,0 +1,137 @@
+"""`matmul`: checks the operands, and takes one of two paths."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ..checks import check_dense, check_device, check_float_dtype
+from ..formats import get_format
+from ..layouts import matrix_shape
+from ..ops import plans
+from ..tensor import Encoding, QuantizedTensor
+from . import emulated, native, paths
+
+
+def matmul(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`a @ b.T + bias` for rowwise `a` of `[..., K]` and `b` of `[N, K]`, in any two formats.
+
+    Products are added in fp32. `out_dtype` defaults to that of `out`, else to bf16. The result has
+    no gradient: `blockscale.nn.Linear` is the layer that trains. `matmul_path` tells whether the
+    GPU multiplies the codes itself.
+    """
+    for name, q in (("a", a), ("b", b)):
+        if not isinstance(q, QuantizedTensor):
+            raise TypeError(f"{name} must be a QuantizedTensor, got {type(q).__name__}")
+        q._check(name)
+    dtype = _check(a, b, bias, out_dtype, out)
+    shape = (*a.shape[:-1], b.shape[0])
+    if len(shape) != 2:
+        data, *further = a._buffers
+        a = QuantizedTensor(a._encoding, (data.view(matrix_shape(data.shape)), *further))
+    product = multiply(a, b, None if bias is None else bias.detach(), dtype)
+    if len(shape) != 2:
+        product = product.view(shape)
+    return product if out is None else out.copy_(product)
+
+
+def _check(
+    a: QuantizedTensor,
+    b: QuantizedTensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype | None,
+    out: torch.Tensor | None,
+) -> torch.dtype:
+    """Check a call, and return the dtype of its result."""
+    for name, q in (("a", a), ("b", b)):
+        if q.direction != "rowwise":
+            raise ValueError(
+                f"{name} must be blocked along K, its last axis, and it is columnwise; cast it "
+                "rowwise or, to reduce over its first axis, cast its transpose, as "
+                "quantize_both(x, format, transposed=True) does"
+            )
+    if len(b.shape) != 2 or a.shape[-1] != b.shape[1]:
+        raise ValueError(
+            f"matmul computes a @ b.T, so with a of shape {tuple(a.shape)} b must be "
+            f"[N, {a.shape[-1]}], got {tuple(b.shape)}; for a [K, N] matrix w, cast w.T"
+        )
+    if a.hadamard != b.hadamard:
+        raise ValueError(
+            f"only {'a' if a.hadamard else 'b'} has the Hadamard transform; cast both operands "
+            "with hadamard=True, so that it cancels, or neither"
+        )
+    check_device("b", b._buffers[0], a.device)
+    for name, tensor, shape in (
+        ("bias", bias, b.shape[:1]),
+        ("out", out, (*a.shape[:-1], b.shape[0])),
+    ):
+        if tensor is not None:
+            check_dense(name, tensor)
+            check_float_dtype(f"{name}'s dtype", tensor.dtype)
+            check_device(name, tensor, a.device)
+            if tensor.shape != shape:
+                raise ValueError(
+                    f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}"
+                )
+    if dtype is None:
+        return torch.bfloat16 if out is None else out.dtype
+    check_float_dtype("out_dtype", dtype)
+    if out is not None and out.dtype != dtype:
+        raise ValueError(f"out must have dtype {dtype} for this call, got {out.dtype}")
+    return dtype
+
+
+def multiply(
+    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    """Of two matrices that are known to fit. The result is no view."""
+    if plans.is_eager(a._buffers[0]):
+        return _multiply(a, b, bias, dtype)
+    described = [f"{q.format.name} {q.layout} {q._encoding.unused}" for q in (a, b)]
+    product: torch.Tensor = _matmul(list(a._buffers), list(b._buffers), *described, bias, dtype)
+    return product
+
+
+def _multiply(
+    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> torch.Tensor:
+    left, right = a._buffers[0], b._buffers[0]
+    if not (left.numel() and right.numel()):
+        product = left.new_zeros((len(left), len(right)), dtype=dtype)
+        return product if bias is None else product.copy_(bias)
+    # A bias of another dtype is added to an fp32 result, which not every GEMM can write.
+    written = dtype if bias is None or bias.dtype == dtype else torch.float32
+    if paths.choose(a.format, b.format, written, paths.gpu_of(left.device)).native:
+        return native.multiply(a, b, bias, dtype)
+    return emulated.multiply(a, b, bias, dtype)
+
+
+@torch.library.custom_op("blockscale::matmul", mutates_args=())
+def _matmul(
+    a: list[torch.Tensor],
+    b: list[torch.Tensor],
+    a_encoding: str,
+    b_encoding: str,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """The product as compilers see it. Padding then depends on no size that they must guard."""
+
+    def operand(buffers: list[torch.Tensor], described: Any) -> QuantizedTensor:
+        format, layout, unused = described.split()
+        encoding = Encoding(get_format(format), "rowwise", layout, dtype, unused=int(unused))
+        return QuantizedTensor(encoding, tuple(buffers))
+
+    return _multiply(operand(a, a_encoding), operand(b, b_encoding), bias, dtype)
+
+
+@_matmul.register_fake
+def _(a: list[torch.Tensor], b: list[torch.Tensor], *others: Any) -> torch.Tensor:
+    return a[0].new_empty((a[0].shape[0], b[0].shape[0]), dtype=others[-1])

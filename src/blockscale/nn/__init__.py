@@ -1,0 +1,17 @@
+"""Layers that train and serve in the block-scaled formats."""
+
+from .conversion import cached_weights, convert
+from .linear import Linear
+from .loading import load_quantized
+from .quantized import QuantizedLinear
+from .recipes import Recipe, get_recipe
+
+__all__ = [
+    "Linear",
+    "QuantizedLinear",
+    "Recipe",
+    "cached_weights",
+    "convert",
+    "get_recipe",
+    "load_quantized",
+]

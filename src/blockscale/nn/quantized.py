@@ -1,0 +1,144 @@
+"""`QuantizedLinear`: a frozen layer that holds only its packed weight."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+
+from ..checks import check_dense, check_device
+from ..formats import Format, get_format
+from ..gemm.product import multiply
+from ..ops import dequantize, quantize, swizzle
+from ..tensor import QuantizedTensor
+from .linear import as_matrix
+
+_BUFFERS = ("weight_data", "weight_scales", "weight_tensor_scale")
+
+
+class QuantizedLinear(torch.nn.Module):
+    """`x @ weight.T + bias`, for inference and as the base of an adapter. Gradients reach `x`.
+
+    By default the weight is decoded for each call. With a format for `activations`, the input is
+    cast too, and the two go to `matmul`.
+    """
+
+    def __init__(
+        self,
+        weight: QuantizedTensor,
+        bias: torch.Tensor | None = None,
+        *,
+        activations: Format | str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(weight, QuantizedTensor):
+            raise TypeError(
+                f"weight must be a QuantizedTensor, got {type(weight).__name__}; "
+                "QuantizedLinear.from_linear casts a layer"
+            )
+        weight._check("weight")
+        if len(weight.shape) != 2 or weight.direction != "rowwise":
+            raise ValueError(f"weight must be a rowwise [out_features, in_features], got {weight}")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None:
+            check_dense("bias", bias)
+            check_device("bias", bias, weight.device)
+            if bias.shape != (self.out_features,):
+                raise ValueError(
+                    f"bias must have shape ({self.out_features},), got {tuple(bias.shape)}"
+                )
+        self.activations = None if activations is None else get_format(activations)
+        if self.activations and weight.format.has_byte_scales and weight.layout == "linear":
+            weight = swizzle(weight)  # once, and not in each GEMM
+        self._encoding = weight._encoding
+        for name, buffer in zip(_BUFFERS, weight._buffers, strict=False):
+            # As integers, fp32 scales are safe from `Module.to(dtype)`.
+            is_float = buffer.is_floating_point()
+            self.register_buffer(
+                name, (buffer.view(torch.int32) if is_float else buffer).contiguous()
+            )
+        frozen = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", frozen)
+
+    @classmethod
+    def from_linear(
+        cls,
+        layer: torch.nn.Linear,
+        format: Format | str,
+        *,
+        activations: Format | str | None = None,
+    ) -> QuantizedLinear:
+        """A new layer with the cast of this one's weight."""
+        return cls(quantize(layer.weight, format), layer.bias, activations=activations)
+
+    @property
+    def weight(self) -> QuantizedTensor:
+        names = _BUFFERS[: 2 + self._encoding.format.has_tensor_scale]
+        buffers = [getattr(self, name) for name in names]
+        views = [b.view(torch.float32) if b.dtype == torch.int32 else b for b in buffers]
+        return QuantizedTensor(self._encoding, tuple(views))
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.weight
+        matrix, dtype = as_matrix(input, self.in_features, weight.device)
+        bias: Any = self.bias
+        arguments = (
+            matrix,
+            None if bias is None else bias.to(dtype),
+            weight,
+            self.activations,
+            dtype,
+        )
+        if torch.is_grad_enabled() and (
+            matrix.requires_grad or (bias is not None and bias.requires_grad)
+        ):
+            y: torch.Tensor = _Frozen.apply(*arguments)  # type: ignore[no-untyped-call]
+        else:
+            y = _forward(*arguments)
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], self.out_features)
+
+    def extra_repr(self) -> str:
+        activations = f", activations={self.activations.name}" if self.activations else ""
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, "
+            f"bias={self.bias is not None}, format={self._encoding.format.name}{activations}"
+        )
+
+
+def _forward(
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    weight: QuantizedTensor,
+    activations: Format | None,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    if activations is None:
+        return F.linear(x.to(dtype), dequantize(weight, dtype), bias)
+    layout: Any = "swizzled" if activations.has_byte_scales else "linear"
+    return multiply(
+        quantize(x, activations, layout=layout, hadamard=weight.hadamard), weight, bias, dtype
+    )
+
+
+class _Frozen(torch.autograd.Function):
+    """Backward decodes the weight again, where autograd would keep the decoded one."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        weight: QuantizedTensor,
+        activations: Format | None,
+        dtype: torch.dtype,
+    ) -> torch.Tensor:
+        ctx.weight = weight
+        return _forward(x, bias, weight, activations, dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        dx = dy @ dequantize(ctx.weight, dy.dtype) if ctx.needs_input_grad[0] else None
+        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None, None, None

@@ -1,0 +1,90 @@
+"""A recipe says how a Linear casts each of its three operands."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from .. import multi_tensor
+from ..checks import check_not_searched
+from ..formats import FORMATS, Format, get_format
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Get one from `get_recipe`, and vary it with `replace`. A format may be given by name."""
+
+    input: Format
+    weight: Format
+    #: Of the output.
+    gradient: Format
+    #: Whether both operands of the weight's gradient get the Hadamard transform.
+    hadamard: bool = False
+    #: Whether the gradient is rounded stochastically.
+    stochastic: bool = False
+    #: The steps whose maxima set the scales. With 0 they come from the tensor at hand.
+    history: int = 0
+    #: As in `multi_tensor.update_scales`.
+    margin: int = 0
+    algorithm: Literal["max", "most_recent"] = "max"
+
+    def __post_init__(self) -> None:
+        for operand in ("input", "weight", "gradient"):
+            object.__setattr__(self, operand, get_format(getattr(self, operand)))
+        if self.hadamard:
+            check_not_searched(self.input, "hadamard=True")
+        if self.hadamard or self.stochastic:
+            check_not_searched(self.gradient, "hadamard=True or stochastic=True")
+        if not isinstance(self.history, int) or self.history < 0:
+            raise ValueError(f"history must be a number of steps, or 0, got {self.history!r}")
+        if self.history:
+            if self.hadamard:
+                raise ValueError("delayed scaling (history=) cannot go with hadamard=True")
+            for format in self.formats:  # an update of nothing checks its arguments
+                multi_tensor.update_scales(
+                    [], [], format, margin=self.margin, algorithm=self.algorithm
+                )
+        elif (self.margin, self.algorithm) != (0, "max"):
+            raise ValueError("margin and algorithm belong to delayed scaling, and need history=")
+
+    @property
+    def formats(self) -> tuple[Format, Format, Format]:
+        return self.input, self.weight, self.gradient
+
+    def replace(self, **changes: Any) -> Recipe:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+
+def _recipe(*formats: str, **options: Any) -> Recipe:
+    input, weight, gradient = (FORMATS[name] for name in formats)
+    return Recipe(input, weight, gradient, **options)
+
+
+RECIPES = {
+    "mxfp8": _recipe("mxfp8", "mxfp8", "mxfp8"),
+    "nvfp4": _recipe("nvfp4", "nvfp4_16x16", "nvfp4", hadamard=True, stochastic=True),
+    "mxfp4": _recipe("mxfp4", "mxfp4", "mxfp4", hadamard=True, stochastic=True),
+    "fp8": _recipe("fp8", "fp8", "fp8_e5m2"),
+    "fp8_row": _recipe("fp8_row", "fp8_row", "fp8_row"),
+    "fp8_block": _recipe("fp8_1x128", "fp8_128x128", "fp8_1x128"),
+    "fp8_delayed": _recipe("fp8", "fp8", "fp8_e5m2", history=1024),
+}
+
+
+def get_recipe(recipe: Recipe | str) -> Recipe:
+    """The recipe of this name. A `Recipe` is returned as it is."""
+    if isinstance(recipe, Recipe):
+        return recipe
+    if not isinstance(recipe, str):
+        raise TypeError(
+            f"recipe must be a Recipe or a name such as 'mxfp8', got {type(recipe).__name__}"
+        )
+    if recipe not in RECIPES:
+        raise ValueError(f"unknown recipe {recipe!r}; the recipes are {', '.join(RECIPES)}")
+    return RECIPES[recipe]
+
+
+def name_of(recipe: Recipe) -> str:
+    return next((name for name, known in RECIPES.items() if known == recipe), repr(recipe))

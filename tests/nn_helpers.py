@@ -1,0 +1,68 @@
+import torch
+import torch.nn.functional as F
+
+import blockscale as bs
+from blockscale.testing import reference_dequantize, reference_quantize
+
+RECIPES = ("mxfp8", "nvfp4", "mxfp4", "fp8", "fp8_row", "fp8_block", "fp8_delayed")
+
+
+def values(q):
+    return reference_dequantize(q.to("cpu"), torch.float32).double()
+
+
+def assert_product(actual, a, b, bias=None):
+    """`a @ b.T` of fp64 matrices, within the error of the sum and of one rounding.
+
+    A GPU's FP8 GEMM keeps about 14 bits while it adds up a run of products.
+    """
+    expected = a @ b.T + (0 if bias is None else bias.detach().cpu().double())
+    summing = (2**-11 if actual.is_cuda else 2**-19) * (a.abs() @ b.abs().T + expected.abs())
+    finfo = torch.finfo(actual.dtype)
+    rounding = (expected.abs() * finfo.eps / 2).clamp(min=finfo.tiny * finfo.eps)
+    assert actual.shape == expected.shape
+    assert ((actual.detach().cpu().double() - expected).abs() <= summing + rounding).all()
+
+
+def reference_operands(recipe, x, weight, dy, seed=None, scales=(None,) * 3):
+    """The decoded operands of the three GEMMs, from the specification alone."""
+    recipe = bs.nn.get_recipe(recipe)
+    x, weight, dy = (t.detach().cpu() for t in (x, weight, dy))
+    rows = len(x)
+    if recipe.hadamard:
+        x, dy = (F.pad(t, (0, 0, 0, -rows % 16)) for t in (x, dy))
+
+    def both(t, format, scale, hadamard=False, seed=None):
+        first = reference_quantize(t, format, scale=scale, seed=seed)
+        second = reference_quantize(
+            t.T, format, scale=scale, hadamard=hadamard, seed=seed, result=1
+        )
+        return values(first), values(second)
+
+    x, xt = both(x, recipe.input, scales[0], recipe.hadamard)
+    w, wt = both(weight, recipe.weight, scales[1])
+    seed = seed.cpu() if recipe.stochastic else None
+    dy, dyt = both(dy, recipe.gradient, scales[2], recipe.hadamard, seed)
+    return (x[:rows], w), (dy[:rows], wt), (dyt, xt)
+
+
+def step(model, x, dy=None, seed=1):
+    """The output, the input's gradient and the parameters'."""
+    x = x.detach().requires_grad_()
+    model.zero_grad()
+    y = model(x)
+    torch.manual_seed(seed)
+    y.backward(y.detach() if dy is None else dy)
+    return [y.detach(), x.grad, *(p.grad for p in model.parameters())]
+
+
+def mlp(recipe, device="cpu", widths=(64, 96, 48), dtype=torch.bfloat16):
+    torch.manual_seed(2)
+    options = {"recipe": recipe, "device": device, "dtype": dtype}
+    first, second = (bs.nn.Linear(*widths[i : i + 2], **options) for i in range(2))
+    return torch.nn.Sequential(first, torch.nn.ReLU(inplace=True), second)
+
+
+def assert_all_equal(actual, expected):
+    for a, b in zip(actual, expected, strict=True):
+        assert torch.equal(a, b)
