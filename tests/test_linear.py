@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -206,6 +208,36 @@ def test_each_operand_is_cast_once_and_cached_weights_not_at_all(native, recipe,
         with torch.no_grad():
             cached.weight.zero_()
         assert torch.equal(cached(x), cached.bias.expand(16, 96))
+
+
+def test_a_copy_made_within_cached_weights_has_no_cache():
+    model, x = mlp("mxfp8"), randn(16, 64, device="cpu")
+    with bs.nn.cached_weights(model):
+        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    for other in copies:
+        other[2].weight.data.zero_()  # as a fused optimizer writes, with no new version
+        assert torch.equal(other(x), other[2].bias.expand(16, 48))
+
+
+def test_cached_weights_serve_no_other_weight():
+    layer, other, x = Linear(32, 16), Linear(32, 16), torch.randn(4, 32)
+    with bs.nn.cached_weights(layer):
+        swapped = torch.func.functional_call(layer, dict(other.named_parameters()), x)
+        layer.load_state_dict(other.state_dict(), assign=True)
+        assert_all_equal([swapped, layer(x)], [other(x)] * 2)
+
+
+@each_recipe
+def test_cached_weights_and_inference_mode(recipe):
+    model, x = mlp(recipe), randn(16, 64, device="cpu")
+    expected = step(mlp(recipe), x)
+    with contextlib.ExitStack() as stack:
+        with torch.inference_mode():
+            stack.enter_context(bs.nn.cached_weights(model))
+            served = mlp(recipe)
+            with bs.nn.cached_weights(served):
+                assert torch.equal(served(x), expected[0])
+        assert_all_equal(step(model, x), expected)
 
 
 def test_cached_weights_when_compiled(native):

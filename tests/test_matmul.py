@@ -21,13 +21,14 @@ NATIVE_PAIRS = [
     ("fp8_1x128", "fp8_128x128"),
     ("fp8_128x128", "fp8_1x128:exact"),
     ("fp8_1x128", "fp8_1x128"),
-    ("mxfp8_e5m2", "mxfp8"),
+    ("mxfp8", "mxfp8_32x32"),
     ("mxfp4", "mxfp4"),
     ("nvfp4", "nvfp4_16x16"),
 ]
 PAIRS = [
     *NATIVE_PAIRS,
     ("fp8_e5m2", "fp8_e5m2"),
+    ("mxfp8_e5m2", "mxfp8"),
     ("mxfp6", "nvfp4"),
     ("fp8_row", "fp8_1x128:exact"),
 ]
@@ -165,6 +166,18 @@ def test_paths(arch, expected):
     found = {name: paths.choose(f, f, torch.bfloat16, gpu) for name, f in FORMATS.items()}
     assert [name for name, path in found.items() if path.native] == expected
     assert f"sm_{arch}" in found["mxfp8"].reason
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_e5m2_is_native_only_beside_e4m3_with_a_scale_for_each_tensor(arch):
+    """torch's CUDA source takes blocks of E4M3 alone, which its shape rules do not tell."""
+    gpu = paths.Gpu(arch, (13, 0), has_mslk=True)
+    found = [
+        (a.name, b.name)
+        for a, b in itertools.product(FORMATS.values(), repeat=2)
+        if "e5m2" in a.name + b.name and paths.choose(a, b, torch.bfloat16, gpu).native
+    ]
+    assert found == [("fp8", "fp8_e5m2"), ("fp8_e5m2", "fp8")]
 
 
 def test_the_path_of_a_call(native, monkeypatch):

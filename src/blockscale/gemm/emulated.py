@@ -10,7 +10,7 @@ import torch
 
 from .. import multi_tensor
 from ..formats import WHOLE, Format
-from ..ops import dequantize
+from ..ops.dequantize import dequantize
 from ..tensor import QuantizedTensor
 
 #: cuBLAS splits the reduction of a smaller result to fill the GPU, and by default torch lets it add
@@ -23,9 +23,12 @@ def multiply(
 ) -> torch.Tensor:
     """Of matrices that are not empty."""
     device = a.device
-    narrow = device.type == "cuda" and _fits_bf16(a.format) and _fits_bf16(b.format)
+    fits_bf16 = _fits_bf16(a.format) and _fits_bf16(b.format)
+    narrow = fits_bf16 and device.type == "cuda"
     (left, rows), (right, columns) = (_decode(q, narrow) for q in (a, b))
-    shape, factors = (len(left), len(right)), [f for f in (rows, _across(columns)) if f is not None]
+    shape, factors = (len(left), len(right)), [] if rows is None else [rows]
+    if columns is not None:
+        factors.append(columns.t())
 
     # Every product below has `out=`, which keeps autocast from lowering its precision.
     is_final = not factors and dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype)
@@ -38,7 +41,7 @@ def multiply(
     product = left.new_empty(shape, dtype=torch.float32)
     if narrow:
         torch.mm(left, right.t(), torch.float32, out=product)
-    elif (_fits_bf16(a.format) and _fits_bf16(b.format)) or _has_full_fp32(device):
+    elif fits_bf16 or _has_full_fp32(device):
         torch.mm(left, right.t(), out=product)
     else:
         product.copy_(left.double() @ right.double().t())
@@ -66,10 +69,6 @@ def _decode(q: QuantizedTensor, narrow: bool) -> tuple[torch.Tensor, torch.Tenso
         buffers = (*buffers[:-1], torch.ones_like(outer))
     inner = QuantizedTensor(q._encoding._replace(hadamard=False), buffers)
     return dequantize(inner, torch.bfloat16 if narrow else torch.float32), outer
-
-
-def _across(scales: torch.Tensor | None) -> torch.Tensor | None:
-    return None if scales is None else scales.t()
 
 
 def _finish(

@@ -14,7 +14,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from ..formats import WHOLE
 from ..layouts import cdiv, round_up
-from ..ops import swizzle
+from ..ops.swizzle import swizzle
 from ..tensor import QuantizedTensor
 
 _ALIGNMENT = 16

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ..checks import check_float_dtype
-from ..formats import E4M3, E5M2, WHOLE, Format, get_format
+from ..formats import E5M2, WHOLE, Format, get_format
 from ..tensor import QuantizedTensor
 
 Operand = QuantizedTensor | Format | str
@@ -73,20 +73,22 @@ def _gemm(a: Format, b: Format, out_dtype: torch.dtype, gpu: Gpu) -> tuple[str |
     """The kind of GEMM for the pair, what that needs, and whether it is at hand."""
     bits, length, is_bf16 = a.element.bits, a.block_length, out_dtype == torch.bfloat16
     alike = (bits, length, a.scale_dtype) == (b.element.bits, b.block_length, b.scale_dtype)
-    if not alike or bits == 6 or a.element == b.element == E5M2:
+    per_tensor = a.is_one_block and b.is_one_block
+    # torch takes E5M2 on one side at most, and not in blocks. Its kernels for rows differ by GPU.
+    if not alike or bits == 6 or (a.element, b.element).count(E5M2) > (1 if per_tensor else 0):
         return None, "", False
     if a.has_byte_scales:
         if a.has_tensor_scale or bits == 8:
             return "NVFP4" if a.has_tensor_scale else "MXFP8", "sm_100 or later", gpu.arch >= 100
         is_met = gpu.arch // 10 == 10 and gpu.has_mslk and is_bf16
         return "MXFP4", "sm_10x, a torch built with MSLK and a bf16 result", is_met
-    if a.is_one_block and b.is_one_block:
+    if per_tensor:
         return "FP8 with a scale for each tensor", "sm_89 or later", gpu.arch >= 89
     # Elsewhere torch has kernels of its own for rows, which have long written bf16 alone.
     has_cublas = gpu.arch // 10 == 9 and gpu.cuda >= (12, 9)
-    if length == WHOLE and a.element == b.element == E4M3:
+    if length == WHOLE:
         needs = "sm_89 or later and a bf16 result, or sm_90 and CUDA 12.9"
         return "FP8 with a scale for each row", needs, has_cublas or (gpu.arch >= 89 and is_bf16)
-    if length != WHOLE and 1 in (a.block_lines, b.block_lines):
+    if 1 in (a.block_lines, b.block_lines):
         return "FP8 in blocks of 128", "sm_90 and CUDA 12.9", has_cublas
     return None, "", False

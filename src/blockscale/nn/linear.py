@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +17,23 @@ from .delayed import Scaling
 from .recipes import Recipe, get_recipe, name_of
 
 
+class _Cache(NamedTuple):
+    casts: Casts
+    weight: torch.Tensor
+    #: When the casts were made. A tensor made in inference mode has none.
+    version: int | None
+
+    def is_of(self, weight: torch.Tensor) -> bool:
+        return weight is self.weight and (self.version is None or self.version == weight._version)
+
+
 class Linear(torch.nn.Linear):
     """Its parameters and its state dict are `torch.nn.Linear`'s, and stay in high precision."""
 
     _recipe: Recipe
     _scaling: Scaling | None
-    #: Within `cached_weights`: the weight's casts, and its version when they were made.
-    _cached: tuple[Casts, int] | None = None
+    #: Within `cached_weights`.
+    _cached: _Cache | None = None
 
     def __init__(
         self,
@@ -56,54 +66,60 @@ class Linear(torch.nn.Linear):
             self._scaling = self._scaling.on(self.weight.device)
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy is outside `cached_weights`, so nothing would ever drop its casts.
+        return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         if not is_dtensor(weight):
-            return self._compute(input, weight, self.bias, None)
-        split = parallel.split_of(weight, self._recipe)
+            return _compute(input, weight, self.bias, self._setting(weight, None))
+        setting = self._setting(weight, parallel.split_of(weight, self._recipe))
         return parallel.on_shards(
-            lambda x, w, b: self._compute(x, w, b, split), input, weight, self.bias, split
+            lambda x, w, b: _compute(x, w, b, setting), input, weight, self.bias, setting.split
         )
 
-    def _compute(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, split: Split | None
-    ) -> torch.Tensor:
-        matrix, dtype = as_matrix(x, weight.shape[1], weight.device)
-        # The weight's gradient reduces over the rows, and zeros add nothing to it.
-        rows = matrix.shape[0]
-        is_padded = self._recipe.hadamard and weight.requires_grad and torch.is_grad_enabled()
-        is_padded = is_padded and rows % HADAMARD_POINTS != 0
-        if is_padded:
-            matrix = F.pad(matrix, (0, 0, 0, -rows % HADAMARD_POINTS))
-        bias = None if bias is None else bias.to(dtype)
-        y = function.linear(matrix, weight, bias, dtype, self._setting(split))
-        if is_padded:
-            y = y[:rows]
-        return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
-
-    def _setting(self, split: Split | None) -> function.Setting:
-        weight, cached = self.weight, None
+    def _setting(self, weight: torch.Tensor, split: Split | None) -> function.Setting:
         if self._scaling is not None and self._scaling.scales[0].device != weight.device:
             self._scaling = self._scaling.on(weight.device)  # FSDP2 moves parameters by hand
-        if self._cached and (torch.compiler.is_compiling() or self._cached[1] == weight._version):
-            cached = self._cached[0]
-        return function.Setting(self._recipe, self._scaling, split, cached, self._is_sharded)
+        cache, casts = self._cached, None
+        if cache is not None and (torch.compiler.is_compiling() or cache.is_of(weight)):
+            casts = cache.casts
+        return function.Setting(self._recipe, self._scaling, split, casts, self._is_sharded)
 
     @property
     def _is_sharded(self) -> bool:
         """FSDP frees the whole weight after forward, and a copy would undo that saving."""
         return bool(getattr(self, "_is_fsdp_managed_module", False))
 
+    @torch.inference_mode(False)  # backward may save the casts
     def _cache_weight(self) -> None:
         weight: Any = self.weight
-        split = None
+        split, local = None, weight
         if is_dtensor(weight):
-            split, weight = parallel.split_of(weight, self._recipe), weight.to_local()
-        casts = self._setting(split).cast_weight(weight.detach(), True, True)
-        self._cached = casts, self.weight._version
+            split, local = parallel.split_of(weight, self._recipe), weight.to_local()
+        casts = self._setting(weight, split).cast_weight(local.detach(), True, True)
+        self._cached = _Cache(casts, weight, None if weight.is_inference() else weight._version)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={name_of(self._recipe)}"
+
+
+def _compute(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, setting: function.Setting
+) -> torch.Tensor:
+    matrix, dtype = as_matrix(x, weight.shape[1], weight.device)
+    # The weight's gradient reduces over the rows, and zeros add nothing to it.
+    rows = matrix.shape[0]
+    is_padded = setting.recipe.hadamard and weight.requires_grad and torch.is_grad_enabled()
+    is_padded = is_padded and rows % HADAMARD_POINTS != 0
+    if is_padded:
+        matrix = F.pad(matrix, (0, 0, 0, -rows % HADAMARD_POINTS))
+    bias = None if bias is None else bias.to(dtype)
+    y = function.linear(matrix, weight, bias, dtype, setting)
+    if is_padded:
+        y = y[:rows]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
 
 def as_matrix(

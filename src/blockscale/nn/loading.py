@@ -2,38 +2,25 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 
-from ..checkpoint import CheckpointError
 from ..checkpoint.model import load_weight, open_model
 from ..checkpoint.source import PathLike
-from ..checkpoint.weights import Weight
 from ..formats import Format, get_format
 from ..ops import dequantize
 from ..tensor import QuantizedTensor
 from .linear import Linear
 from .quantized import QuantizedLinear
+from .slots import match
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
-#: transformers holds a layer's experts as one tensor. These are its parts in each expert's own.
-_EXPERT_PARTS = {
-    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "down_proj": (("down_proj",), ("w2",)),
-}
-
-
-class _Slot(NamedTuple):
-    """A tensor of the model, under all its names, and the weights whose rows fill it in turn."""
-
-    names: list[str]
-    tensor: torch.Tensor
-    weights: list[Weight]
+#: Mamba's mixer multiplies by this layer's weight itself, so that must stay a tensor.
+_NEVER_CALLED = "dt_proj"
 
 
 @torch.no_grad()
@@ -55,7 +42,7 @@ def load_quantized(
     """
     format = None if activations is None else get_format(activations)
     checkpoint = open_model(source).check()
-    slots, layers = _match(model, checkpoint.weights)
+    slots, unused = match(model, checkpoint.weights)
 
     def place(tensor: torch.Tensor) -> torch.device:
         return torch.device(device or ("cpu" if tensor.is_meta else tensor.device))
@@ -65,7 +52,7 @@ def load_quantized(
     for names, tensor, weights in slots:
         values = (load_weight(weight, checkpoint.dtype, place(tensor)) for weight in weights)
         first = next(values)
-        if names[0] in layers and getattr(first, "direction", None) == "rowwise":
+        if _is_replaceable(model, names) and getattr(first, "direction", None) == "rowwise":
             packed[names[0]] = first
             continue
         decoded += [weight.name for weight in weights if weight.format]
@@ -78,57 +65,24 @@ def load_quantized(
     if decoded:
         warnings.warn(
             f"{len(decoded)} quantized weights, such as {decoded[0]!r}, were decoded to the "
-            "model's dtype: they are experts, or otherwise no Linear's own rowwise weight",
+            "model's dtype: they are experts, or a QuantizedLinear cannot stand in for their layer",
+            stacklevel=3,
+        )
+    if unused:
+        warnings.warn(
+            f"the model has no place for {len(unused)} of the checkpoint's tensors, "
+            f"such as {unused[0]!r}",
             stacklevel=3,
         )
     return model if device is None else model.to(device)
 
 
-def _match(model: torch.nn.Module, stored: Mapping[str, Weight]) -> tuple[list[_Slot], set[str]]:
-    """What fills each tensor of the state dict, and the names of its Linears' untied weights."""
-    state, prefix = model.state_dict(keep_vars=True), getattr(model, "base_model_prefix", "")
-    tied = collections.defaultdict(list)
-    for name, tensor in state.items():
-        tied[id(tensor)].append(name)
-
-    def find(name: str) -> Weight | None:
-        # A checkpoint may be of the base model, or of one with a head. Mixtral's name is older.
-        bare = name.removeprefix(prefix + ".")
-        spellings = name, bare, f"{prefix}.{name}", name.replace(".mlp.", ".block_sparse_moe.")
-        return next((stored[own] for own in spellings if own in stored), None)
-
-    def parts(name: str) -> list[Weight]:
-        if whole := find(name):
-            return [whole]
-        module, _, leaf = name.rpartition(".")
-        for leaves in _EXPERT_PARTS.get(leaf, ()) if module.endswith("experts") else ():
-            own = [
-                find(f"{module}.{e}.{n}.weight") for e in range(len(state[name])) for n in leaves
-            ]
-            if all(own):
-                return [weight for weight in own if weight]
-        return []
-
-    slots, layers = [], set()
-    for names in tied.values():
-        tensor, found = state[names[0]], {name: parts(name) for name in names}
-        weights = next((own for own in found.values() if own), None)
-        if weights is None:
-            raise CheckpointError(f"the checkpoint has no {names[0]!r}, which the model needs")
-        shape = weights[0].shape
-        if len(weights) > 1 and all(weight.shape == shape for weight in weights):
-            shape = len(tensor), shape[0] * len(weights) // len(tensor), *shape[1:]
-        if shape != tensor.shape:
-            raise CheckpointError(
-                f"{names[0]!r} is {list(shape)} in the checkpoint "
-                f"and {list(tensor.shape)} in the model"
-            )
-        owner = model.get_submodule(names[0].rpartition(".")[0])
-        is_linear = type(owner) in (torch.nn.Linear, Linear) and owner is not model
-        if is_linear and len(names) == 1 and names[0].endswith(".weight"):
-            layers.add(names[0])
-        slots.append(_Slot(names, tensor, weights))
-    return slots, layers
+def _is_replaceable(model: torch.nn.Module, names: list[str]) -> bool:
+    """Whether the tensor of these names is the untied weight of a plain Linear within the model."""
+    path, _, leaf = names[0].rpartition(".")
+    if len(names) > 1 or leaf != "weight" or path.rpartition(".")[2] in ("", _NEVER_CALLED):
+        return False
+    return type(model.get_submodule(path)) in (torch.nn.Linear, Linear)
 
 
 def _fill(
@@ -165,7 +119,11 @@ def _compute_buffers(model: torch.nn.Module, stored: set[str]) -> None:
 
 def _compute_buffer(model: torch.nn.Module, module: torch.nn.Module, name: str) -> None:
     """transformers' initialiser computes them. Two runs over other contents show that it did."""
-    initialise, runs = getattr(model, "_init_weights", lambda module: None), []
+    # A part that is a model itself, such as a vision tower, has an initialiser of its own.
+    owners = itertools.accumulate(name.split(".")[:-1], getattr, initial=model)
+    initialisers = [owner._init_weights for owner in owners if hasattr(owner, "_init_weights")]
+    initialise: Any = initialisers[-1] if initialisers else lambda module: None
+    runs = []
     own = dict(module.named_buffers(recurse=False))
     for content in (0, 1):
         for leaf, buffer in own.items():
