@@ -13,15 +13,6 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
-if not HAS_GPU and importlib.util.find_spec("triton"):
-    import triton.language as tl
-
-    # Triton 3.8's interpreter cannot use `constant >> tensor`, which it wraps as a constant.
-    _shift = tl.constexpr.__rshift__
-    tl.constexpr.__rshift__ = lambda self, other: (
-        self.value >> other if isinstance(other, tl.tensor) else _shift(self, other)
-    )
-
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

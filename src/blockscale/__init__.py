@@ -3,7 +3,7 @@
 The public interface is the `__all__` of this module, of the modules in that, and of `testing`.
 """
 
-from . import checkpoint, multi_tensor, nn, optim
+from . import checkpoint, fused, multi_tensor, nn, optim
 from .formats import Format, get_format
 from .gemm import matmul, matmul_path
 from .ops import (
@@ -30,6 +30,7 @@ __all__ = [
     "dequantize",
     "empty",
     "fake_quantize",
+    "fused",
     "get_format",
     "matmul",
     "matmul_path",

@@ -118,7 +118,8 @@ class QuantizeJob(MatrixJob):
     @property
     def buffer_count(self) -> int:
         """Of each result."""
-        return 1 if self.results[0].layout is None else 2 + self.format.has_tensor_scale
+        decodes = any(result.layout is None for result in self.results)
+        return 1 if decodes else 2 + self.format.has_tensor_scale
 
     @property
     def is_heavy(self) -> bool:
@@ -150,6 +151,54 @@ class QuantizeJob(MatrixJob):
     def after(self, first: AmaxJob) -> QuantizeJob:
         """This job, given the maxima of each result of its `amax_pass`."""
         return replace(self, given=self.given + ("amax", "second_amax")[: len(first.results)])
+
+
+#: The tensors of a `FusedJob` that a plain cast does not take.
+FUSED_INPUTS = ("up", "grad", "weight", "bias")
+FUSED_OUTPUTS = ("values_out", "mean_out", "rstd_out", "sums_out")
+
+
+@dataclass(frozen=True)
+class FusedJob(QuantizeJob):
+    """A cast of a function of the first tensor, rounded to `dtype`. It may have no result.
+
+    `rows` and `columns` are those of the function's values, and every input's rows are contiguous.
+    `given` may also have:
+
+    - "up", by which an activation is multiplied;
+    - "grad", which makes the values the gradient; with "up" those of the gate and of "up" side by
+      side, so that the inputs are half as wide;
+    - a norm's "weight" and "bias";
+    - "values_out", for the values; "mean_out" and "rstd_out", for the fp32 statistics of a norm's
+      rows; "sums_out", for the fp32 sums of the values' columns.
+    """
+
+    #: "identity", "silu", "gelu", "gelu_tanh", "rms_norm" or "layer_norm".
+    function: str = "identity"
+    #: For each of `FUSED_INPUTS` that is given: its dtype, and the stride of its rows.
+    operands: tuple[tuple[str, torch.dtype, int], ...] = ()
+    eps: float = 0.0
+
+    @property
+    def is_norm(self) -> bool:
+        return self.function.endswith("norm")
+
+    @property
+    def has_halves(self) -> bool:
+        return "grad" in self.given and "up" in self.given
+
+    def without_cast(self) -> FusedJob:
+        """The first of two steps. Its last tensor is "values_out"."""
+        own = [n for n in self.given if n in FUSED_INPUTS + FUSED_OUTPUTS and n != "values_out"]
+        return replace(self, results=(), scale_strides=(), given=(*own, "values_out"))
+
+    def as_cast(self) -> QuantizeJob:
+        """The second, which reads the contiguous values."""
+        given = tuple(name for name in self.given if name not in FUSED_INPUTS + FUSED_OUTPUTS)
+        matrix = self.dtype, self.rows, self.columns, self.columns, 1
+        return QuantizeJob(
+            *matrix, self.results, self.format, self.scale_strides, given, self.skip_dtype
+        )
 
 
 @dataclass(frozen=True)

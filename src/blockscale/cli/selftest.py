@@ -9,7 +9,7 @@ import typer
 
 from ..formats import FORMATS, Format
 from . import common
-from .checks import casts, multi_tensor, swizzles
+from .checks import casts, fused, multi_tensor, swizzles
 from .resources import audit_resources, print_resources
 
 
@@ -54,9 +54,9 @@ def command(
 
 
 def selftest(formats: list[Format], device: torch.device) -> dict[str, Any]:
-    checks = dict(
-        [*casts.checks(formats, device), *swizzles.checks(device), *multi_tensor.checks(device)]
-    )
+    checks = dict(casts.checks(formats, device))
+    for family in (fused, swizzles, multi_tensor):
+        checks.update(family.checks(device))
     failures = []
     for name in common.progress(list(checks), "Checking"):
         try:

@@ -2,6 +2,7 @@
 
 from ..reference import (
     plan_adam,
+    plan_fused,
     plan_histories,
     plan_norm,
     plan_scale,
@@ -17,6 +18,7 @@ __all__ = [
     "plan_adam",
     "plan_amax",
     "plan_dequantize",
+    "plan_fused",
     "plan_histories",
     "plan_norm",
     "plan_quantize",

@@ -3,6 +3,7 @@
 from .adam import plan_adam
 from .amax import plan_amax
 from .dequantize import plan_dequantize
+from .fused import plan_fused
 from .histories import plan_histories
 from .norm import plan_norm
 from .quantize import plan_quantize
@@ -14,6 +15,7 @@ __all__ = [
     "plan_adam",
     "plan_amax",
     "plan_dequantize",
+    "plan_fused",
     "plan_histories",
     "plan_norm",
     "plan_quantize",

@@ -24,7 +24,7 @@ def _is_wide(job: QuantizeJob, aligned: bool) -> bool:
     return has_wide_rows(job, aligned) and all(length % multiple == 0 for length in lengths)
 
 
-def _is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
+def is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
     """Whether a thread can hold 64 elements. Narrow accesses each take registers for an address,
     and the portable codec takes more for values."""
     return _is_wide(job, aligned) and arch >= 89
@@ -45,9 +45,9 @@ def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]
     long that a second read hardly counts."""
     format, numbers = job.format, tuple(range(len(job.results)))
     if job.is_heavy:
-        together = _is_easy(job, arch, aligned) and format.element.bits < 8
+        together = is_easy(job, arch, aligned) and format.element.bits < 8
     else:
-        together = _is_easy(job, arch, aligned) or format.block_length != 128
+        together = is_easy(job, arch, aligned) or format.block_length != 128
     return [numbers] if together and format.scale_rule != "4over6" else [(n,) for n in numbers]
 
 
@@ -56,7 +56,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return Tile(16, 128, 4, run=16 if job.results[0].axis else 1).reading(job, aligned, True)
     if _decodes_large_squares(job) and not _is_wide(job, aligned):
         return Tile(128, 128, 32, run=8).reading(job, aligned, deep=True)
-    easy = _is_easy(job, arch, aligned)
+    easy = is_easy(job, arch, aligned)
     if not _is_rowwise(job):
         return _down_columns(job, easy).reading(job, aligned, deep=True)
     tile = _along_rows(job, easy).reading(job, aligned)

@@ -33,7 +33,11 @@ def _butterflies(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _with_signs(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    signs = tl.where((_SIGNS >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1, -1.0, 1.0)
+    signs = tl.where(
+        (tl.full((), _SIGNS, tl.int32) >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1,
+        -1.0,
+        1.0,
+    )
     return tile * tl.expand_dims(signs, 1 - AXIS)
 
 

@@ -32,6 +32,7 @@ from . import (
     adam,
     amax,
     dequantize,
+    fused_probes,
     histories,
     norm,
     quantize,
@@ -63,6 +64,7 @@ def launches(arch: int) -> Iterator[Launch]:
             for offsets in (None, (0,)):
                 items = SwizzleListJob((single.lines,), single.axis, single.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
+    yield from fused_probes.launches(arch)
     yield from _multi_tensor(arch)
     for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):
         yield stream.describe(traffic, 4096, 4096, chunk, arch, True)

@@ -64,9 +64,22 @@ def decode_scale(codes: tl.tensor) -> tl.tensor:
 def reciprocal(values: tl.tensor) -> tl.tensor:
     """Rounded exactly from 2^-126 to below 2^126, and NaN under that range. These are the
     instructions of `rcp.rn`, without the branch that keeps several from overlapping."""
-    ASM: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
-    guess = tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+    guess = rough_reciprocal(values)
     return tl.fma(guess, tl.fma(values, -guess, 1.0), guess)
+
+
+@triton.jit
+def rough_exp2(values: tl.tensor) -> tl.tensor:
+    """Within two units of the last place. Subnormal results are zero."""
+    ASM: tl.constexpr = "ex2.approx.ftz.f32 $0, $1;"
+    return tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def rough_reciprocal(values: tl.tensor) -> tl.tensor:
+    """Within one unit of the last place. Subnormal results are zero."""
+    ASM: tl.constexpr = "rcp.approx.ftz.f32 $0, $1;"
+    return tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit

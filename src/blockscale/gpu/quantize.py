@@ -12,7 +12,6 @@ import torch
 import triton
 import triton.language as tl
 
-from ..formats import WHOLE
 from ..jobs import Blocking, Kernel, QuantizeJob
 from . import amax, cast_tiles, codec, hadamard, packing, philox, ptx, scale_index, scaling, tiles
 from .codec import Noise
@@ -212,22 +211,30 @@ def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bo
     """The launch that writes the results of these `numbers`."""
     own = replace(job, results=tuple(job.results[number] for number in numbers))
     tile = cast_tiles.choose(own, arch, aligned)
-    if job.format.block == (1, WHOLE) and "amax" not in job.given:
+    if job.format.is_one_block_a_line and "amax" not in job.given:
         assert own.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
     arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
-    arguments |= {
+    arguments |= result_arguments(job, numbers, aligned) | {
         "prefetch_rows": cast_tiles.prefetch_rows(own, tile),
-        "scale_ptr": _scalar(job.place("scale")),
-        "amax_out_ptr": _scalar(job.place("amax_out"), torch.int32),
         "seed_ptr": _scalar(job.place("seed"), torch.int64),
         "skip_ptr": _scalar(job.place("skip"), job.skip_dtype),
-        "FORMAT": job.format,
-        "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
         "TILE": tile,
         "ARCH": arch,
     }
-    for name, number, result in zip(("first", "second"), numbers, own.results, strict=False):
+    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+
+
+def result_arguments(job: QuantizeJob, numbers: tuple[int, ...], aligned: bool) -> dict[str, Any]:
+    """What a kernel needs to call `write_result` for the results of these `numbers`."""
+    arguments: dict[str, Any] = {
+        "scale_ptr": _scalar(job.place("scale")),
+        "amax_out_ptr": _scalar(job.place("amax_out"), torch.int32),
+        "FORMAT": job.format,
+        "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
+    }
+    for name, number in zip(("first", "second"), numbers, strict=False):
+        result = job.results[number]
         length = job.rows if result.transposed else job.columns
         octets = "seed" in job.given and length % 8 == 0
         arguments[name.upper()] = Result(
@@ -235,7 +242,7 @@ def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bo
         )
         buffers = _buffers(job, number, length, aligned)
         arguments |= {f"{name}_{field}": value for field, value in buffers.items()}
-    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+    return arguments
 
 
 def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:

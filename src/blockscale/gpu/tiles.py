@@ -189,17 +189,21 @@ def _load_runs(
     row_inside: tl.tensor,
     columns: tl.tensor,
     column_stride: tl.tensor,
+    period: tl.tensor,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
     """`WIDTH` elements of each run, from as many loads as that takes."""
     if TILE.vector < WIDTH:
         HALF: tl.constexpr = WIDTH // 2
-        first = _load_runs(row_ptrs, column, row_inside, columns, column_stride, HALF, TILE)
-        second = _load_runs(row_ptrs, column + HALF, row_inside, columns, column_stride, HALF, TILE)
+        first = _load_runs(row_ptrs, column, row_inside, columns, column_stride, period, HALF, TILE)
+        second = _load_runs(
+            row_ptrs, column + HALF, row_inside, columns, column_stride, period, HALF, TILE
+        )
         values = tl.permute(tl.join(first, second), (0, 2, 1))
     else:
-        pointers = row_ptrs + (column if column_stride is None else column * column_stride)
+        source = column if period is None else tl.where(column < period, column, column - period)
+        pointers = row_ptrs + (source if column_stride is None else source * column_stride)
         values = load(pointers, row_inside & (column < columns), TILE, WIDTH)
     return tl.reshape(values, (TILE.rows * TILE.columns // TILE.run, WIDTH))
 
@@ -211,8 +215,10 @@ def read(
     row_stride: tl.tensor,
     column_stride: tl.tensor,  # None: 1
     TILE: tl.constexpr,
+    period: tl.tensor = None,
 ) -> tl.tensor:
-    """A tile of the input, in fp32, and zero outside the matrix.
+    """A tile of the input, in fp32, and zero outside the matrix. With a `period`, the matrix is
+    two copies of an input of that width, side by side.
 
     Each thread gets the same elements whatever the dtype, strides and alignment, so all that
     follows is as fast for one input as for another. L1 serves the loads that share a sector.
@@ -222,7 +228,9 @@ def read(
     if TILE.vector < TILE.run:
         column = part // TILE.vector * TILE.run + part % TILE.vector
     row_ptrs, inside = x_ptr + row * row_stride, row < place.rows
-    runs = _load_runs(row_ptrs, column, inside, place.columns, column_stride, TILE.run, TILE)
+    runs = _load_runs(
+        row_ptrs, column, inside, place.columns, column_stride, period, TILE.run, TILE
+    )
     return codec.widen(undealt(tl.reshape(runs, (TILE.rows, TILE.columns)), TILE.depth))
 
 

@@ -16,6 +16,7 @@ _PACKAGES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _PLANNERS = {
     jobs.AmaxJob: "plan_amax",
     jobs.QuantizeJob: "plan_quantize",
+    jobs.FusedJob: "plan_fused",
     jobs.DequantizeJob: "plan_dequantize",
     jobs.SwizzleJob: "plan_swizzle",
     jobs.SwizzleListJob: "plan_swizzle_list",

@@ -78,7 +78,7 @@ class _WithTangent(_StraightThrough):
 def _check(x: torch.Tensor, request: _Request, given: Given) -> None:
     format, direction, hadamard = request
     encoding = Encoding.of(x.shape, format, direction, "linear", x.dtype, hadamard)
-    options.check(given, [encoding], x)
+    options.check(given, [encoding], x.shape, x.device)
 
 
 def _plan(x: torch.Tensor, request: _Request, given: Given, out: torch.Tensor) -> plans.Plan:

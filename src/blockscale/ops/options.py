@@ -84,8 +84,10 @@ def signature(given: Given) -> tuple[Any, ...]:
     )
 
 
-def check(given: Given, encodings: Sequence[Encoding], x: torch.Tensor) -> None:
-    """Raise unless the options suit each other, and casts of `x` to these `encodings`."""
+def check(
+    given: Given, encodings: Sequence[Encoding], shape: Sequence[int], device: torch.device
+) -> None:
+    """Raise unless the options suit each other, and these results, the first of this `shape`."""
     format, hadamard, results = encodings[0].format, encodings[-1].hadamard, len(encodings)
     if "amax" in given:
         check_takes(format, "amax=", lambda other: other.takes_amax or other.is_one_block_a_line)
@@ -109,25 +111,27 @@ def check(given: Given, encodings: Sequence[Encoding], x: torch.Tensor) -> None:
     for name, tensor in given.items():
         shown = "amax[1]" if name == "second_amax" else name
         if name == "skip":
-            check_flag(name, tensor, x.device)
+            check_flag(name, tensor, device)
             continue
         if name.endswith("amax") and format.is_one_block_a_line:
             of_rows = name == "amax" and encodings[0].direction == "rowwise"
-            _check_maxima(shown, tensor, "row" if of_rows else "column", x)
+            _check_maxima(shown, tensor, "row" if of_rows else "column", shape, device)
         else:
             dtype = torch.int64 if name == "seed" else torch.float32
-            check_scalar(shown, tensor, (dtype,), x.device)
+            check_scalar(shown, tensor, (dtype,), device)
         check_not_negated(shown, tensor)
 
 
-def _check_maxima(name: str, maxima: torch.Tensor, line: str, x: torch.Tensor) -> None:
+def _check_maxima(
+    name: str, maxima: torch.Tensor, line: str, shape: Sequence[int], device: torch.device
+) -> None:
     check_dense(name, maxima)
     check_dtype(name, maxima, (torch.float32,))
-    check_device(name, maxima, x.device)
-    count = matrix_shape(x.shape)[0 if line == "row" else 1]
+    check_device(name, maxima, device)
+    count = matrix_shape(shape)[0 if line == "row" else 1]
     if maxima.shape != (count,) or not maxima.is_contiguous():
         raise ValueError(
-            f"{name} must be a contiguous vector of {count}, one for each {line} of x, got shape "
+            f"{name} must be a contiguous vector of {count}, one for each {line}, got shape "
             f"{tuple(maxima.shape)} and strides {maxima.stride()}"
         )
 

@@ -1,4 +1,4 @@
-"""The kernel of a job that reads a matrix, with a pass for the maxima where a cast needs one."""
+"""The kernel of a job that reads a matrix, with any pass that must come before its cast."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import Addresses, Kernel, MatrixJob, QuantizeJob
+from .. import reference
+from ..jobs import Addresses, FusedJob, Kernel, MatrixJob, QuantizeJob
 from . import backends
 
 
 def kernel_or_none(job: MatrixJob, device: torch.device) -> Kernel | None:
+    if isinstance(job, FusedJob):
+        return _fused(job, device)
     if job.is_empty:
         return _without_elements(job)
     first = job.amax_pass() if isinstance(job, QuantizeJob) else None
@@ -29,10 +32,33 @@ def kernel_or_none(job: MatrixJob, device: torch.device) -> Kernel | None:
     return kernel
 
 
+def _fused(job: FusedJob, device: torch.device) -> Kernel:
+    """One kernel where the backend has it, and else the function and then the cast."""
+    if not job.results:
+        return reference.plan_fused(job) if job.is_empty else backends.kernel_for(job, device)
+    # The options that take two steps on a GPU are bound by instructions, and not by memory.
+    is_plain = not (job.is_heavy or "skip" in job.given or job.format.scale_rule == "4over6")
+    if is_plain and not job.is_empty and backends.choose(device).name == "triton":
+        return backends.kernel_for(job, device)
+    first, second = job.without_cast(), job.as_cast()
+    compute, cast = _fused(first, device), kernel_or_none(second, device)
+    end = 1 + job.buffer_count * len(job.results)
+
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        given = dict(zip(job.given, tensors[end:], strict=True))
+        if "values_out" not in given:
+            given["values_out"] = tensors[0].new_empty((job.rows, job.columns))
+        own = [tensors[0], *(given[name] for name in first.given)]
+        compute(own, [tensor.data_ptr() for tensor in own])
+        if cast is not None:
+            own = [given["values_out"], *tensors[1:end], *(given[name] for name in second.given)]
+            cast(own, [tensor.data_ptr() for tensor in own])
+
+    return kernel
+
+
 def _without_elements(job: MatrixJob) -> Kernel | None:
     """An empty tensor still has a maximum, and the scales of whole tensors and rows."""
-    from .. import reference
-
     if not isinstance(job, QuantizeJob):
         return reference.plan_amax(job)  # type: ignore[arg-type]
     if job.format.takes_amax or not job.format.block_length:

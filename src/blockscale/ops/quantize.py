@@ -3,33 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ..checks import check_input
 from ..formats import Format, get_format
-from ..jobs import Blocking, QuantizeJob
-from ..layouts import Direction, Layout, block_axis, matrix_shape
-from ..tensor import Encoding, QuantizedTensor
-from . import options, plans
+from ..layouts import Direction, Layout, block_axis
+from ..tensor import QuantizedTensor
+from . import options, plans, requests
 from .allocate import allocate
-from .lists import SEQUENCES
-from .matrix import matrix_view, needs_copy, scale_strides
+from .matrix import needs_copy
 from .options import Given, Rounding
-from .outputs import check_out
-
-#: The results that a call can ask for: the direction of each, and whether it is the transpose's.
-_RESULTS: dict[str, tuple[tuple[Direction, bool], ...]] = {
-    "rowwise": (("rowwise", False),),
-    "columnwise": (("columnwise", False),),
-    "both": (("rowwise", False), ("columnwise", False)),
-    "both_transposed": (("rowwise", False), ("rowwise", True)),
-}
-
-_Outs = Sequence[QuantizedTensor] | None
-#: The format, the layout, a key of `_RESULTS`, and whether the last result is transformed.
-_Request = tuple[Format | str, Any, str, bool]
+from .requests import Outs, Request
 
 
 def quantize(
@@ -97,11 +82,10 @@ def quantize_both(
     swizzled by default. `hadamard` applies to the second result only, and `amax` may be a pair,
     which it must be then. The rest is as in `quantize`.
     """
-    if out is not None and not (isinstance(out, SEQUENCES) and len(out) == 2):
-        got = f"{len(out)} items" if isinstance(out, SEQUENCES) else type(out).__name__
-        raise TypeError(f"out must be a pair of QuantizedTensors, got {got}")
+    if out is not None:
+        requests.check_pair(out)
     if layout is None:
-        layout = "swizzled" if get_format(format).has_byte_scales else "linear"
+        layout = requests.gemm_layout(format)
     given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
     cast = _cast if plans.is_eager(x) else _cast_traced
     results = "both_transposed" if transposed else "both"
@@ -109,77 +93,16 @@ def quantize_both(
     return first, second
 
 
-def _results(x: torch.Tensor, request: _Request) -> list[tuple[Encoding, tuple[int, ...]]]:
-    """The encoding and the shape of each."""
-    format, layout, results, hadamard = request
-    wanted = []
-    for number, (direction, transposed) in enumerate(_RESULTS[results], 1):
-        shape = matrix_shape(x.shape)[::-1] if transposed else tuple(x.shape)
-        transformed = number == len(_RESULTS[results]) and hadamard
-        wanted.append((Encoding.of(shape, format, direction, layout, x.dtype, transformed), shape))
-    return wanted
-
-
-def _check(
-    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
-) -> list[tuple[Encoding, tuple[int, ...]]]:
-    """Check a call, and return its `_results`."""
-    check_input(x)
-    wanted = _results(x, request)
-    if outs is not None:
-        for name, out, (encoding, shape) in zip(_out_names(outs), outs, wanted, strict=True):
-            check_out(name, out, encoding, shape, x.device)
-    elif "skip" in given:
-        raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
-    options.check(given, [encoding for encoding, _ in wanted], x)
-    return wanted
-
-
-def _out_names(outs: Sequence[object]) -> tuple[str, ...]:
-    return ("out",) if len(outs) == 1 else ("out[0]", "out[1]")
-
-
-class _Cast(NamedTuple):
-    plan: plans.Plan
-    #: For each result: its encoding, and the shape, strides and dtype of each buffer.
-    results: list[tuple[Encoding, list[tuple[Any, Any, torch.dtype]]]]
-
-
-def _plan(x: torch.Tensor, request: _Request, outs: _Outs, given: Given) -> _Cast:
-    wanted = _check(x, request, outs, given)
-    allocations = [
-        (encoding, [spec[:3] for spec in encoding.specs(shape).values()])
-        for encoding, shape in wanted
-    ]
-    results = outs or [allocate(encoding, shape, "meta") for encoding, shape in wanted]
-    format = results[0].format
-    job = QuantizeJob(
-        x.dtype,
-        *matrix_view(x),
-        results=tuple(
-            Blocking(block_axis(q.direction) ^ transposed, q.layout, transposed, q.hadamard)
-            for q, (_, transposed) in zip(results, _RESULTS[request[2]], strict=True)
-        ),
-        format=format,
-        scale_strides=tuple(scale_strides(q._buffers[1].stride(), q.direction) for q in results),
-        given=tuple(given),
-        skip_dtype=given["skip"].dtype if "skip" in given else None,
-    )
-    named = {"x": x}
-    for name, q in zip(_out_names(results), results, strict=True):
-        named |= q._named(name)
-    twins = []
-    if format.takes_amax and not (results[-1].hadamard or "second_amax" in given):
-        shared = "tensor_scale" if format.has_tensor_scale else "scales"
-        twins.append((f"out[0].{shared}", f"out[1].{shared}"))
+def _plan(
+    x: torch.Tensor, request: Request, outs: Outs, given: Given
+) -> tuple[plans.Plan, requests.Allocations]:
+    job, allocations, buffers, twins = requests.describe(x, request, outs, given)
     may_overlap = outs is not None or "amax_out" in given
-    plan = plans.Plan(job, x.device, named | given if may_overlap else None, needs_copy(x), twins)
-    return _Cast(plan, allocations)
+    named = {"x": x} | buffers | given if may_overlap else None
+    return plans.Plan(job, x.device, named, needs_copy(x), twins), allocations
 
 
-def _cast(
-    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
-) -> Sequence[QuantizedTensor]:
+def _cast(x: torch.Tensor, request: Request, outs: Outs, given: Given) -> Sequence[QuantizedTensor]:
     """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
     device = x.device
     key: Any = ()
@@ -199,13 +122,9 @@ def _cast(
         plan, allocations = plans.cache.put(key, _plan(x, request, outs, given))
 
     if outs is None:
-        outs = []
-        for encoding, specs in allocations:
-            own: tuple[torch.Tensor, ...] = ()
-            for shape, strides, dtype in specs:
-                own += (torch.empty_strided(shape, strides, dtype=dtype, device=device),)
-            outs.append(QuantizedTensor(encoding, own))
-            buffers += own
+        outs = requests.allocate_results(allocations, device)
+        for out in outs:
+            buffers += out._buffers
         plan.run((x, *buffers, *given.values()))
     else:
         plan.run((x, *buffers, *given.values()))
@@ -216,9 +135,9 @@ def _cast(
 
 
 def _cast_traced(
-    x: torch.Tensor, request: _Request, outs: _Outs, given: Given
+    x: torch.Tensor, request: Request, outs: Outs, given: Given
 ) -> Sequence[QuantizedTensor]:
-    wanted = _check(x, request, outs, given)
+    wanted = requests.check(x, request, outs, given)
     if outs is None:
         outs = [allocate(encoding, shape, x.device) for encoding, shape in wanted]
     buffers = [buffer for out in outs for buffer in out._buffers]
@@ -244,13 +163,7 @@ def _quantize_into(
 ) -> None:
     """The cast as compilers see it. It fills what its caller allocates, so its fake is empty."""
     request = format, layout, results, hadamard
-    encodings = _results(x, request)
-    count = len(buffers) // len(encodings)
-    outs = [
-        QuantizedTensor(encoding, tuple(buffers[count * i : count * (i + 1)]))
-        for i, (encoding, _) in enumerate(encodings)
-    ]
-    _cast(x, request, outs, options.from_op(names, read, amax_out))
+    _cast(x, request, requests.wrap(x, request, buffers), options.from_op(names, read, amax_out))
 
 
 _quantize_into.register_fake(lambda *arguments: None)

@@ -2,6 +2,7 @@
 
 from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
 from .casts import dequantize, find_amax, quantize
+from .fused import plan_fused
 from .multi_tensor import plan_adam, plan_histories, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle
 
@@ -11,6 +12,7 @@ __all__ = [
     "plan_adam",
     "plan_amax",
     "plan_dequantize",
+    "plan_fused",
     "plan_histories",
     "plan_norm",
     "plan_quantize",

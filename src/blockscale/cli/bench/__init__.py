@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
 from ...formats import FLOAT_DTYPES
 from .. import common
-from . import casts
+from . import casts, fused
 from .cases import OPTIONS, Case
 from .figures import FAMILIES, bench
 
@@ -38,35 +39,49 @@ def command(
     ] = False,
     hadamard: Annotated[bool, typer.Option("--hadamard", help="Transform the blocks.")] = False,
     stochastic: Annotated[bool, typer.Option("--stochastic", help="Round stochastically.")] = False,
+    functions: Annotated[
+        list[str] | None,
+        typer.Option("--fuse", help=f"Fuse the cast with one of {', '.join(fused.FUNCTIONS)}."),
+    ] = None,
     count: Annotated[int | None, typer.Option(min=1, help="A list of so many tensors.")] = None,
     groups: Annotated[int | None, typer.Option(min=1, help="So many groups of --shape.")] = None,
     peer: Annotated[bool, typer.Option(help="Time the peer too, if it is installed.")] = True,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Time operations (of mxfp8 by default). --op, --shape and --format may be repeated."""
+    """Time operations (of mxfp8 by default). --op, --shape, --format and --fuse may be repeated."""
     options: dict[str, Any] = dict(
         zip(OPTIONS, (amax_given, delayed, hadamard, stochastic), strict=True)
     )
     with common.user_errors():
-        for operation in (operations := operations or list(casts.OPERATIONS)):
+        for operation in (
+            operations := operations or list((fused if functions else casts).OPERATIONS)
+        ):
             _check_choice("--op", operation, tuple(FAMILIES))
-            if count and not FAMILIES[operation].TAKES_LISTS:
-                raise ValueError(f"--op {operation} takes no list, so --count cannot go with it")
-            if groups and not FAMILIES[operation].TAKES_GROUPS:
-                raise ValueError(f"--op {operation} has no groups, so --groups cannot go with it")
+            family, what = (
+                (fused, "--fuse") if functions else (FAMILIES[operation], f"--op {operation}")
+            )
+            _check_choice("with --fuse, --op", operation, family.OPERATIONS)
+            if count and not family.TAKES_LISTS:
+                raise ValueError(f"{what} takes no list, so --count cannot go with it")
+            if groups and not family.TAKES_GROUPS:
+                raise ValueError(f"{what} has no groups, so --groups cannot go with it")
             for name in OPTIONS:
-                if options[name] and name not in FAMILIES[operation].OPTIONS:
-                    raise ValueError(f"--op {operation} takes no --{name.replace('_', '-')}")
+                if options[name] and name not in family.OPTIONS:
+                    raise ValueError(f"{what} takes no --{name.replace('_', '-')}")
+        for function in functions or ():
+            _check_choice("--fuse", function, tuple(fused.FUNCTIONS))
         if count and groups:
             raise ValueError("--count and --groups cannot go together")
         _check_choice("--dtype", dtype, tuple(_DTYPES))
         if layout is not None:
             _check_choice("--layout", layout, ("swizzled", "linear"))
         shared: Any = layout, _DTYPES[dtype], count or groups, bool(groups)
+        fusions: Sequence[str | None] = functions or (None,)
         cases = [
-            Case(op, shape, format, *shared, **options)
-            for shape, format, op in itertools.product(
+            Case(op, shape, format, *shared, **options)._replace(function=function)
+            for function, shape, format, op in itertools.product(
+                fusions,
                 [_parse_shape(shape) for shape in shapes or ["4096x7168"]],
                 common.parse_formats(formats, ["mxfp8"]),
                 operations,
@@ -96,10 +111,14 @@ def _time(microseconds: float | None) -> str:
 
 
 def print_report(report: dict[str, Any]) -> None:
+    is_fused = any(result["function"] for result in report["results"])
+
     def row(result: dict[str, Any]) -> list[str]:
         several = f"{result['count']} {'groups ' * result['grouped']}of " if result["count"] else ""
         return [
-            ", ".join([result["op"], *result["options"]]).replace("_", " "),
+            ", ".join(filter(None, [result["function"], result["op"], *result["options"]])).replace(
+                "_", " "
+            ),
             result["format"] or "-",
             several + "x".join(map(str, result["shape"])),
             result["dtype"],
@@ -110,11 +129,13 @@ def print_report(report: dict[str, Any]) -> None:
             f"{result['share_of_roof']:.1%}",
             f"{result['host_us']:.1f} / {result['host_allocating_us']:.1f}",
             f"{result['host_copy_us']:.1f} / {result['host_empty_us']:.1f}",
+            *[_time(result["two_steps_us"])] * is_fused,
             _time(result["peer_us"]) + ("*" if result["peer_same_bytes"] is False else ""),
         ]
 
     typer.echo("{device}; {backend}; torch {torch}".format(**report))
-    figures = ["µs", "GB/s", "roof µs", "of roof", "host µs", "torch µs", "peer µs"]
+    figures = ["µs", "GB/s", "roof µs", "of roof", "host µs", "torch µs"]
+    figures += [*["two steps µs"] * is_fused, "peer µs"]
     headers = ["op", "format", "shape", "dtype", "scales", *figures]
     common.print_table(headers, map(row, report["results"]), text_columns=5)
     typer.echo(f"roof: {report['roof']}; the share compares GB/s")

@@ -43,6 +43,8 @@ class Case(NamedTuple):
     stochastic: bool = False
     #: How many inputs take turns. `None` is enough to keep the cache cold.
     inputs: int | None = None
+    #: What the cast is fused with. `shape` is then that of its values.
+    function: str | None = None
 
     @property
     def scale_layout(self) -> Layout:
@@ -80,6 +82,8 @@ class Contest(NamedTuple):
     peer: Callable[[], Rival | None]
     #: Contests with the same key, unless it is `None`, have the same roof.
     roof_key: Hashable = None
+    #: Of a fused cast: torch's operation, and then our cast.
+    two_steps: list[Call] | None = None
 
 
 class HostCalls(NamedTuple):

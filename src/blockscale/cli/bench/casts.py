@@ -17,7 +17,7 @@ from .cases import LAPS, Case, Contest, HostCalls, Rival, copy_roof, streams
 from .timing import Call
 
 #: The results of each cast.
-_CASTS = {
+CASTS = {
     "rowwise": ("rowwise",),
     "columnwise": ("columnwise",),
     "both": ("rowwise", "columnwise"),
@@ -25,7 +25,7 @@ _CASTS = {
     "both-transposed": ("rowwise", "transposed"),
 }
 _DECODES = {"dequantize": ("rowwise",), "dequantize-columnwise": ("columnwise",)}
-OPERATIONS = (*_CASTS, *_DECODES)
+OPERATIONS = (*CASTS, *_DECODES)
 TAKES_LISTS = TAKES_GROUPS = False
 HAS_FORMAT = True
 OPTIONS = cases.OPTIONS
@@ -61,7 +61,7 @@ class _Workload:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         self.case, self.decodes = case, case.operation in _DECODES
-        self.results = (_CASTS | _DECODES)[case.operation]
+        self.results = (CASTS | _DECODES)[case.operation]
         self.x = torch.randn(case.shape, dtype=case.dtype, device=device)
         self.options = self._options()
         if len(self.results) == 2:

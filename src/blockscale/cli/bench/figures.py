@@ -10,13 +10,17 @@ from typing import Any
 import torch
 
 from .. import common
-from . import casts, maxima, multi_tensor, peers, swizzles, timing
+from . import casts, fused, maxima, multi_tensor, peers, swizzles, timing
 from .cases import Case
 
 #: Each operation's module, which has `contest` and `host_calls`.
 FAMILIES: dict[str, Any] = {
     op: family for family in (casts, maxima, swizzles, multi_tensor) for op in family.OPERATIONS
 }
+
+
+def family_of(case: Case) -> Any:
+    return fused if case.function else FAMILIES[case.operation]
 
 
 def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str, Any]:
@@ -28,15 +32,16 @@ def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str,
             for case in common.progress(cases, "Timing")
         ]
     roof = "a kernel that only streams the same bytes" if device.type == "cuda" else "copy_"
-    names = {peers.installed() if FAMILIES[c.operation].HAS_FORMAT else "torch" for c in cases}
+    names = {peers.installed() if family_of(c).HAS_FORMAT else "torch" for c in cases}
     peer = " and ".join(sorted(filter(None, names))) or None if with_peer else None
     return common.describe_machine(device) | {"roof": roof, "peer": peer, "results": results}
 
 
 def describe(case: Case) -> dict[str, Any]:
-    has_format = FAMILIES[case.operation].HAS_FORMAT
+    has_format = family_of(case).HAS_FORMAT
     return {
         "op": case.operation,
+        "function": case.function,
         "format": case.format.name if has_format else None,
         "shape": list(case.shape),
         "count": case.count,
@@ -54,8 +59,10 @@ def kernel_figures(
     known_roofs: dict[Hashable, float] | None = None,
 ) -> dict[str, Any]:
     """Cases that share `known_roofs` time each roof only once, which is most of a long run."""
-    contest = FAMILIES[case.operation].contest(case, device)
+    contest = family_of(case).contest(case, device)
     contenders = {"ours": contest.ours}
+    if contest.two_steps:
+        contenders["two steps"] = contest.two_steps
     rival = peer_error = None
     try:
         if with_peer and (rival := contest.peer()):
@@ -79,6 +86,7 @@ def kernel_figures(
         "roof_us": roof_us,
         "roof_gb_per_s": roof_speed,
         "share_of_roof": speed / roof_speed,
+        "two_steps_us": times.get("two steps"),
         "peer_us": times.get("peer"),
         "peer_same_bytes": rival.same_bytes if rival else None,
         "peer_error": peer_error,
@@ -86,7 +94,7 @@ def kernel_figures(
 
 
 def host_figures(case: Case, device: torch.device) -> dict[str, float]:
-    calls = FAMILIES[case.operation].host_calls(case, device)
+    calls = family_of(case).host_calls(case, device)
     x = torch.ones((128, 128) if device.type == "cuda" else (1, 32), device=device)
     contenders = {
         "host_us": calls.with_out,

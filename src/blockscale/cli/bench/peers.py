@@ -42,12 +42,24 @@ def has(case: Case, results: tuple[str, ...], decodes: bool) -> bool:
 
 
 def cast(
-    format: Format, layout: Layout, results: tuple[str, ...], device: torch.device
-) -> Callable[[torch.Tensor, torch.Tensor | None], list[_Pair]]:
-    """From the input and maybe its amax, the codes and the scales of each of `results`."""
+    format: Format,
+    layout: Layout,
+    results: tuple[str, ...],
+    device: torch.device,
+    function: Callable[[Any], tuple[torch.Tensor, ...]] | None = None,
+) -> Callable[[Any, torch.Tensor | None], list[Any]]:
+    """From the input and maybe its amax, the codes and the scales of each of `results`.
+
+    A `function` makes the matrix from the input, and maybe further results, in the same graph.
+    """
     from torchao.prototype.mx_formats.utils import to_blocked
 
-    if format.block_length == 128 and device.type == "cuda" and results == ("rowwise",):
+    if (
+        format.block_length == 128
+        and device.type == "cuda"
+        and results == ("rowwise",)
+        and not function
+    ):
         kernel = _blockwise_kernel(format)
         return lambda x, amax: [kernel(x)]
     rowwise, swizzled = _ROWWISE[format.scale_type](format), layout == "swizzled"
@@ -62,7 +74,11 @@ def cast(
             return codes.T.contiguous(), scales if swizzled else scales.T.contiguous()
         return codes, scales
 
-    return _compile(lambda x, amax: [one(x, amax, result) for result in results])
+    def run(source: Any, amax: torch.Tensor | None) -> list[Any]:
+        x, *further = function(source) if function else (source,)
+        return [*(one(x, amax, result) for result in results), *further]
+
+    return _compile(run)
 
 
 def _mx_element(format: Format) -> Any:

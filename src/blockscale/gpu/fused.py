@@ -1,0 +1,298 @@
+"""The fused cast: an activation, its gradient or a norm, in place of the plain cast's read."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..jobs import Addresses, FusedJob, Kernel
+from ..layouts import cdiv
+from . import activations, amax, cast_tiles, codec, fused_tiles, ptx, quantize, reductions, tiles
+from .launch import Hinted, Launch, Pointer, bind
+from .quantize import Buffers, write_result
+from .tiles import Place
+
+
+class Norm(NamedTuple):
+    """Here and in `Outputs`, what a call lacks is `None`."""
+
+    weight_ptr: tl.tensor
+    bias_ptr: tl.tensor
+    mean_ptr: tl.tensor
+    rstd_ptr: tl.tensor
+    #: With it the statistics are found and stored, and without it read.
+    eps: tl.tensor
+
+
+class Outputs(NamedTuple):
+    values_ptr: tl.tensor
+    #: For each row of tiles, the sums of its columns.
+    parts_ptr: tl.tensor
+    scale_ptr: tl.tensor
+    amax_out_ptr: tl.tensor
+
+
+@triton.jit
+def _rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE and ARCH >= 89:
+        values = ptx.round_to_bf16(values)
+    else:
+        values = codec.widen(codec.narrow(values, DTYPE, ARCH))
+    return values
+
+
+@triton.jit
+def _prefetch(base: tl.tensor, place: Place, row_stride: tl.tensor, TILE: tl.constexpr) -> None:
+    if base is not None:
+        tiles.prefetch(base, place, row_stride, TILE.columns, TILE)
+
+
+@triton.jit
+def _of_rows(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
+    row, _ = tiles.indices(place, TILE.rows, 1)
+    return tiles.load(base + row, row < place.rows, TILE)
+
+
+@triton.jit
+def _of_columns(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
+    """Read as a matrix of equal rows, so that each thread gets the elements that it needs."""
+    return tiles.read(
+        base, Place(place.down * 0, place.across, TILE.rows, place.columns), 0, None, TILE
+    )
+
+
+@triton.jit
+def _normalize(
+    tile: tl.tensor, place: Place, norm: Norm, CENTRED: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    # Before the sums, whose barriers no load can pass.
+    weight = None if norm.weight_ptr is None else _of_columns(norm.weight_ptr, place, TILE)
+    if norm.eps is None:
+        rstd = _of_rows(norm.rstd_ptr, place, TILE)
+        if CENTRED:
+            tile -= _of_rows(norm.mean_ptr, place, TILE)
+    else:
+        tile, count, mean, squares = reductions.moments(tile, place, CENTRED, TILE)
+        rstd = reductions.reciprocal_deviation(squares, count, norm.eps)
+        reductions.store_rows(norm.mean_ptr, mean, place, TILE)
+        reductions.store_rows(norm.rstd_ptr, rstd, place, TILE)
+    tile *= rstd
+    if norm.bias_ptr is not None:
+        bias = _of_columns(norm.bias_ptr, place, TILE)
+        tile = tile + bias if weight is None else tl.fma(tile, weight, bias)
+    elif weight is not None:
+        tile *= weight
+    if not TILE.whole:
+        row, column = tiles.indices(place, TILE.rows, TILE.columns)
+        tile = tl.where((row < place.rows) & (column < place.columns), tile, 0.0)
+    return tile
+
+
+@triton.jit
+def _write(
+    tile: tl.tensor,
+    place: Place,
+    out: Outputs,
+    first: Buffers,
+    second: Buffers,
+    DTYPE: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """All that comes of a tile of rounded values."""
+    if out.values_ptr is not None:
+        narrow = codec.narrow(tile, DTYPE, ARCH)
+        tiles.write(out.values_ptr, narrow, place, TILE, TILE.run, TILE.depth)
+    scale = None if out.scale_ptr is None else tl.load(out.scale_ptr)
+    if FIRST is not None:
+        write_result(tile, place, first, scale, None, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if SECOND is not None:
+        write_result(tile, place, second, scale, None, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if out.amax_out_ptr is not None:
+        amax.raise_to(out.amax_out_ptr, tile, place, 1, False, TILE, ARCH)
+    if out.parts_ptr is not None:
+        _, column = tiles.indices(place, 1, TILE.columns)
+        inside = (place.down * TILE.rows < place.rows) & (column < place.columns)
+        pointers = out.parts_ptr + place.down * place.columns + column
+        tiles.store(pointers, tl.sum(tile, 0, keep_dims=True), inside, TILE)
+
+
+@triton.jit
+def fused_kernel(
+    x_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    prefetch_rows: tl.tensor,
+    up_ptr: tl.tensor,
+    up_stride: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_stride: tl.tensor,
+    half: tl.tensor,  # of the columns, if they are the gradients of a gate and of `up`
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    eps: tl.tensor,
+    values_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    first_data_ptr: tl.tensor,
+    first_scales_ptr: tl.tensor,
+    first_outer_stride: tl.tensor,
+    first_inner_stride: tl.tensor,
+    first_tensor_scale_ptr: tl.tensor,
+    first_amax_ptr: tl.tensor,
+    second_data_ptr: tl.tensor,
+    second_scales_ptr: tl.tensor,
+    second_outer_stride: tl.tensor,
+    second_inner_stride: tl.tensor,
+    second_tensor_scale_ptr: tl.tensor,
+    second_amax_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    amax_out_ptr: tl.tensor,
+    FUNCTION: tl.constexpr,
+    BOTH_HALVES: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    place = tiles.locate(rows, columns)
+    if ARCH >= 90:
+        source = Place(place.down, place.across, rows, columns if half is None else half)
+        if (place.down * TILE.rows < prefetch_rows) & (
+            place.across * TILE.columns < source.columns
+        ):
+            _prefetch(x_ptr, source, row_stride, TILE)
+            _prefetch(up_ptr, source, up_stride, TILE)
+            _prefetch(grad_ptr, source, grad_stride, TILE)
+    ptx.follow_previous_kernel(ARCH >= 90)
+
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    out = Outputs(values_ptr, parts_ptr, scale_ptr, amax_out_ptr)
+    first = Buffers(
+        first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
+        first_tensor_scale_ptr, first_amax_ptr,
+    )  # fmt: skip
+    second = Buffers(
+        second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
+        second_tensor_scale_ptr, second_amax_ptr,
+    )  # fmt: skip
+    period = None if BOTH_HALVES else half
+    tile = tiles.read(x_ptr, place, row_stride, None, TILE, period)
+    if FUNCTION == "rms_norm" or FUNCTION == "layer_norm":
+        norm = Norm(weight_ptr, bias_ptr, mean_ptr, rstd_ptr, eps)
+        tile = _normalize(tile, place, norm, FUNCTION == "layer_norm", TILE)
+    elif FUNCTION != "identity":
+        up = None if up_ptr is None else tiles.read(up_ptr, place, up_stride, None, TILE, period)
+        gated = activations.gate(tile, FUNCTION, ARCH)
+        if grad_ptr is None:
+            tile = tile * gated if up is None else tile * gated * up
+        else:
+            grad = tiles.read(grad_ptr, place, grad_stride, None, TILE, period)
+            slope = activations.slope(tile, gated, FUNCTION, ARCH)
+            if BOTH_HALVES:
+                beside = Place(place.down, place.across + half // TILE.columns, rows, columns)
+                of_up = _rounded(grad * (tile * gated), DTYPE, ARCH)
+                _write(
+                    of_up, beside, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH
+                )
+                slope *= up
+            elif up is not None:
+                # The two halves read the same inputs at about the same time, so L2 serves one.
+                _, column = tiles.indices(place, 1, TILE.columns)
+                slope = tl.where(column < half, up * slope, tile * gated)
+            tile = grad * slope
+    if FUNCTION != "identity":
+        tile = _rounded(tile, DTYPE, ARCH)
+    _write(tile, place, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH)
+
+
+def scratch(job: FusedJob) -> dict[str, int]:
+    """The fp32 vectors that pass between the launches, if the caller brings none."""
+    sizes = {}
+    if job.is_norm and not fused_tiles.holds_rows(job):
+        names = ("rstd_out", "mean_out")[: 1 + (job.function == "layer_norm")]
+        sizes = {name: job.rows for name in names if name not in job.given}
+    if "sums_out" in job.given:
+        sizes["parts"] = cdiv(job.rows, fused_tiles.LEAST_SUMMED_ROWS) * job.columns
+    return sizes
+
+
+def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
+    """For the job's tensors, followed by its `scratch`."""
+    job = replace(job, given=(*job.given, *scratch(job)))
+    aligned = aligned and fused_tiles.has_wide_inputs(job)
+    parts = cast_tiles.launches(job, arch, aligned) or [()]
+    launches = [_describe(job, part, part == parts[0], arch, aligned) for part in parts]
+    if job.is_norm and not fused_tiles.holds_rows(job):
+        launches.insert(0, reductions.describe_statistics(job, arch, aligned))
+    if (sums := job.place("sums_out")) and (summed := job.place("parts")):
+        rows = cdiv(job.rows, launches[0].arguments["TILE"].rows)
+        launches.append(reductions.describe_column_sums(summed, sums, rows, job.columns, arch))
+    return launches
+
+
+def _describe(
+    job: FusedJob, numbers: tuple[int, ...], is_first: bool, arch: int, aligned: bool
+) -> Launch:
+    """The launch that writes the results of these `numbers`. The first writes the rest too."""
+
+    def pointer(name: str, dtype: torch.dtype, wide: bool = False) -> Pointer | None:
+        place = job.place(name)
+        return None if place is None else Pointer(place, dtype, wide)
+
+    own = replace(job, results=tuple(job.results[number] for number in numbers))
+    in_rows = fused_tiles.holds_rows(job)
+    tile = fused_tiles.choose(own, in_rows, arch, aligned)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
+    # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
+    both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
+    if both_halves:
+        grid = grid[0] // 2, *grid[1:]
+    arguments: dict[str, Any] = dict.fromkeys(fused_kernel.arg_names)
+    arguments |= tiles.input_arguments(own, aligned)
+    del arguments["column_stride"]
+    if numbers:
+        arguments |= quantize.result_arguments(job, numbers, aligned)
+    for name, dtype, stride in job.operands:
+        arguments[f"{name}_ptr"] = pointer(name, dtype, aligned)
+        if name in ("up", "grad"):
+            arguments[f"{name}_stride"] = Hinted(stride)
+    arguments |= {
+        "prefetch_rows": fused_tiles.prefetch_rows(own, tile),
+        "half": Hinted(job.columns // 2) if job.has_halves else None,
+        "mean_ptr": pointer("mean_out", torch.float32),
+        "rstd_ptr": pointer("rstd_out", torch.float32),
+        "eps": reductions.eps_bits(job) if in_rows else None,
+        "values_ptr": pointer("values_out", job.dtype, aligned) if is_first else None,
+        "parts_ptr": pointer("parts", torch.float32) if is_first else None,
+        "FUNCTION": job.function,
+        "BOTH_HALVES": both_halves,
+        "TILE": tile,
+        "ARCH": arch,
+    }
+    return Launch(fused_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+
+
+def plan_fused(job: FusedJob, device: torch.device, arch: int) -> Kernel:
+    launch, sizes = (
+        bind(functools.partial(describe, job, arch), device),
+        list(scratch(job).values()),
+    )
+
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        vectors = [torch.empty(size, dtype=torch.float32, device=device) for size in sizes]
+        launch((*tensors, *vectors), [*addresses, *(vector.data_ptr() for vector in vectors)])
+
+    return kernel if sizes else launch
