@@ -30,7 +30,7 @@ def check_step(layer, x, dy, scales=None):
     assert_product(y, *forward, layer.bias.to(y.dtype))
     assert_product(dx, *to_input)
     assert_product(dw, *to_weight)
-    torch.testing.assert_close(db.to(dy.dtype), dy.sum(0, dtype=dy.dtype))
+    torch.testing.assert_close(db.to(dy.dtype), dy.double().sum(0).to(dy.dtype))
     return y, dx, dw
 
 
@@ -90,6 +90,29 @@ def test_one_gradient_alone(native, recipe, wanted):
     assert torch.equal(tensors[wanted].grad, expected[wanted])
 
 
+@each_recipe
+@pytest.mark.parametrize("frozen", ["nothing", "input", "weight"])
+def test_the_bias_gradient_changes_no_other(shape_device, recipe, frozen):
+    """With it the cast of dY is another kernel, which is given its maxima."""
+    x, dy = randn(48, 64, device=shape_device), randn(48, 96, device=shape_device)
+    results = []
+    for trains_bias in (False, True):
+        layer = mlp(recipe, shape_device)[0]
+        layer.weight.requires_grad_(frozen != "weight")
+        layer.bias.requires_grad_(trains_bias)
+        leaves = x.requires_grad_(frozen != "input"), layer.weight, layer.bias
+        results.append(torch.autograd.grad(layer(x), [t for t in leaves if t.requires_grad], dy))
+    assert_all_equal(results[1][:-1], results[0])
+    torch.testing.assert_close(results[1][-1], dy.double().sum(0).bfloat16())
+
+
+@each_recipe
+def test_a_gradient_of_equal_rows(shape_device, recipe):
+    x, dy = randn(16, 64, device=shape_device), randn(96, device=shape_device).expand(16, 96)
+    results = (step(mlp(recipe, shape_device)[0], x, own) for own in (dy, dy.contiguous()))
+    assert_all_equal(*results)
+
+
 class Checkpointed(torch.nn.Module):
     def __init__(self, inner, reentrant):
         super().__init__()
@@ -115,9 +138,7 @@ def test_compiled(native, recipe):
     eager, compiled = mlp(recipe, native), torch.compile(mlp(recipe, native), fullgraph=True)
     for rows in (32, 33, 35):
         x = randn(rows, 64, device=native)
-        for actual, expected in zip(step(compiled, x), step(eager, x), strict=True):
-            # The compiler adds up a bias's gradient in its own order.
-            torch.testing.assert_close(actual, expected, rtol=2**-7 * (actual.dim() == 1), atol=0)
+        assert_all_equal(step(compiled, x), step(eager, x))
 
 
 def test_each_compiled_step_rounds_anew(native):
@@ -197,6 +218,10 @@ def test_each_operand_is_cast_once_and_cached_weights_not_at_all(native, recipe,
     shapes, x = [], randn(16, 64, device=native)
     monkeypatch.setattr(casts, "quantize_both", counted(casts.quantize_both))
     monkeypatch.setattr(casts, "quantize", counted(casts.quantize))
+    run = casts.fused.run  # the bias's gradient comes with the cast of dY
+    monkeypatch.setattr(
+        casts.fused, "run", lambda f, t, *a: shapes.append(tuple(t["x"].shape)) or run(f, t, *a)
+    )
     plain, cached = mlp(recipe, native)[0], mlp(recipe, native)[0]
     expected = step(plain, x)
     assert shapes == [(16, 64), (96, 64), (16, 96)]

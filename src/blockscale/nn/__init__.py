@@ -1,12 +1,14 @@
 """Layers that train and serve in the block-scaled formats."""
 
 from .conversion import cached_weights, convert
+from .gated import GatedMLP
 from .linear import Linear
 from .loading import load_quantized
 from .quantized import QuantizedLinear
 from .recipes import Recipe, get_recipe
 
 __all__ = [
+    "GatedMLP",
     "Linear",
     "QuantizedLinear",
     "Recipe",

@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import Format
-from ..ops import amax, quantize, quantize_both
+from ..ops import amax, fused, quantize, quantize_both
+from ..ops.fused import Function, Tensors
+from ..ops.options import Rounding, gather
+from ..ops.requests import gemm_layout
 from ..tensor import QuantizedTensor
 
 
@@ -51,8 +54,8 @@ def cast(
     if scale is not None:
         options["scale"] = scale
         options["amax_out"] = seen = torch.zeros_like(scale)
-    elif split is not None:
-        maxima = _shared_maxima(matrix, format, rowwise, transposed, hadamard, split)
+    elif split is not None and _spans_ranks(format, rowwise, transposed, split):
+        maxima = _maxima(matrix, format, rowwise, transposed, hadamard, split)
 
     if rowwise and transposed:
         both = quantize_both(
@@ -65,26 +68,86 @@ def cast(
     return Casts(None, quantize(matrix.t(), format, hadamard=hadamard, amax=given, **options), seen)
 
 
-def _shared_maxima(
+def cast_fused(
+    function: Function,
+    inputs: Tensors,
+    format: Format,
+    rowwise: bool,
+    transposed: bool,
+    *,
+    split: Split | None = None,
+    scale: torch.Tensor | None = None,
+    hadamard: bool = False,
+    stochastic: bool = False,
+) -> tuple[Casts, Tensors]:
+    """`cast` of a function's values, and its further outputs.
+
+    It empties `inputs` once they are read, so that they need not outlast the first of two steps.
+    """
+    hadamard = hadamard and transposed
+    needs_maxima = scale is None and (format.takes_amax or format.is_one_block_a_line)
+    # The 4-bit options take two steps in `fused.run` too, which would hold the inputs through both.
+    if function.name != "identity" and (needs_maxima or hadamard or stochastic):
+        outputs = evaluate(function, inputs)
+        casts = cast(
+            outputs.pop("values_out"),
+            format,
+            rowwise,
+            transposed,
+            split=split,
+            scale=scale,
+            hadamard=hadamard,
+            stochastic=stochastic,
+        )
+        return casts, outputs
+
+    x, is_pair = inputs["x"], rowwise and transposed
+    maxima: Any = None
+    if needs_maxima:
+        maxima = _maxima(x, format, rowwise, transposed, hadamard, split)
+        maxima = maxima if is_pair else maxima[0]
+    seen = None if scale is None else torch.zeros_like(scale)
+    rounding: Rounding = "stochastic" if stochastic else "nearest"
+    results = "both_transposed" if is_pair else "rowwise" if rowwise else "transposed"
+    request = format, gemm_layout(format), results, hadamard
+    given = gather(x, maxima, scale, seen, rounding, None, None)
+    made, outputs = fused.run(function, inputs, request, None, given)
+    inputs.clear()
+    return Casts(made[0] if rowwise else None, made[-1] if transposed else None, seen), outputs
+
+
+def evaluate(function: Function, inputs: Tensors) -> Tensors:
+    """A function's "values_out" and further outputs, without a cast. It empties `inputs`."""
+    whole = Function(function.name, (*function.outputs, "values_out"), function.eps)
+    outputs = fused.run(whole, inputs, None, None, {})[1]
+    inputs.clear()
+    return outputs
+
+
+def _spans_ranks(format: Format, rowwise: bool, transposed: bool, split: Split) -> bool:
+    """Whether a scale depends on values that other ranks hold."""
+    is_along_split = rowwise if split.axis == 1 else transposed
+    return format.takes_amax or (format.is_one_block_a_line and is_along_split)
+
+
+def _maxima(
     matrix: torch.Tensor,
     format: Format,
     rowwise: bool,
     transposed: bool,
     hadamard: bool,
-    split: Split,
-) -> list[torch.Tensor] | None:
-    """For each cast, what it would find in the whole matrix, unless that is what it finds here."""
-    axes = [1] * rowwise + [0] * transposed
+    split: Split | None,
+) -> list[torch.Tensor]:
+    """For each cast, what it would find in the whole matrix."""
     per_line = format.is_one_block_a_line
-    if not (format.takes_amax or (per_line and split.axis in axes)):
-        return None
     maxima: list[torch.Tensor] = []
-    for axis in axes:
+    for axis in [1] * rowwise + [0] * transposed:
         if maxima and not (per_line or hadamard):
             maxima.append(maxima[0])
             continue
         direction: Any = "rowwise" if axis == 1 else "columnwise"
         own = amax(matrix, hadamard and axis == 0, direction, per_line=per_line)
-        is_whole = per_line and axis != split.axis
-        maxima.append(own if is_whole else largest_of_ranks(own, split.group))
+        if split is not None and (not per_line or axis == split.axis):
+            own = largest_of_ranks(own, split.group)
+        maxima.append(own)
     return maxima

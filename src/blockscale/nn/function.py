@@ -6,18 +6,22 @@ reduced axis, so each operand is cast twice: rowwise, and as its transpose.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import once_differentiable
 
 from ..gemm.product import multiply
-from ..tensor import QuantizedTensor
-from .casts import Casts, Split, cast
+from ..ops.fused import Function, Tensors
+from ..tensor import Encoding, QuantizedTensor
+from .casts import Casts, Split, cast, cast_fused, evaluate
 from .delayed import Scaling
 from .recipes import Recipe
 
 _INPUT, _WEIGHT, _GRADIENT = range(3)
+
+Saved = list[torch.Tensor | None]
 
 
 class Setting(NamedTuple):
@@ -31,22 +35,29 @@ class Setting(NamedTuple):
     #: Whether backward casts the weight anew, and so no copy of it waits for that.
     recasts: bool = False
 
-    def cast(self, operand: int, matrix: torch.Tensor, rowwise: bool, transposed: bool) -> Casts:
+    def _options(self, operand: int) -> dict[str, Any]:
         recipe, split = self.recipe, self.split
         if split is not None and operand != _WEIGHT:
             # The weight's rows are the gradient's columns, and its columns the input's.
             is_divided = (split.axis == 0) == (operand == _GRADIENT)
             split = Split(1, split.group) if is_divided else None
-        return cast(
-            matrix,
-            recipe.formats[operand],
-            rowwise,
-            transposed,
-            split=split,
-            scale=None if self.scaling is None else self.scaling.scales[operand],
-            hadamard=recipe.hadamard and operand != _WEIGHT,
-            stochastic=recipe.stochastic and operand == _GRADIENT,
-        )
+        return {
+            "split": split,
+            "scale": None if self.scaling is None else self.scaling.scales[operand],
+            "hadamard": recipe.hadamard and operand != _WEIGHT,
+            "stochastic": recipe.stochastic and operand == _GRADIENT,
+        }
+
+    def cast(self, operand: int, matrix: torch.Tensor, rowwise: bool, transposed: bool) -> Casts:
+        format = self.recipe.formats[operand]
+        return cast(matrix, format, rowwise, transposed, **self._options(operand))
+
+    def cast_input(
+        self, function: Function, inputs: Tensors, transposed: bool
+    ) -> tuple[Casts, Tensors]:
+        """Of an input that is a function's values. As `cast_fused`, it empties `inputs`."""
+        options = self._options(_INPUT)
+        return cast_fused(function, inputs, self.recipe.input, True, transposed, **options)
 
     def cast_weight(self, weight: torch.Tensor, rowwise: bool, transposed: bool) -> Casts:
         if self.cached is not None:
@@ -79,6 +90,92 @@ def _product(
     return multiply(a, b, bias, dtype)
 
 
+class Needs(NamedTuple):
+    """The gradients that are wanted."""
+
+    dx: bool
+    dw: bool
+    db: bool
+
+
+class Memo(NamedTuple):
+    """What `forward` leaves for `backward`, besides tensors."""
+
+    setting: Setting
+    needs: Needs
+    #: Of the three gradients.
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
+    #: The encoding and the number of buffers of X's transpose, and of W's.
+    kept: list[tuple[Encoding, int] | None]
+
+
+def forward(
+    inputs: Casts,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    dtype: torch.dtype,
+    setting: Setting,
+    needs: Needs,
+) -> tuple[torch.Tensor, Memo, Saved]:
+    """Y, and tensors for `save_for_backward`, where checkpointing and offloading find them."""
+    assert inputs.rowwise is not None
+    weights = setting.cast_weight(weight, True, needs.dx and not setting.recasts)
+    kept = inputs.transposed, weights.transposed
+    saved = [
+        weight if needs.dx and setting.recasts else None,
+        inputs.seen,
+        weights.seen,
+        *(buffer for q in kept if q is not None for buffer in q._buffers),
+    ]
+    memo = Memo(
+        setting._replace(cached=None),
+        needs,
+        (inputs.rowwise.dtype, weight.dtype, dtype if bias is None else bias.dtype),
+        [None if q is None else (q._encoding, len(q._buffers)) for q in kept],
+    )
+    if bias is not None and bias.dtype != dtype:
+        bias = bias.to(dtype)
+    return _product(inputs.rowwise, weights.rowwise, dtype, bias), memo, saved
+
+
+def backward(
+    memo: Memo, saved: Sequence[Any], function: str, inputs: Tensors
+) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
+    """dX, dW and the bias's gradient. dY is a function of `inputs`, as in `cast_fused`."""
+    setting, needs = memo.setting, memo.needs
+    described = Function(function, ("sums_out",) if needs.db else ())
+    if not (needs.dx or needs.dw):  # then there is no cast
+        if function == "identity":
+            return None, None, inputs["x"].sum(0).to(memo.dtypes[2])
+        return None, None, evaluate(described, inputs)["sums_out"].to(memo.dtypes[2])
+
+    dx = dw = db = None
+    if function == "identity" and not needs.db:
+        gradients = setting.cast(_GRADIENT, inputs["x"], needs.dx, needs.dw)
+    else:
+        format, options = setting.recipe.gradient, setting._options(_GRADIENT)
+        gradients, outputs = cast_fused(described, inputs, format, needs.dx, needs.dw, **options)
+        db = outputs["sums_out"].to(memo.dtypes[2]) if needs.db else None
+
+    weight, seen_input, seen_weight, *buffers = saved
+    kept: list[QuantizedTensor | None] = []
+    for entry in memo.kept:
+        kept.append(QuantizedTensor(entry[0], tuple(buffers[: entry[1]])) if entry else None)
+        buffers = buffers[entry[1] :] if entry else buffers
+    x_transposed, weight_transposed = kept
+    if weight is not None:
+        weight_transposed = setting.cast_weight(weight, False, True).transposed
+    if needs.dx:
+        dx = _product(gradients.rowwise, weight_transposed, memo.dtypes[0])
+    if needs.dw:
+        dw = _product(gradients.transposed, x_transposed, memo.dtypes[1])
+    # Forward changes no state, so a checkpoint's second forward repeats the first.
+    if setting.scaling is not None and gradients.seen is not None:
+        seen = seen_input, seen_weight, gradients.seen
+        setting.scaling.update(seen, setting.recipe, setting.split and setting.split.group)
+    return dx, dw, db
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -89,47 +186,13 @@ class _Linear(torch.autograd.Function):
         dtype: torch.dtype,
         setting: Setting,
     ) -> torch.Tensor:
-        needs_dx, needs_dw = ctx.needs_input_grad[:2]
-        inputs = setting.cast(_INPUT, x, True, needs_dw)
-        weights = setting.cast_weight(weight, True, needs_dx and not setting.recasts)
-        kept = inputs.transposed, weights.transposed
-        # Tensors go through `save_for_backward`, where checkpointing and offloading find them.
-        ctx.save_for_backward(
-            weight if needs_dx and setting.recasts else None,
-            inputs.seen,
-            weights.seen,
-            *(buffer for q in kept if q is not None for buffer in q._buffers),
-        )
-        ctx.kept = [None if q is None else (q._encoding, len(q._buffers)) for q in kept]
-        ctx.setting = setting._replace(cached=None)
-        ctx.dtypes = x.dtype, weight.dtype
-        return _product(inputs.rowwise, weights.rowwise, dtype, bias)
+        needs = Needs(*ctx.needs_input_grad[:3])
+        inputs = setting.cast(_INPUT, x, True, needs.dw)
+        y, ctx.memo, saved = forward(inputs, weight, bias, dtype, setting, needs)
+        ctx.save_for_backward(*saved)
+        return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        needs_dx, needs_dw, needs_db = ctx.needs_input_grad[:3]
-        setting: Setting = ctx.setting
-        weight, seen_input, seen_weight, *buffers = ctx.saved_tensors
-        kept: list[QuantizedTensor | None] = []
-        for entry in ctx.kept:
-            kept.append(entry and QuantizedTensor(entry[0], tuple(buffers[: entry[1]])))
-            buffers = buffers[entry[1] :] if entry else buffers
-        x_transposed, weight_transposed = kept
-
-        dx = dw = db = None
-        if needs_dx or needs_dw:
-            gradients = setting.cast(_GRADIENT, dy, needs_dx, needs_dw)
-            if weight is not None:
-                weight_transposed = setting.cast_weight(weight, False, True).transposed
-            if needs_dx:
-                dx = _product(gradients.rowwise, weight_transposed, ctx.dtypes[0])
-            if needs_dw:
-                dw = _product(gradients.transposed, x_transposed, ctx.dtypes[1])
-            # Forward changes no state, so a checkpoint's second forward repeats the first.
-            if setting.scaling is not None and gradients.seen is not None:
-                seen = seen_input, seen_weight, gradients.seen
-                setting.scaling.update(seen, setting.recipe, setting.split and setting.split.group)
-        if needs_db:
-            db = dy.sum(0)
-        return dx, dw, db, None, None
+        return *backward(ctx.memo, ctx.saved_tensors, "identity", {"x": dy}), None, None

@@ -1,0 +1,166 @@
+"""`GatedMLP`: a norm and two Linears around a gated activation, cast as they are computed."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch.nn.modules import module as torch_module
+
+from ..checks import check_device, is_dtensor
+from ..formats import HADAMARD_POINTS
+from .gated_function import Operands, Options, gated_mlp
+from .linear import Linear, as_matrix
+from .recipes import Recipe, get_recipe
+
+_ACTIVATIONS = "silu", "gelu", "gelu_tanh"
+_NOT_PARALLEL = (
+    "GatedMLP takes no DTensors: tensor parallelism would part the gate from its `up`. Build that "
+    "layer from blockscale.nn.Linear; under FSDP2 call the module, and not its forward method"
+)
+
+
+class GatedMLP(torch.nn.Module):
+    """`down(act(gate) * up)`, where `gate, up = gate_up(norm(x)).chunk(2, -1)`.
+
+    It reads its submodules' parameters and recipes, and does not call them. If one is replaced or
+    has a hook, it warns and calls all three, with no fused cast.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        bias: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | str = "mxfp8",
+        activation: Literal["silu", "gelu", "gelu_tanh"] = "silu",
+        eps: float = 1e-5,
+    ) -> None:
+        super().__init__()
+        _check_options(activation, eps)
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.activation = activation
+        self.norm = torch.nn.RMSNorm(hidden_size, eps, device=device, dtype=dtype)
+        self.gate_up = Linear(
+            hidden_size, 2 * intermediate_size, bias, device, dtype, recipe=recipe
+        )
+        self.down = Linear(intermediate_size, hidden_size, bias, device, dtype, recipe=recipe)
+
+    @property
+    def recipe(self) -> Recipe:
+        """That of `gate_up`. Setting it, also by name, sets that of both Linears."""
+        return self.gate_up.recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | str) -> None:
+        recipe = get_recipe(recipe)
+        if not (isinstance(self.gate_up, Linear) and isinstance(self.down, Linear)):
+            raise TypeError("gate_up or down was replaced; blockscale.nn.convert sets the recipes")
+        self.gate_up.recipe = self.down.recipe = recipe
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        norm, gate_up, down = self.norm, self.gate_up, self.down
+        # This is what torch's RMSNorm makes of no eps.
+        eps = getattr(norm, "eps", None)
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        _check_options(self.activation, eps)
+        if is_dtensor(input):
+            raise TypeError(_NOT_PARALLEL)
+        is_plain = _is_plain(gate_up, Linear) and _is_plain(down, Linear)
+        if not (is_plain and _is_plain(norm, torch.nn.RMSNorm)) or _has_global_hooks():
+            return self._call_submodules(input)
+
+        up_weight, down_weight = gate_up.weight, down.weight
+        parameters = norm.weight, up_weight, gate_up.bias, down_weight, down.bias
+        if any(p is not None and is_dtensor(p) for p in parameters):
+            raise TypeError(_NOT_PARALLEL)
+        matrix, dtype = as_matrix(input, up_weight.shape[1], up_weight.device)
+        _check_fit(norm, up_weight, down_weight)
+        # As in a Linear, the weights' gradients reduce over rows, and zeros add nothing to them.
+        rows, padding = matrix.shape[0], 0
+        if torch.is_grad_enabled() and (_transforms_rows(gate_up) or _transforms_rows(down)):
+            padding = -rows % HADAMARD_POINTS
+        if padding:
+            matrix = F.pad(matrix, (0, 0, 0, padding))
+        settings = gate_up._setting(up_weight, None), down._setting(down_weight, None)
+        options = Options(*settings, self.activation, eps, dtype, padding)
+        y = gated_mlp(Operands(matrix, *parameters), options)
+        if padding:
+            y = y[:rows]
+        return y if input.dim() == 2 else y.view(*input.shape[:-1], down_weight.shape[0])
+
+    def _call_submodules(self, x: torch.Tensor) -> torch.Tensor:
+        hidden = self.gate_up(self.norm(x))
+        if is_dtensor(hidden) or (
+            hidden.shape[-1] != 2 * self.intermediate_size and _has_dtensors(self.gate_up)
+        ):
+            raise TypeError(_NOT_PARALLEL)
+        if not torch.compiler.is_compiling():  # which cannot trace a warning
+            warnings.warn(
+                "a submodule of this GatedMLP was replaced or has hooks, so it calls them in turn "
+                "and fuses no cast",
+                stacklevel=2,
+            )
+        gate, up = hidden.chunk(2, dim=-1)
+        if self.activation == "silu":
+            gate = F.silu(gate)
+        else:
+            gate = F.gelu(gate, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+        y: torch.Tensor = self.down(gate * up)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation}"
+
+
+def _check_options(activation: str, eps: float) -> None:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation must be 'silu', 'gelu' or 'gelu_tanh', got {activation!r}")
+    if not 0 < eps < math.inf:  # rows of padding are zeros, and must stay so
+        raise ValueError(f"eps must be a positive number, got {eps!r}")
+
+
+def _check_fit(norm: torch.nn.RMSNorm, up_weight: torch.Tensor, down_weight: torch.Tensor) -> None:
+    """A submodule may have been replaced by another of its class, and the GEMMs check nothing."""
+    check_device("down.weight", down_weight, up_weight.device)
+    fitting = 2 * down_weight.shape[1], *norm.normalized_shape
+    if tuple(up_weight.shape) != fitting:
+        raise ValueError(
+            f"to fit norm and down, gate_up.weight must have shape {fitting}, "
+            f"got {tuple(up_weight.shape)}"
+        )
+
+
+def _transforms_rows(layer: Linear) -> bool:
+    return layer.recipe.hadamard and layer.weight.requires_grad
+
+
+def _has_dtensors(module: torch.nn.Module) -> bool:
+    return any(is_dtensor(parameter) for parameter in module.parameters())
+
+
+def _is_plain(module: torch.nn.Module, kind: type) -> bool:
+    """Whether a call of the module would run `kind.forward`, and nothing else."""
+    has_hooks = (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+    return type(module) is kind and not has_hooks and "forward" not in module.__dict__
+
+
+def _has_global_hooks() -> bool:
+    hooks: Any = (
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+    return bool(hooks)
