@@ -1,13 +1,17 @@
-"""One Linear without bias, forward and backward, in eager, beside bf16 and torchao on a GPU.
+"""Linear and GatedMLP without bias, forward and backward, in eager, on a GPU.
 
-python benchmarks/linear.py [speed] [peer] [crossover] [host] [memory]
+python benchmarks/linear.py [speed] [peer] [crossover] [host] [memory] [mlp]
+
+With no section it runs all but `peer`, which needs torchao.
 """
 
 import statistics
 import sys
 import time
+import traceback
 
 import torch
+import torch.nn.functional as F
 
 import blockscale as bs
 from blockscale.nn.recipes import RECIPES
@@ -48,15 +52,20 @@ def milliseconds(candidates, tokens, features, rounds=7, calls=10, make=stepper)
     return {name: statistics.median(own[1:]) for name, own in times.items()}
 
 
+def error(layer, other, x, dy):
+    """The largest of the gradients' differences, each over the gradient's norm."""
+    pairs = zip(stepper(layer, x, dy)(), stepper(other, x, dy)(), strict=True)
+    return max(((a.float() - b).norm() / b.float().norm()).item() for a, b in pairs)
+
+
 def compare(candidates):
     x, dy = operands(TOKENS, (IN, OUT))
     for name, layer in candidates.items():
-        next(layer.parameters()).data.copy_(candidates["bf16"].weight)
+        next(layer.parameters()).data.copy_(candidates["bf16"].weight.data)
         stepper(layer, x, dy)()  # gives delayed scaling its first maxima
-        for ours, plain in zip(
-            *(stepper(own, x, dy)() for own in (layer, candidates["bf16"])), strict=True
-        ):
-            assert (ours - plain).norm() < (0.3 if "fp4" in name else 0.08) * plain.norm(), name
+        found = error(layer, candidates["bf16"], x, dy)
+        print(f"{name}: gradients within {found:.3f} of bf16's", flush=True)
+        assert found < (0.3 if "fp4" in name else 0.08), name
     times = milliseconds(candidates, TOKENS, (IN, OUT))
     for name, own in times.items():
         print(f"{name}: {own:.2f} ms, {times['bf16'] / own:.2f} of bf16's speed", flush=True)
@@ -74,7 +83,11 @@ def peers():
 
 
 def speed():
-    compare(layers((IN, OUT)) | (peers() if "peer" in sys.argv else {}))
+    compare(layers((IN, OUT)))
+
+
+def peer():
+    compare(layers((IN, OUT), ("fp8", "fp8_row")) | peers())
 
 
 def captured(layer, x, dy):
@@ -85,7 +98,6 @@ def captured(layer, x, dy):
     return graph.replay
 
 
-@torch.autograd.set_multithreading_enabled(False)
 def crossover():
     """Backward stays on this thread. `host` shows what handing it to another costs."""
     native = "fp8", "fp8_delayed", "fp8_row", "fp8_block"
@@ -93,7 +105,9 @@ def crossover():
     sizes += [(TOKENS, n, n) for n in (1024, 1536, 2048, 3072, 4096)]
     for tokens, *features in sizes:
         for mode, make in (("eager", stepper), ("graph", captured)):
-            times = milliseconds(layers(features, native), tokens, features, 3, 20, make)
+            # As a decorator this would take effect at import, and for every section.
+            with torch.autograd.set_multithreading_enabled(False):
+                times = milliseconds(layers(features, native), tokens, features, 3, 20, make)
             ratios = ", ".join(f"{name} {times['bf16'] / times[name]:.2f}" for name in native)
             print(
                 f"{tokens} x {features}, {mode}: bf16 {times['bf16']:.3f} ms; {ratios}", flush=True
@@ -116,6 +130,7 @@ def host():
 
 
 def memory():
+    """The input needs no gradient here, so no copy of the weight is among what is saved."""
     x = operands(TOKENS, (IN, OUT))[0]
     for name, layer in layers((IN, OUT)).items():
         saved = []
@@ -126,10 +141,67 @@ def memory():
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             layer(x.detach())
-        print(f"{name}: saves {sum(t.nbytes for t in saved) / x.nbytes:.3f} of the input's bytes")
+        share = sum(t.nbytes for t in saved) / x.nbytes
+        print(f"{name}: saves {share:.3f} of the input's bytes", flush=True)
+
+
+class Unfused(torch.nn.Module):
+    def __init__(self, norm, gate_up, down):
+        super().__init__()
+        self.norm, self.gate_up, self.down = norm, gate_up, down
+
+    def forward(self, x):
+        gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
+
+
+def peak_megabytes(layer, x, dy):
+    """Of a step, with its output and gradients, above the parameters and the two operands."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    stepper(layer, x, dy)()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def mlp():
+    x, dy = operands(TOKENS, (IN, IN))
+    fused = bs.nn.GatedMLP(IN, OUT, **OPTIONS)
+    linears = torch.nn.Linear(IN, 2 * OUT, **OPTIONS), torch.nn.Linear(OUT, IN, **OPTIONS)
+    candidates = {
+        "fused": fused,
+        "unfused": Unfused(*fused.children()),
+        "bf16": Unfused(fused.norm, *linears),
+    }
+    candidates["bf16"].load_state_dict(fused.state_dict())
+    for recipe in RECIPES:
+        fused.recipe = recipe
+        times = milliseconds(candidates, TOKENS, (IN, IN), rounds=3, calls=3)
+        peaks = {name: peak_megabytes(layer, x, dy) for name, layer in candidates.items()}
+        errors = (error(candidates[n], candidates["bf16"], x, dy) for n in ("fused", "unfused"))
+        print(
+            f"{recipe}:",
+            *(f"{name} {times[name]:.2f} ms, {peaks[name]:.0f} MB;" for name in candidates),
+            "gradients within {:.3f} and {:.3f} of bf16's".format(*errors),
+            flush=True,
+        )
+
+
+def main(names):
+    sections = {own.__name__: own for own in (speed, peer, crossover, host, memory, mlp)}
+    if set(names) - set(sections) or not torch.cuda.is_available():
+        sys.exit(__doc__)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
+    failed = []
+    for name in names or [name for name in sections if name != "peer"]:
+        print(f"\n{name}", flush=True)
+        try:
+            sections[name]()
+        except Exception:  # the other sections still count
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
-    for measure in (speed, crossover, host, memory):
-        if measure.__name__ in sys.argv or len(sys.argv) == 1:
-            measure()
+    main(sys.argv[1:])

@@ -1,13 +1,22 @@
 """Trains a small transformer on Python's own library source, in bf16 and then with each recipe.
 
     python examples/train.py --recipe fp8 --recipe nvfp4 --plot loss.svg
+    python examples/train.py --recipe all --plot loss.svg
     torchrun --nproc-per-node 2 examples/train.py --recipe fp8 --fsdp
+
+Separate processes can train a curve each, to be plotted together:
+
+    python examples/train.py --recipe bf16 --save bf16.json
+    python examples/train.py --recipe fp8 --no-baseline --save fp8.json
+    python examples/train.py --load bf16.json fp8.json --plot loss.svg
 
 Every run starts from the same weights and sees the same batches. The tokens are bytes. On a CPU,
 add `--width 128 --layers 2 --context 64`. The plot needs matplotlib.
 """
 
 import argparse
+import importlib.util
+import json
 import math
 import os
 import sysconfig
@@ -20,19 +29,46 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import blockscale as bs
+from blockscale.nn.recipes import RECIPES
 
 HEAD = 64
 EVALUATIONS, EVALUATION_BATCHES = 20, 8
+#: With their defaults. Curves can be compared only if they agree in all of these.
+SETTINGS = {
+    "steps": 600,
+    "width": 512,
+    "layers": 6,
+    "batch": 32,
+    "context": 256,
+    "seed": 0,
+    "lr": 1e-3,
+}
+
+#: For each recipe, the loss on held-out text by step.
+Curves = dict[str, dict[int, float]]
+
+
+class PlainMLP(nn.Module):
+    """`bs.nn.GatedMLP` in torch's own layers. From one seed it draws the same weights."""
+
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.norm = nn.RMSNorm(width, eps=1e-5)
+        self.gate_up = nn.Linear(width, 2 * inner, bias=False)
+        self.down = nn.Linear(inner, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
+        return self.down(F.silu(gate) * up)
 
 
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, mlp: type[nn.Module]) -> None:
         super().__init__()
-        self.attention_norm, self.mlp_norm = nn.RMSNorm(width), nn.RMSNorm(width)
+        self.attention_norm = nn.RMSNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
-        self.gate_up = nn.Linear(width, 6 * width, bias=False)
-        self.down = nn.Linear(3 * width, width, bias=False)
+        self.mlp = mlp(width, 3 * width)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = (
@@ -42,8 +78,7 @@ class Block(nn.Module):
             rotate(q, turns), rotate(k, turns), v, is_causal=True
         )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)
-        return x + self.down(F.silu(gate) * up)
+        return x + self.mlp(x)
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
@@ -53,10 +88,10 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, mlp: type[nn.Module]) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(256, width), nn.RMSNorm(width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(width, mlp) for _ in range(layers))
         self.lm_head = nn.Linear(width, 256, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -93,9 +128,10 @@ def draw_batches(text: Tensor, count: int, options: argparse.Namespace) -> Tenso
 
 def build(recipe: str, device: torch.device, options: argparse.Namespace) -> nn.Module:
     torch.manual_seed(options.seed)
-    model = Transformer(options.width, options.layers).to(device)
+    mlp = PlainMLP if recipe == "bf16" else bs.nn.GatedMLP
+    model = Transformer(options.width, options.layers, mlp).to(device)
     if recipe != "bf16":
-        bs.nn.convert(model, recipe, skip=["lm_head"])
+        bs.nn.convert(model, recipe, skip=["lm_head"])  # which sets each GatedMLP's recipe too
     if not dist.is_initialized():
         return model
     torch.manual_seed(options.seed + dist.get_rank())  # each rank rounds with bits of its own
@@ -134,7 +170,33 @@ def train(recipe: str, texts: list[Tensor], options: argparse.Namespace) -> dict
     return losses
 
 
-def plot(curves: dict[str, dict[int, float]], path: str) -> None:
+def save(curves: Curves, options: argparse.Namespace) -> None:
+    settings = {name: getattr(options, name) for name in SETTINGS}
+    options.save.write_text(json.dumps({"settings": settings, "curves": curves}))
+
+
+def load(options: argparse.Namespace) -> Curves:
+    """Without a recipe to train, `options` takes the settings of the first file."""
+    curves: Curves = {}
+    for path in options.load:
+        saved = json.loads(path.read_text())
+        if not (curves or options.recipe):
+            vars(options).update(saved["settings"])
+        for name, value in saved["settings"].items():
+            if value != (own := getattr(options, name)):
+                raise SystemExit(f"{path} was trained with --{name} {value}, the others with {own}")
+        for recipe, losses in saved["curves"].items():
+            curves[recipe] = {int(step): loss for step, loss in losses.items()}
+    return curves
+
+
+def summary(recipe: str, curves: Curves, step: int) -> str:
+    loss = curves[recipe][step]
+    excess = f" ({loss / curves['bf16'][step] - 1:+.2%})" if "bf16" in curves else ""
+    return f"{recipe}: loss {loss:.4f}{excess}"
+
+
+def plot(curves: Curves, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
@@ -154,27 +216,45 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--recipe", action="append", help="may be repeated; mxfp8 by default")
-    sizes = {"steps": 600, "width": 512, "layers": 6, "batch": 32, "context": 256, "seed": 0}
-    for name, default in (sizes | {"lr": 1e-3}).items():
+    parser.add_argument(
+        "--recipe",
+        action="append",
+        choices=["bf16", *RECIPES, "all"],
+        help="may be repeated; without --load, mxfp8 by default",
+    )
+    for name, default in SETTINGS.items():
         parser.add_argument(f"--{name}", type=type(default), default=default, help="%(default)s")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--fsdp", action="store_true", help="under torchrun, in place of DDP")
-    parser.add_argument("--plot", metavar="FILE", help="draws the losses")
+    parser.add_argument("--no-baseline", action="store_true", help="does not add bf16")
+    files = {"metavar": "FILE", "type": Path}
+    parser.add_argument("--save", **files, help="writes the losses as JSON")
+    parser.add_argument("--load", **files, nargs="+", default=[], help="adds saved losses")
+    parser.add_argument("--plot", **files, help="draws the losses")
     options = parser.parse_args()
-    options.recipe = options.recipe or ["mxfp8"]
-    try:
-        for recipe in options.recipe:
-            bs.nn.get_recipe(recipe)
-    except ValueError as error:
-        parser.error(str(error))
+    named = options.recipe or ([] if options.load else ["mxfp8"])
+    options.recipe = [own for name in named for own in (RECIPES if name == "all" else [name])]
     if options.width % HEAD or options.batch % int(os.environ.get("WORLD_SIZE", 1)):
         parser.error(f"--width must be a multiple of {HEAD}, and --batch of the number of ranks")
+    for path in options.load:
+        if not path.is_file():
+            parser.error(f"there is no file {path}")
+    # These would otherwise fail only after the training.
+    for path in (options.save, options.plot):
+        if path and not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    if options.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib; --save keeps the losses for a machine that has it")
     return options
 
 
 def main() -> None:
     options = parse()
+    curves, recipes = load(options), options.recipe
+    if recipes and not options.no_baseline and "bf16" not in curves:
+        recipes = ["bf16", *recipes]
+    if options.plot and "bf16" not in (*curves, *recipes):
+        raise SystemExit("--plot compares with bf16, which is neither trained nor loaded")
     device = torch.device(options.device)
     if "LOCAL_RANK" in os.environ:
         if device.type == "cuda":
@@ -182,17 +262,19 @@ def main() -> None:
             torch.cuda.set_device(device)
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     speaks = not dist.is_initialized() or dist.get_rank() == 0
-    texts, curves = read_text(device), {}
-    for recipe in ("bf16", *options.recipe):
+    for recipe in curves if speaks else ():
+        print(summary(recipe, curves, options.steps))
+    texts = read_text(device) if recipes else []
+    for recipe in dict.fromkeys(recipes):
         start = time.perf_counter()
         curves[recipe] = train(recipe, texts, options)
-        loss, baseline = (curves[name][options.steps] for name in (recipe, "bf16"))
         if speaks:
             seconds = time.perf_counter() - start
-            print(
-                f"{recipe}: loss {loss:.4f} ({loss / baseline - 1:+.2%}) in {seconds:.0f} s",
-                flush=True,
-            )
+            print(f"{summary(recipe, curves, options.steps)} in {seconds:.0f} s", flush=True)
+            if options.save:  # after each, so that an interrupted run keeps those that ended
+                save(curves, options)
+    if options.save and speaks and not recipes:
+        save(curves, options)
     if options.plot and speaks:
         plot(curves, options.plot)
     if dist.is_initialized():

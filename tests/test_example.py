@@ -1,9 +1,13 @@
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+import blockscale as bs
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 SMALL = "--width 64 --layers 1 --context 32 --batch 8 --steps 40 --lr 0.01 --device cpu"
@@ -31,3 +35,39 @@ def test_the_example_learns_alone_and_under_torchrun(tmp_path):
     ]
     for options in ([], ["--fsdp"]):
         assert losses(torchrun, *options) == pytest.approx([plain, quantized], rel=0.02)
+
+
+@pytest.fixture
+def example(monkeypatch, capsys):
+    def run(*options):
+        monkeypatch.setattr(sys, "argv", [str(own) for own in (SCRIPT, *options)])
+        runpy.run_path(str(SCRIPT), run_name="__main__")
+        return re.findall(r"(\w+): loss (\S+)", capsys.readouterr().out)
+
+    return run
+
+
+@pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
+def test_curves_trained_apart_are_plotted_together(example, tmp_path):
+    pytest.importorskip("matplotlib")
+    short, svg = [*SMALL.split(), "--steps", 2], tmp_path / "loss.svg"
+    files = [tmp_path / f"{name}.json" for name in ("bf16", "nvfp4", "other")]
+    together = example(*short, "--recipe", "all")
+    assert len(together) == 8
+    for file in files[:2]:
+        assert len(example(*short, "--recipe", file.stem, "--no-baseline", "--save", file)) == 1
+    assert example("--load", *files[:2], "--plot", svg) == [together[0], together[2]]
+    assert "nvfp4" in svg.read_text()
+    with pytest.raises(SystemExit, match="neither trained nor loaded"):
+        example("--load", files[1], "--plot", svg)
+    example(*short, "--recipe", "bf16", "--seed", 1, "--save", files[2])
+    with pytest.raises(SystemExit, match="trained with --seed 1"):
+        example("--load", *files)
+
+
+def test_the_baseline_starts_from_the_same_weights():
+    script, states = runpy.run_path(str(SCRIPT)), []
+    for mlp in (script["PlainMLP"], bs.nn.GatedMLP):
+        torch.manual_seed(0)
+        states.append(script["Transformer"](64, 2, mlp).state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
