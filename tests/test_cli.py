@@ -187,7 +187,11 @@ def test_ambiguous_folder_and_nothing_to_cast(tmp_path):
         (["bench", "--shape", "4096"], "--shape must be like 4096x7168"),
         (["bench", "--shape", "9999999x9999999"], "memory"),
         (["bench", "--op", "cast"], "--op must be one of rowwise"),
-        (["bench", "--count", "2"], "--op rowwise takes no list"),
+        (["bench", "--op", "dequantize", "--count", "2"], "--op dequantize takes no list"),
+        (["bench", "--op", "both", "--groups", "2"], "--op both has no groups"),
+        (["bench", "--groups", "2", "--hadamard"], "of groups takes no --hadamard"),
+        (["bench", "--fuse", "relu"], "--fuse must be one of silu"),
+        (["bench", "--fuse", "silu", "--count", "2"], "--fuse takes no list"),
         (["bench", "--op", "swizzle", "--count", "2", "--groups", "2"], "cannot go together"),
         (["bench", "--amax-given"], "amax= does not apply to mxfp8; it applies to nvfp4"),
         (["bench", "--op", "amax", "--stochastic"], "--op amax takes no --stochastic"),
@@ -313,3 +317,20 @@ def test_bench_counts_the_scales_of_lists_and_groups(native, several):
 def test_python_dash_m():
     code = "import sys; sys.argv[1:] = ['--help']; import blockscale.__main__"
     assert "selftest" in run_python(code)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "elements", "bytes_each"),
+    [
+        ("--op rowwise --groups 3 --layout linear", 3 * 128 * 256, 2 + 33 / 32),
+        ("--op both --count 3", 3 * 128 * 256, 2 + 2 * 33 / 32),
+        ("--op rowwise --fuse swiglu", 128 * 256, 4 + 33 / 32),
+        ("--op columnwise --fuse rms_norm", 128 * 256, 4 + 33 / 32),
+    ],
+)
+def test_bench_of_fused_grouped_and_list_casts(native, arguments, elements, bytes_each):
+    common = ["bench", "--shape", "128x256", "--no-peer", "--device", native]
+    (result,) = report(*common, *arguments.split())["results"]
+    moved = result["gb_per_s"] * result["kernel_us"] * 1e3
+    assert moved == pytest.approx(elements * bytes_each, abs=25)  # the sizes of the groups
+    assert (result["two_steps_us"] is not None) == ("--fuse" in arguments)

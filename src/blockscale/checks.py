@@ -8,7 +8,12 @@ from collections.abc import Sequence
 import torch
 
 from .formats import FLOAT_DTYPES, HADAMARD_POINTS, Format, check_takes
-from .layouts import BufferSpec, block_axis, matrix_shape
+from .layouts import SWIZZLE_OUTER, BufferSpec, Grouping, block_axis, matrix_shape
+
+#: Kernels count the rows of groups, with their padding, in 32 bits.
+_MAX_GROUPED_ROWS = 2**31 - 256
+#: Each row of tiles scans all the sizes, so the time grows with the square of their number.
+MAX_GROUPS = 65536
 
 
 def check_dense(name: str, tensor: object) -> None:
@@ -88,6 +93,36 @@ def check_dtype(name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) 
 
 def check_flag(name: str, flag: torch.Tensor, device: torch.device) -> None:
     check_scalar(name, flag, (torch.int32, torch.float32), device)
+
+
+def check_group_sizes(sizes: torch.Tensor, device: torch.device, rows: int) -> None:
+    check_dense("group_sizes", sizes)
+    check_dtype("group_sizes", sizes, (torch.int32, torch.int64))
+    if sizes.dim() != 1:
+        raise ValueError(f"group_sizes must be a vector, got shape {tuple(sizes.shape)}")
+    check_device("group_sizes", sizes, device)
+    check_not_negated("group_sizes", sizes)
+    if rows > _MAX_GROUPED_ROWS:
+        raise ValueError(f"groups may have up to {_MAX_GROUPED_ROWS} rows in all, got {rows}")
+
+
+def checked_grouping(
+    sizes: torch.Tensor | None, device: torch.device, shape: Sequence[int]
+) -> Grouping | None:
+    """For the cast of a tensor of `shape`."""
+    if sizes is None:
+        return None
+    rows = matrix_shape(shape)[0]
+    check_group_sizes(sizes, device, rows)
+    count = int(sizes.shape[0])
+    if count > MAX_GROUPS:
+        raise ValueError(f"a cast takes up to {MAX_GROUPS} groups, got {count}")
+    if rows + SWIZZLE_OUTER * count > _MAX_GROUPED_ROWS:
+        raise ValueError(
+            f"{count} groups may have up to {_MAX_GROUPED_ROWS - SWIZZLE_OUTER * count} rows in "
+            f"all, got {rows}"
+        )
+    return count, sizes.dtype
 
 
 def check_buffer(name: str, buffer: torch.Tensor, spec: BufferSpec, device: torch.device) -> None:

@@ -7,13 +7,13 @@ that it gets are checked, and have something to write.
 from __future__ import annotations
 
 from collections.abc import Callable, MutableSequence, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from .formats import WHOLE, Format
-from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv
+from .layouts import SWIZZLE_INNER, SWIZZLE_OUTER, GroupRows, cdiv
 
 #: A list or, for a job on lists, an `array` of int64, whose bytes are a key at no further cost.
 Addresses = MutableSequence[int]
@@ -38,6 +38,14 @@ class Blocking:
     def scale_rows_are_outer(self) -> bool:
         """Whether linear scales are a matrix `[outer, inner]` or the other way round."""
         return (self.axis == 1) != self.transposed
+
+
+class Groups(NamedTuple):
+    """The vector that counts each group's rows."""
+
+    count: int  # type: ignore[assignment]
+    stride: int
+    dtype: torch.dtype
 
 
 _Reader = TypeVar("_Reader", bound="MatrixJob")
@@ -114,6 +122,8 @@ class QuantizeJob(MatrixJob):
     #: - "skip", of `skip_dtype`.
     given: tuple[str, ...] = ()
     skip_dtype: torch.dtype | None = None
+    #: For the stochastic rounding of one group on the host: the elements of the groups before it.
+    noise_start: int = field(default=0, kw_only=True)
 
     @property
     def buffer_count(self) -> int:
@@ -153,6 +163,41 @@ class QuantizeJob(MatrixJob):
         return replace(self, given=self.given + ("amax", "second_amax")[: len(first.results)])
 
 
+@dataclass(frozen=True)
+class GroupedJob(QuantizeJob):
+    """A cast of each group of rows on its own, into one result.
+
+    That result's last buffer gets the sizes as they were taken. `given` has "group_sizes", and
+    its maxima and scales have an element for each group.
+    """
+
+    groups: Groups = field(kw_only=True)
+
+    @property
+    def buffer_count(self) -> int:
+        return super().buffer_count + 1
+
+    @property
+    def group_rows(self) -> GroupRows:
+        (result,) = self.results
+        return GroupRows.of(self.format, self.columns, result.axis, result.layout)
+
+    def in_memory_order(self) -> GroupedJob:
+        return self  # groups are rows
+
+
+@dataclass(frozen=True)
+class QuantizeListJob:
+    """Tensors: the inputs, every item's first buffer, then every item's next, then those `given`.
+
+    The items differ only in dtype, sizes and strides. Given maxima and scales have an element for
+    each item, and so has the seed unless they share it.
+    """
+
+    items: tuple[QuantizeJob, ...]
+    shares_seed: bool = True
+
+
 #: The tensors of a `FusedJob` that a plain cast does not take.
 FUSED_INPUTS = ("up", "grad", "weight", "bias")
 FUSED_OUTPUTS = ("values_out", "mean_out", "rstd_out", "sums_out")
@@ -188,14 +233,17 @@ class FusedJob(QuantizeJob):
         return "grad" in self.given and "up" in self.given
 
     def without_cast(self) -> FusedJob:
-        """The first of two steps. Its last tensor is "values_out"."""
-        own = [n for n in self.given if n in FUSED_INPUTS + FUSED_OUTPUTS and n != "values_out"]
-        return replace(self, results=(), scale_strides=(), given=(*own, "values_out"))
+        """The first of two steps. It has "values_out", unless the values are the input."""
+        own = [name for name in self.given if name in FUSED_INPUTS + FUSED_OUTPUTS]
+        if self.function != "identity" and "values_out" not in own:
+            own.append("values_out")
+        return replace(self, results=(), scale_strides=(), given=tuple(own))
 
     def as_cast(self) -> QuantizeJob:
-        """The second, which reads the contiguous values."""
+        """The second, which reads the values."""
         given = tuple(name for name in self.given if name not in FUSED_INPUTS + FUSED_OUTPUTS)
-        matrix = self.dtype, self.rows, self.columns, self.columns, 1
+        row_stride = self.row_stride if self.function == "identity" else self.columns
+        matrix = self.dtype, self.rows, self.columns, row_stride, 1
         return QuantizeJob(
             *matrix, self.results, self.format, self.scale_strides, given, self.skip_dtype
         )
@@ -218,6 +266,15 @@ class DequantizeJob:
         return not (self.rows and self.columns)
 
 
+@dataclass(frozen=True)
+class GroupedDequantizeJob(DequantizeJob):
+    groups: Groups
+
+    @property
+    def group_rows(self) -> GroupRows:
+        return GroupRows.of(self.format, self.columns, self.blocking.axis, self.blocking.layout)
+
+
 class ScaleLines(NamedTuple):
     """Linear scales as the swizzle sees them in either direction: lines (outer) of blocks."""
 
@@ -229,14 +286,6 @@ class ScaleLines(NamedTuple):
     @property
     def tiles(self) -> int:
         return cdiv(self.outer, SWIZZLE_OUTER) * cdiv(self.inner, SWIZZLE_INNER)
-
-
-class Groups(NamedTuple):
-    """The vector that counts each group's rows."""
-
-    count: int  # type: ignore[assignment]
-    stride: int
-    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -331,4 +380,4 @@ class HistoryJob(MultiTensorJob):
 #: Added to a norm before the limit is divided by it, as in torch's clipping.
 CLIP_EPSILON = 1e-6
 
-Job = MatrixJob | DequantizeJob | SwizzleJob | SwizzleListJob | MultiTensorJob
+Job = MatrixJob | QuantizeListJob | DequantizeJob | SwizzleJob | SwizzleListJob | MultiTensorJob

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -28,6 +28,51 @@ class BufferSpec(NamedTuple):
     view_dtype: torch.dtype
     #: Which strides of a given buffer may differ from these.
     free_strides: Literal["none", "rows", "all"] = "none"
+
+
+#: How many groups of rows there are, and the dtype of their sizes.
+Grouping = tuple[int, torch.dtype]
+
+
+class GroupRows(NamedTuple):
+    """How a group of the input's rows becomes rows of scales."""
+
+    #: The input's rows that share one row of scales, or `WHOLE`.
+    side: int
+    #: Each group's rows of scales are padded to a multiple of this.
+    multiple: int
+    #: The step along the first axis of the scales for each such row: 1, or its swizzled bytes.
+    pitch: int
+
+    @classmethod
+    def of(cls, format: Format, columns: int, axis: int, layout: str | None) -> GroupRows:
+        lines = 1 if format.has_byte_scales else format.block_lines
+        side = lines if axis == 1 else format.block_length
+        if layout != "swizzled":
+            return cls(side, 1, 1)
+        if axis == 0:
+            return cls(side, SWIZZLE_INNER, round_up(columns, SWIZZLE_OUTER))
+        return cls(side, SWIZZLE_OUTER, round_up(cdiv(columns, format.block_length), SWIZZLE_INNER))
+
+    def extent(self, size: Any) -> Any:
+        """What a group takes of the first axis of the scales. `size` may be a tensor of sizes."""
+        rows = size * 0 + 1 if self.side == WHOLE else cdiv(size, self.side)
+        return round_up(rows, self.multiple) * self.pitch
+
+    def most(self, rows: int, groups: int) -> int:
+        """Enough linear rows for any sizes."""
+        if self.side == 1:
+            return rows
+        return groups if self.side == WHOLE else cdiv(rows, self.side) + groups
+
+
+def group_edges(sizes: torch.Tensor, rows: int) -> torch.Tensor:
+    """Where each group starts, then where the last ends, without reading a size on the host.
+
+    A negative size counts as 0, and groups are cut off at the last row.
+    """
+    ends = sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows)
+    return torch.nn.functional.pad(ends, (1, 0))
 
 
 def cdiv(a: int, b: int) -> int:
@@ -104,26 +149,48 @@ def grouped_swizzled_size(rows: int, columns: int, axis: int, groups: int) -> in
 
 
 def buffer_specs(
-    format: Format, shape: Sequence[int], direction: str, layout: str
+    format: Format,
+    shape: Sequence[int],
+    direction: str,
+    layout: str,
+    groups: Grouping | None = None,
 ) -> dict[str, BufferSpec]:
     """Every buffer of a quantized tensor, by name, in the order in which they are held."""
     axis = block_axis(direction)
     check_layout(format, layout)
     rows, columns = matrix_shape(shape)
     packed = (*shape[:-1], packed_length(format.element, columns))
-    specs = {
-        "data": BufferSpec(packed, contiguous_strides(packed), torch.uint8, format.element.dtype),
-        "scales": _scale_spec(format, *scale_extents(format, rows, columns, axis), axis, layout),
-    }
+    extents = scale_extents(format, rows, columns, axis)
+    specs = {"data": _plain_spec(packed, torch.uint8, format.element.dtype)}
+    if groups is None:
+        specs["scales"] = _scale_spec(format, *extents, axis, layout)
+    else:
+        down = GroupRows.of(format, columns, axis, "linear").most(rows, groups[0])
+        across = extents[axis]
+        if layout == "swizzled":
+            size = grouped_swizzled_size(down, across, axis, groups[0])
+            specs["scales"] = _plain_spec((size,), torch.uint8, format.scale_dtype)
+        else:
+            extents = (down, across) if axis == 1 else (across, down)
+            specs["scales"] = _scale_spec(format, *extents, axis, layout)
     if format.has_tensor_scale:
-        specs["tensor_scale"] = BufferSpec((), (), torch.float32, torch.float32)
+        specs["tensor_scale"] = _plain_spec(() if groups is None else (groups[0],), torch.float32)
+    if groups is not None:
+        specs["group_sizes"] = _plain_spec((groups[0],), groups[1])
     return specs
+
+
+def _plain_spec(
+    shape: tuple[int, ...], dtype: torch.dtype, view_dtype: torch.dtype | None = None
+) -> BufferSpec:
+    strides = contiguous_strides(shape) if shape else ()
+    return BufferSpec(shape, strides, dtype, dtype if view_dtype is None else view_dtype)
 
 
 def _scale_spec(format: Format, outer: int, inner: int, axis: int, layout: str) -> BufferSpec:
     if layout == "swizzled":
         outer, inner = swizzled_extents(outer, inner)
-        return BufferSpec((outer * inner,), (1,), torch.uint8, format.scale_dtype)
+        return _plain_spec((outer * inner,), torch.uint8, format.scale_dtype)
     shape = (outer, inner) if axis == 1 else (inner, outer)
     strides = shape[1], 1
     if format.has_byte_scales:

@@ -16,17 +16,17 @@ from .checks import (
     check_hadamard,
     check_not_negated,
     check_not_searched,
+    checked_grouping,
     checked_shape,
 )
 from .formats import Format, check_takes, get_format
-from .layouts import BufferSpec, Direction, Layout, buffer_specs, span
+from .layouts import BufferSpec, Direction, Grouping, Layout, buffer_specs, span
 
 _PICKLE_VERSION = 1
-_BUFFER_NAMES = ("data", "scales", "tensor_scale")
 
 
 class Encoding(NamedTuple):
-    """All of a quantized tensor but its buffers. With no size in it, it suits dynamic shapes."""
+    """All of a quantized tensor but its buffers. With no shape in it, it suits dynamic ones."""
 
     format: Format
     direction: Direction
@@ -35,6 +35,7 @@ class Encoding(NamedTuple):
     hadamard: bool = False
     #: The codes at the end of each packed row that stand for no element.
     unused: int = 0
+    groups: Grouping | None = None
 
     @classmethod
     def of(
@@ -45,21 +46,32 @@ class Encoding(NamedTuple):
         layout: Layout,
         dtype: torch.dtype,
         hadamard: bool = False,
+        groups: Grouping | None = None,
     ) -> Encoding:
         """For a tensor of `shape`. It checks that the rest fit that shape and each other."""
         format = get_format(format)
         check_float_dtype("dtype", dtype)
         buffer_specs(format, shape, direction, layout)
+        if hadamard and groups is not None and direction == "columnwise":
+            raise ValueError(
+                "hadamard=True needs rowwise blocks when there are groups: down the columns it "
+                "needs sizes that are multiples of 16, and the host cannot see them"
+            )
         check_hadamard(hadamard, shape, direction)
         if hadamard:
             check_not_searched(format, "hadamard=True")
         unused = 0
         while (shape[-1] + unused) % format.element.group != 0:  # an int, even of a symbolic size
             unused += 1
-        return cls(format, direction, layout, dtype, bool(hadamard), unused)
+        return cls(format, direction, layout, dtype, bool(hadamard), unused, groups)
 
     def specs(self, shape: Sequence[int]) -> dict[str, BufferSpec]:
-        return buffer_specs(self.format, shape, self.direction, self.layout)
+        return buffer_specs(self.format, shape, self.direction, self.layout, self.groups)
+
+    @property
+    def buffer_names(self) -> tuple[str, ...]:
+        further = ("tensor_scale",) if self.format.has_tensor_scale else ()
+        return ("data", "scales", *further, *(() if self.groups is None else ("group_sizes",)))
 
 
 def _unpacked(shape: torch.Size, format: Format, unused: int = 0) -> torch.Size:
@@ -97,6 +109,7 @@ class QuantizedTensor:
         dtype: torch.dtype = torch.bfloat16,
         tensor_scale: torch.Tensor | None = None,
         hadamard: bool = False,
+        group_sizes: torch.Tensor | None = None,
     ) -> QuantizedTensor:
         """Check existing buffers and wrap them, without a copy.
 
@@ -114,7 +127,10 @@ class QuantizedTensor:
             check_dense(name, tensor)
             check_not_negated(name, tensor)
         shape = checked_shape(_unpacked(data.shape, format) if shape is None else shape)
-        encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard)
+        groups = checked_grouping(group_sizes, data.device, shape)
+        if group_sizes is not None:
+            given["group_sizes"] = group_sizes
+        encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard, groups)
         buffers = []
         for name, spec in encoding.specs(shape).items():
             # An alias, so that resizing the caller's tensor cannot undo these checks.
@@ -139,8 +155,8 @@ class QuantizedTensor:
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
-        """The fp32 scale of the whole tensor. Only NVFP4 has one."""
-        return self._buffers[2] if len(self._buffers) > 2 else None
+        """The fp32 scale of the whole tensor, or of each group. Only NVFP4 has one."""
+        return self._buffers[2] if self._encoding.format.has_tensor_scale else None
 
     @property
     def hadamard(self) -> bool:
@@ -150,7 +166,7 @@ class QuantizedTensor:
     @property
     def group_sizes(self) -> torch.Tensor | None:
         """The rows of each group, or `None` for a tensor that was cast as a whole."""
-        return None
+        return None if self._encoding.groups is None else self._buffers[-1]
 
     @property
     def format(self) -> Format:
@@ -202,7 +218,8 @@ class QuantizedTensor:
         shape, strides, *_ = self._encoding.specs(self.shape)["scales"]
         flat = scales.new_empty(span(shape, strides))
         flat.as_strided(shape, strides).copy_(scales)
-        return QuantizedTensor(self._encoding, (moved, move(flat).as_strided(shape, strides)))
+        scales = move(flat).as_strided(shape, strides)
+        return QuantizedTensor(self._encoding, (moved, scales, *map(move, further)))
 
     def _check(self, name: str) -> None:
         """Raise unless the buffers fit each other. A `tree_map` may have replaced them."""
@@ -211,9 +228,18 @@ class QuantizedTensor:
         for (part, spec), buffer in zip(specs.items(), self._buffers, strict=True):
             check_buffer(f"{name}.{part}", buffer, spec, self.device)
 
+    def _check_whole(self, name: str, advice: str) -> None:
+        """`_check`, for what cannot take groups."""
+        self._check(name)
+        if self._encoding.groups is not None:
+            raise ValueError(f"{name} was cast in groups; {advice}")
+
     def _named(self, name: str) -> dict[str, torch.Tensor]:
         """The buffers, as an error names them."""
-        return {f"{name}.{part}": b for part, b in zip(_BUFFER_NAMES, self._buffers, strict=False)}
+        return {f"{name}.{part}": buffer for part, buffer in self._parts().items()}
+
+    def _parts(self) -> dict[str, torch.Tensor]:
+        return dict(zip(self._encoding.buffer_names, self._buffers, strict=True))
 
     def _sign(self) -> Hashable:
         """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
@@ -233,7 +259,7 @@ class QuantizedTensor:
             "shape": tuple(self.shape),
             "dtype": self.dtype,
             "hadamard": self.hadamard,
-            **dict(zip(_BUFFER_NAMES, self._buffers, strict=False)),
+            **self._parts(),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -251,6 +277,8 @@ class QuantizedTensor:
         fields = f"{self.format.name}, {self.direction}, {self.layout}, dtype={self.dtype}"
         if self.hadamard:
             fields += ", hadamard"
+        if self._encoding.groups is not None:
+            fields += f", groups={self._encoding.groups[0]}"
         if isinstance(self._buffers[0], torch.Tensor):
             fields += f", shape={tuple(self.shape)}, device={self.device}"
         return f"QuantizedTensor({fields})"
@@ -261,8 +289,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[Any], Encoding]:
 
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Encoding]:
-    keys = map(pytree.GetAttrKey, _BUFFER_NAMES)
-    return list(zip(keys, q._buffers, strict=False)), q._encoding
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in q._parts().items()], q._encoding
 
 
 def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:
@@ -271,12 +298,19 @@ def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:
 
 def _to_json(encoding: Encoding) -> dict[str, Any]:
     """For `torch.export.save`, which stores the structure of a program's results."""
-    dtype = str(encoding.dtype).removeprefix("torch.")
-    return encoding._asdict() | {"format": encoding.format.name, "dtype": dtype}
+    values: dict[str, Any] = {
+        "format": encoding.format.name,
+        "dtype": str(encoding.dtype).removeprefix("torch."),
+    }
+    if encoding.groups is not None:
+        values["groups"] = encoding.groups[0], str(encoding.groups[1]).removeprefix("torch.")
+    return encoding._asdict() | values
 
 
 def _from_json(fields: dict[str, Any]) -> Encoding:
     values = {"format": get_format(fields["format"]), "dtype": getattr(torch, fields["dtype"])}
+    if groups := fields.get("groups"):
+        values["groups"] = groups[0], getattr(torch, groups[1])
     return Encoding(**fields | values)
 
 

@@ -34,7 +34,7 @@ def save(tensors: Mapping[str, torch.Tensor | QuantizedTensor], path: PathLike) 
         if not isinstance(name, str):
             raise TypeError(f"a tensor's name must be a string, got {name!r}")
         if isinstance(value, QuantizedTensor):
-            value._check(repr(name))
+            value._check_whole(repr(name), "these files hold whole tensors, and torch.save any")
             described[name] = _describe(value)
         own = value._named(name) if isinstance(value, QuantizedTensor) else {name: value}
         for key, buffer in own.items():

@@ -9,7 +9,7 @@ import typer
 
 from ..formats import FORMATS, Format
 from . import common
-from .checks import casts, fused, multi_tensor, swizzles
+from .checks import casts, fused, multi_tensor, pieces, swizzles
 from .resources import audit_resources, print_resources
 
 
@@ -55,7 +55,7 @@ def command(
 
 def selftest(formats: list[Format], device: torch.device) -> dict[str, Any]:
     checks = dict(casts.checks(formats, device))
-    for family in (fused, swizzles, multi_tensor):
+    for family in (fused, pieces, swizzles, multi_tensor):
         checks.update(family.checks(device))
     failures = []
     for name in common.progress(list(checks), "Checking"):

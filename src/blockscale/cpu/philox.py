@@ -25,12 +25,15 @@ def _philox(index: Value, result: Value, seed: Value) -> list[Value]:
     return [a, b, c, d]
 
 
-def draw(*, panel: Panel, columns: Value, seed: Value, result: Value, target: Rows) -> None:
-    """Element i of the result numbered `result` takes field `i % 8` of the counter `i // 8`."""
+def draw(
+    *, panel: Panel, columns: Value, seed: Value, result: Value, origin: Value, target: Rows
+) -> None:
+    """Element i of the result numbered `result`, counted from `origin`, takes field `i % 8` of
+    the counter `i // 8`."""
     key = memory.load_scalar(seed, 64)
 
     def each_row(row: Value) -> None:
-        first = (panel.row + row) * columns + panel.column
+        first = origin + (panel.row + row) * columns + panel.column
         early = first & (_FIELDS - 1)
 
         def each_run(start: Value, _: Value) -> None:

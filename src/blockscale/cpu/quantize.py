@@ -28,7 +28,7 @@ def _panel(job: QuantizeJob, matrix: Shape) -> Shape:
     return panel._replace(columns=matrix.columns) if finds_maxima_of_rows else panel
 
 
-def _add_noise(program: Program, view: View, seed: Address, number: int) -> Window:
+def _add_noise(program: Program, view: View, seed: Address, number: int, origin: int) -> Window:
     rows, columns = view.panel
     room = program.stage(Shape(rows, philox.LEAD + columns + philox.RUN), 16)
     noise = room._replace(
@@ -40,6 +40,7 @@ def _add_noise(program: Program, view: View, seed: Address, number: int) -> Wind
         columns=view.matrix.columns,
         seed=seed,
         result=number,
+        origin=origin,
         target=noise,
     )
     return noise
@@ -60,7 +61,7 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         panel=view.place,
         source=view.window,
         ahead=view.ahead,
-        noise=seed and _add_noise(program, view, seed, number),
+        noise=seed and _add_noise(program, view, seed, number, job.noise_start),
         amax=_given(job.amax_place(number)),
         scale=_given(job.place("scale")),
         cap=codec.bits_of(format.scale_cap(job.dtype)),

@@ -30,7 +30,7 @@ def matmul(
     for name, q in (("a", a), ("b", b)):
         if not isinstance(q, QuantizedTensor):
             raise TypeError(f"{name} must be a QuantizedTensor, got {type(q).__name__}")
-        q._check(name)
+        q._check_whole(name, "matmul multiplies whole tensors, so cast each group on its own")
     dtype = _check(a, b, bias, out_dtype, out)
     shape = (*a.shape[:-1], b.shape[0])
     if len(shape) != 2:

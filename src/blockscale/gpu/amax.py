@@ -74,7 +74,7 @@ def raise_to(
 
 
 @triton.jit
-def _raise_result(
+def raise_result(
     bits_ptr: tl.tensor,
     tile: tl.tensor,
     place: Place,
@@ -112,9 +112,9 @@ def amax_kernel(
     ptx.follow_previous_kernel(ARCH >= 90)
     tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    _raise_result(out_ptr, tile, place, FIRST, PER_LINE, DTYPE, TILE, ARCH)
+    raise_result(out_ptr, tile, place, FIRST, PER_LINE, DTYPE, TILE, ARCH)
     if SECOND is not None:
-        _raise_result(out_ptr + second_start, tile, place, SECOND, PER_LINE, DTYPE, TILE, ARCH)
+        raise_result(out_ptr + second_start, tile, place, SECOND, PER_LINE, DTYPE, TILE, ARCH)
 
 
 @triton.jit
@@ -152,12 +152,15 @@ def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
         "TILE": tile,
         "ARCH": arch,
     }
-    size, overlap = sum(job.sizes), arch >= 90
-    zeros = {"out_ptr": arguments["out_ptr"], "size": size, "TILE": _CLEAR, "ARCH": arch}
-    return [
-        Launch(clear_kernel, (cdiv(size, _CLEAR.columns), 1, 1), zeros, _CLEAR.warps, overlap),
-        Launch(amax_kernel, grid, arguments, tile.warps, overlap),
-    ]
+    clear = describe_clear(1, sum(job.sizes), arch)
+    return [clear, Launch(amax_kernel, grid, arguments, tile.warps, arch >= 90)]
+
+
+def describe_clear(index: int, size: int, arch: int) -> Launch:
+    """Zeroes the maxima, which are the job's tensor number `index`."""
+    arguments = {"out_ptr": Pointer(index, torch.int32), "size": size, "TILE": _CLEAR, "ARCH": arch}
+    grid = max(1, cdiv(size, _CLEAR.columns)), 1, 1
+    return Launch(clear_kernel, grid, arguments, _CLEAR.warps, arch >= 90)
 
 
 def plan_amax(job: AmaxJob, device: torch.device, arch: int) -> Kernel:

@@ -36,8 +36,11 @@ def check(variant: Variant, arch: int) -> Finding:
     try:
         _, used = compile_variant(variant, arch)
     except Exception as error:  # Triton and ptxas have no common type for their failures
-        cause = str(error).strip().splitlines() or [""]
-        return Finding(variant, arch, None, [f"{type(error).__name__}: {cause[-1]}"])
+        root: BaseException = error
+        while root.__cause__ is not None:  # each enclosing Triton function wraps it once more
+            root = root.__cause__
+        cause = str(root).strip().splitlines() or [""]
+        return Finding(variant, arch, None, [f"{type(root).__name__}: {cause[-1]}"])
     return Finding(variant, arch, used, faults(used, arch))
 
 

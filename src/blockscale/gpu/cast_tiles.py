@@ -10,7 +10,7 @@ from ..layouts import cdiv
 from .tiles import Tile, has_wide_rows
 
 #: A little more than the programs of one wave hold on an H100.
-_FIRST_WAVE_ELEMENTS = 8 << 20
+FIRST_WAVE_ELEMENTS = 8 << 20
 
 
 def _is_rowwise(job: QuantizeJob) -> bool:
@@ -111,6 +111,6 @@ def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
 def prefetch_rows(job: QuantizeJob, tile: Tile) -> int:
     """Whole rowwise tiles of FP8 keep memory busy by themselves after the first wave."""
     light = _is_rowwise(job) and job.format.element.bits == 8
-    if light and tile.whole and job.rows * job.columns < 8 * _FIRST_WAVE_ELEMENTS:
-        return cdiv(_FIRST_WAVE_ELEMENTS, job.columns)
+    if light and tile.whole and job.rows * job.columns < 8 * FIRST_WAVE_ELEMENTS:
+        return cdiv(FIRST_WAVE_ELEMENTS, job.columns)
     return job.rows

@@ -9,7 +9,7 @@ import triton.language as tl
 from ..jobs import DequantizeJob, Kernel
 from . import codec, hadamard, packing, ptx, scale_index, scaling, tiles
 from .launch import Hinted, Launch, Pointer, bind
-from .tiles import Tile
+from .tiles import Place, Tile
 
 
 def choose_tile(job: DequantizeJob) -> Tile:
@@ -21,6 +21,31 @@ def choose_tile(job: DequantizeJob) -> Tile:
         return Tile(1, 2048, 4, run)
     columns = 32 if job.columns <= 32 else 128 if job.columns <= 256 else 512
     return Tile(2048 // columns, columns, 4, run)
+
+
+@triton.jit
+def decode_tile(
+    data_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    tensor_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    place: Place,
+    strides: "scale_index.Strides",
+    BLOCKING: tl.constexpr,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    ELEMENT: tl.constexpr = FORMAT.element
+    codes = packing.load(data_ptr, place, ELEMENT.bits, TILE)
+    scales = scale_index.load(scales_ptr, place, strides, BLOCKING, FORMAT, TILE)
+    whole_scale = None if tensor_scale_ptr is None else tl.load(tensor_scale_ptr)
+    values = codec.decode(codes, ELEMENT, ARCH)
+    values = scaling.unscale_tile(values, scales, whole_scale, BLOCKING.axis, FORMAT, ARCH)
+    if BLOCKING.hadamard:
+        values = hadamard.inverse(values, BLOCKING.axis, ARCH)
+    values = codec.narrow(values, out_ptr.dtype.element_ty, ARCH)
+    tiles.write(out_ptr, values, place, TILE, 16, 1)
 
 
 @triton.jit
@@ -43,17 +68,19 @@ def dequantize_kernel(
     if ARCH >= 90:
         packing.prefetch(data_ptr, place, ELEMENT.bits, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
-
-    codes = packing.load(data_ptr, place, ELEMENT.bits, TILE)
     strides = outer_stride, inner_stride
-    scales = scale_index.load(scales_ptr, place, strides, BLOCKING, FORMAT, TILE)
-    whole_scale = None if tensor_scale_ptr is None else tl.load(tensor_scale_ptr)
-    values = codec.decode(codes, ELEMENT, ARCH)
-    values = scaling.unscale_tile(values, scales, whole_scale, BLOCKING.axis, FORMAT, ARCH)
-    if BLOCKING.hadamard:
-        values = hadamard.inverse(values, BLOCKING.axis, ARCH)
-    values = codec.narrow(values, out_ptr.dtype.element_ty, ARCH)
-    tiles.write(out_ptr, values, place, TILE, 16, 1)
+    decode_tile(
+        data_ptr,
+        scales_ptr,
+        tensor_scale_ptr,
+        out_ptr,
+        place,
+        strides,
+        BLOCKING,
+        FORMAT,
+        TILE,
+        ARCH,
+    )
 
 
 def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:

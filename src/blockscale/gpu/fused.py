@@ -1,7 +1,6 @@
 """The fused cast: an activation, its gradient or a norm, in place of the plain cast's read."""
 
 import functools
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,10 +8,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..jobs import Addresses, FusedJob, Kernel
+from ..jobs import FusedJob, Kernel
 from ..layouts import cdiv
 from . import activations, amax, cast_tiles, codec, fused_tiles, ptx, quantize, reductions, tiles
-from .launch import Hinted, Launch, Pointer, bind
+from .launch import Hinted, Launch, Pointer, bind, with_scratch
 from .quantize import Buffers, write_result
 from .tiles import Place
 
@@ -286,13 +285,5 @@ def _describe(
 
 
 def plan_fused(job: FusedJob, device: torch.device, arch: int) -> Kernel:
-    launch, sizes = (
-        bind(functools.partial(describe, job, arch), device),
-        list(scratch(job).values()),
-    )
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        vectors = [torch.empty(size, dtype=torch.float32, device=device) for size in sizes]
-        launch((*tensors, *vectors), [*addresses, *(vector.data_ptr() for vector in vectors)])
-
-    return kernel if sizes else launch
+    launch = bind(functools.partial(describe, job, arch), device)
+    return with_scratch(launch, list(scratch(job).values()), device)

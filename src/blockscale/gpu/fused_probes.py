@@ -46,7 +46,9 @@ def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:
     row, column = Blocking(1, layout), Blocking(0, layout, draw.choice((False, True)))
     results = draw.choice(((), (row,), (row,), (column,), (row, column)))
 
-    given: tuple[str, ...] = (*inputs, *(maybe("values_out") if results else ("values_out",)))
+    given: tuple[str, ...] = inputs
+    if function != "identity":
+        given += maybe("values_out") if results else ("values_out",)
     if function.endswith("norm"):
         given += maybe(*("rstd_out", "mean_out")[: 1 + (function == "layer_norm")])
         operands = tuple((name, draw.choice((dtype, torch.float32)), 0) for name in inputs)

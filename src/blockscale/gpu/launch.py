@@ -255,6 +255,18 @@ def _launch_ordinarily(
         launch.function[launch.grid](**arguments, **launch.options)
 
 
+def with_scratch(launch: Kernel, sizes: Sequence[int], device: torch.device) -> Kernel:
+    """Adds to a call's tensors new vectors of these many 32-bit words."""
+
+    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        vectors = [torch.empty(size, dtype=torch.float32, device=device) for size in sizes]
+        extended = addresses[:]
+        extended.extend([vector.data_ptr() for vector in vectors])
+        launch((*tensors, *vectors), extended)
+
+    return kernel if sizes else launch
+
+
 def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device) -> Kernel:
     """The kernel for the launches of `describe(aligned)`, compiled when a call first needs them.
 

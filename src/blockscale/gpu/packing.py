@@ -29,6 +29,15 @@ def _in_units(place: Place, BITS: tl.constexpr, UNIT: tl.constexpr) -> Place:
 
 
 @triton.jit
+def from_row(data_ptr: tl.tensor, row: tl.tensor, place: Place, BITS: tl.constexpr) -> tl.tensor:
+    """The codes of the matrix that starts at this row."""
+    return (
+        data_ptr
+        + row * _in_units(place, BITS, data_ptr.dtype.element_ty.primitive_bitwidth).columns
+    )
+
+
+@triton.jit
 def _pairs(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The even and the odd columns."""
     return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))  # type: ignore[no-any-return]

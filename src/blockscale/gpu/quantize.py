@@ -38,11 +38,15 @@ class Buffers(NamedTuple):
 
 
 @triton.jit
-def _noise(seed: tl.tensor, place: Place, RESULT: tl.constexpr, TILE: tl.constexpr) -> "Noise":
+def _noise(
+    seed: tl.tensor, place: Place, first_row: tl.tensor, RESULT: tl.constexpr, TILE: tl.constexpr
+) -> "Noise":
     if RESULT.transposed:
         place = tiles.flipped(place)
     ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
     row, run = tiles.indices(place, ROWS, TILE.rows * TILE.columns // ROWS // 8)
+    if first_row is not None:
+        row += first_row
     if RESULT.octets:
         counters, fields = row * (place.columns >> 3) + run, None
     else:
@@ -87,6 +91,7 @@ def write_result(
     CAP: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
+    first_row: tl.tensor = None,  # of a group, since random bits go by the row in the whole result
 ) -> None:
     """Cast an fp32 tile of `DTYPE` values, which is zero outside the matrix, and store it."""
     AXIS: tl.constexpr = RESULT.axis
@@ -97,7 +102,7 @@ def write_result(
     if out.amax_ptr is not None:
         given = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
     scaled, scales = scaling.scale_tile(tile, given, scale, AXIS, FORMAT, CAP, ARCH)
-    noise = None if seed is None else _noise(seed, place, RESULT, TILE)
+    noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
     codes = codec.encode(scaled, noise, ELEMENT, ARCH)
 
     if out.scales_ptr is None:
@@ -215,14 +220,16 @@ def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bo
         assert own.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
     arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
-    arguments |= result_arguments(job, numbers, aligned) | {
-        "prefetch_rows": cast_tiles.prefetch_rows(own, tile),
+    arguments |= result_arguments(job, numbers, aligned) | option_arguments(job)
+    arguments |= {"prefetch_rows": cast_tiles.prefetch_rows(own, tile), "TILE": tile, "ARCH": arch}
+    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+
+
+def option_arguments(job: QuantizeJob) -> dict[str, Any]:
+    return {
         "seed_ptr": _scalar(job.place("seed"), torch.int64),
         "skip_ptr": _scalar(job.place("skip"), job.skip_dtype),
-        "TILE": tile,
-        "ARCH": arch,
     }
-    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
 
 
 def result_arguments(job: QuantizeJob, numbers: tuple[int, ...], aligned: bool) -> dict[str, Any]:

@@ -30,6 +30,11 @@ def arguments(
     }
 
 
+@triton.constexpr_function
+def _log2(power: int) -> int:
+    return power.bit_length() - 1
+
+
 @triton.jit
 def swizzled_offset(outer: tl.tensor, inner: tl.tensor, tiles_per_line: tl.tensor) -> tl.tensor:
     """The byte of scale `inner` of line `outer`, in cuBLAS's 512-byte tiles of 128x4."""
@@ -58,12 +63,12 @@ def _locate(
     written = real
 
     if BLOCKING.layout == "swizzled":
-        tiles_per_line = (length - 1) // (4 * LENGTH) + 1
+        tiles_per_line = ((length - 1) >> _log2(4 * LENGTH)) + 1  # 0 for an empty group
         offsets = swizzled_offset(outer, inner, tiles_per_line)
         written = ((outer & -128) < lines) & ((inner >> 2) < tiles_per_line)
     else:
         if not FORMAT.block_length:
-            written, inner = written & (inner == 0), inner * 0
+            written, inner = (outer < lines) & (inner == 0), inner * 0
         else:
             inner //= FORMAT.block_length // LENGTH  # a decode's tile may be shorter than a block
         if not FORMAT.has_byte_scales and FORMAT.block_lines > 1:

@@ -1,6 +1,7 @@
 """Layers that train and serve in the block-scaled formats."""
 
-from .conversion import cached_weights, convert
+from .caching import cached_weights
+from .conversion import convert
 from .gated import GatedMLP
 from .linear import Linear
 from .loading import load_quantized

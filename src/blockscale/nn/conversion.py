@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import torch
@@ -88,23 +87,3 @@ def _why_emulated(recipe: Recipe, device: torch.device) -> str | None:
                 f"no gain in speed: {path.reason}"
             )
     return None
-
-
-@contextlib.contextmanager
-def cached_weights(model: torch.nn.Module) -> Iterator[None]:
-    """Cast the weight of each `Linear` once, for all the micro-batches within this context.
-
-    Step the optimizer outside it. Layers that FSDP shards are not cached.
-    """
-    layers = [
-        module
-        for module in model.modules()
-        if isinstance(module, Linear) and module._cached is None and not module._is_sharded
-    ]
-    try:
-        for layer in layers:
-            layer._cache_weight()
-        yield
-    finally:
-        for layer in layers:
-            layer._cached = None

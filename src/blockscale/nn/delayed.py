@@ -23,6 +23,10 @@ class Scaling:
                 torch.zeros(steps, dtype=torch.float32, device=device) for _ in range(3)
             ]
 
+    @property
+    def weight_scale(self) -> torch.Tensor:
+        return self.scales[1]
+
     def on(self, device: torch.device) -> Scaling:
         if self.scales[0].device == device:
             return self

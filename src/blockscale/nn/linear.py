@@ -92,13 +92,7 @@ class Linear(torch.nn.Linear):
         """FSDP frees the whole weight after forward, and a copy would undo that saving."""
         return bool(getattr(self, "_is_fsdp_managed_module", False))
 
-    @torch.inference_mode(False)  # backward may save the casts
-    def _cache_weight(self) -> None:
-        weight: Any = self.weight
-        split, local = None, weight
-        if is_dtensor(weight):
-            split, local = parallel.split_of(weight, self._recipe), weight.to_local()
-        casts = self._setting(weight, split).cast_weight(local.detach(), True, True)
+    def _keep(self, weight: torch.Tensor, casts: Casts) -> None:
         self._cached = _Cache(casts, weight, None if weight.is_inference() else weight._version)
 
     def extra_repr(self) -> str:

@@ -38,7 +38,7 @@ class QuantizedLinear(torch.nn.Module):
                 f"weight must be a QuantizedTensor, got {type(weight).__name__}; "
                 "QuantizedLinear.from_linear casts a layer"
             )
-        weight._check("weight")
+        weight._check_whole("weight", "a layer takes the result of quantize")
         if len(weight.shape) != 2 or weight.direction != "rowwise":
             raise ValueError(f"weight must be a rowwise [out_features, in_features], got {weight}")
         self.out_features, self.in_features = weight.shape

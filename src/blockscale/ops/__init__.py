@@ -4,7 +4,8 @@ from .allocate import empty
 from .amax import amax
 from .dequantize import dequantize
 from .fake_quantize import fake_quantize
-from .quantize import quantize, quantize_both
+from .groups import group_offsets
+from .quantize import quantize, quantize_both, quantize_grouped
 from .swizzle import swizzle, unswizzle
 from .swizzle_scales import swizzle_scales, unswizzle_scales
 
@@ -13,8 +14,10 @@ __all__ = [
     "dequantize",
     "empty",
     "fake_quantize",
+    "group_offsets",
     "quantize",
     "quantize_both",
+    "quantize_grouped",
     "swizzle",
     "swizzle_scales",
     "unswizzle",

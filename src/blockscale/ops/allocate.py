@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..checks import checked_shape
+from ..checks import check_dense, checked_grouping, checked_shape
 from ..formats import Format
 from ..layouts import Direction, Layout
 from ..tensor import Encoding, QuantizedTensor
@@ -32,12 +32,18 @@ def empty(
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | int | None = None,
     hadamard: bool = False,
+    group_sizes: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     """Uninitialised buffers for the cast of a tensor of `shape` and `dtype`, to pass as `out=`.
 
-    `device` defaults to "cuda", or to the CPU on a machine without a GPU.
+    `device` defaults to "cuda", or to the CPU on a machine without a GPU. For `quantize_grouped`,
+    give `group_sizes`, of which only the length and the dtype count.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    shape = checked_shape(shape)
-    return allocate(Encoding.of(shape, format, direction, layout, dtype, hadamard), shape, device)
+    shape, groups = checked_shape(shape), None
+    if group_sizes is not None:
+        check_dense("group_sizes", group_sizes)
+        groups = checked_grouping(group_sizes, group_sizes.device, shape)
+    encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard, groups)
+    return allocate(encoding, shape, device)

@@ -16,6 +16,9 @@ _PACKAGES = {"triton": "gpu", "numba": "cpu", "reference": "reference"}
 _PLANNERS = {
     jobs.AmaxJob: "plan_amax",
     jobs.QuantizeJob: "plan_quantize",
+    jobs.GroupedJob: "plan_grouped",
+    jobs.QuantizeListJob: "plan_quantize_list",
+    jobs.GroupedDequantizeJob: "plan_grouped_dequantize",
     jobs.FusedJob: "plan_fused",
     jobs.DequantizeJob: "plan_dequantize",
     jobs.SwizzleJob: "plan_swizzle",

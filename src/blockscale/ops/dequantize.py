@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ..checks import check_dense, check_device, check_float_dtype, check_not_negated
-from ..jobs import Blocking, DequantizeJob
+from ..formats import get_format
+from ..jobs import Blocking, DequantizeJob, GroupedDequantizeJob, Groups
 from ..layouts import block_axis, contiguous_strides, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
 from . import plans
@@ -67,6 +68,8 @@ def _plan(
     blocking = Blocking(block_axis(q.direction), q.layout, hadamard=q.hadamard)
     strides = scale_strides(q._buffers[1].stride(), q.direction)
     job = DequantizeJob(q.format, dtype, *matrix_shape(q.shape), blocking, strides)
+    if (sizes := q.group_sizes) is not None:
+        job = GroupedDequantizeJob(**vars(job), groups=Groups(len(sizes), 1, sizes.dtype))
     given = None if out is None else q._named("q") | {"out": out}
     return plans.Plan(job, q.device, given), dtype, (tuple(q.shape), contiguous_strides(q.shape))
 
@@ -103,7 +106,9 @@ def _dequantize_into(
     layout: str,
     hadamard: bool,
 ) -> None:
-    fields: Any = format, direction, layout, out.dtype, hadamard
+    is_grouped = len(buffers) > 2 + get_format(format).has_tensor_scale
+    groups = (len(buffers[-1]), buffers[-1].dtype) if is_grouped else None
+    fields: Any = format, direction, layout, out.dtype, hadamard, groups
     encoding = Encoding.of(out.shape, *fields)
     _decode(QuantizedTensor(encoding, tuple(buffers)), None, out)
 

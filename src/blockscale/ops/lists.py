@@ -48,10 +48,11 @@ class Footprint:
         self._twins = np.array(twins, np.int64).reshape(-1, 2).T
 
     @classmethod
-    def of(cls, given: dict[str, torch.Tensor]) -> Footprint:
-        """Those whose name starts with `out` are written."""
+    def of(cls, given: dict[str, torch.Tensor], twins: Sequence[tuple[str, str]] = ()) -> Footprint:
         spans = {name: plans.byte_span(tensor) for name, tensor in given.items()}
-        return cls(spans, [name.startswith("out") for name in given])
+        places = {name: place for place, name in enumerate(given)}
+        pairs = [(places[a], places[b]) for a, b in twins if a in places and b in places]
+        return cls(spans, list(map(plans.is_written, given)), pairs)
 
     def check(self, addresses: ArrayLike) -> None:
         """Raise if a written tensor shares memory with any other."""
@@ -135,7 +136,7 @@ def _look_up(
     weight = len(tensors) + ENTRY_WEIGHT
     signature: Hashable = None
     try:
-        facts = [(t.shape, t.stride(), t.dtype, t.device, t.layout) for t in tensors]
+        facts = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
         signature = (options, *facts)
         found = by_signature[signature]
     except plans.MISS:

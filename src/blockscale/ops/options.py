@@ -35,8 +35,10 @@ def gather(
     seed: torch.Tensor | None,
     generator: torch.Generator | None,
     skip: torch.Tensor | None = None,
+    seeds: tuple[int, ...] = (),
 ) -> Given:
-    """Those that are present, with a seed if one must be drawn. `check` looks at the tensors."""
+    """Those that are present, with `seeds` of that shape if they must be drawn. `check` looks at
+    the tensors."""
     given: dict[str, Any] = {}
     if amax is not None:
         if not isinstance(amax, SEQUENCES):
@@ -50,14 +52,18 @@ def gather(
     if amax_out is not None:
         given["amax_out"] = amax_out
     if rounding != "nearest" or seed is not None or generator is not None:
-        given["seed"] = _seed(x, rounding, seed, generator)
+        given["seed"] = _seed(x, rounding, seed, generator, seeds)
     if skip is not None:
         given["skip"] = skip
     return given
 
 
 def _seed(
-    x: torch.Tensor, rounding: str, seed: torch.Tensor | None, generator: torch.Generator | None
+    x: torch.Tensor,
+    rounding: str,
+    seed: torch.Tensor | None,
+    generator: torch.Generator | None,
+    shape: tuple[int, ...],
 ) -> torch.Tensor:
     if rounding == "nearest":
         raise ValueError("seed= and generator= need rounding='stochastic'")
@@ -69,12 +75,12 @@ def _seed(
         return seed
     check_input(x)
     if generator is None:
-        return torch.randint(2**63 - 1, (), device=x.device)
+        return torch.randint(2**63 - 1, shape, device=x.device)
     if not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
     if generator.device.type != x.device.type:
         raise ValueError(f"generator must be on device {x.device}, got {generator.device}")
-    return torch.randint(2**63 - 1, (), device=x.device, generator=generator)
+    return torch.randint(2**63 - 1, shape, device=x.device, generator=generator)
 
 
 def signature(given: Given) -> tuple[Any, ...]:
@@ -85,10 +91,19 @@ def signature(given: Given) -> tuple[Any, ...]:
 
 
 def check(
-    given: Given, encodings: Sequence[Encoding], shape: Sequence[int], device: torch.device
+    given: Given,
+    encodings: Sequence[Encoding],
+    shape: Sequence[int],
+    device: torch.device,
+    items: int | None = None,
 ) -> None:
-    """Raise unless the options suit each other, and these results, the first of this `shape`."""
+    """Raise unless the options suit each other, and these results, the first of this `shape`, or
+    the results of each of a list's `items`."""
+    groups = encodings[0].groups
+    count, part = (items, "tensor") if groups is None else (groups[0], "group")
     format, hadamard, results = encodings[0].format, encodings[-1].hadamard, len(encodings)
+    if "amax" in given and count is not None:
+        check_takes(format, f"amax= for each {part}", lambda other: other.takes_amax)
     if "amax" in given:
         check_takes(format, "amax=", lambda other: other.takes_amax or other.is_one_block_a_line)
         if "second_amax" not in given and results == 2 and format.is_one_block_a_line:
@@ -113,26 +128,39 @@ def check(
         if name == "skip":
             check_flag(name, tensor, device)
             continue
-        if name.endswith("amax") and format.is_one_block_a_line:
-            of_rows = name == "amax" and encodings[0].direction == "rowwise"
-            _check_maxima(shown, tensor, "row" if of_rows else "column", shape, device)
+        if name == "seed":
+            check_dense(name, tensor)
+            if items is None or tensor.numel() == 1:
+                check_scalar(name, tensor, (torch.int64,), device)
+            else:
+                _check_vector(name, tensor, items, part, device, torch.int64)
+        elif name == "group_sizes":
+            continue  # the encodings come from it
+        elif count is not None:
+            _check_vector(shown, tensor, count, part, device)
+        elif name.endswith("amax") and format.is_one_block_a_line:
+            axis = 0 if name == "amax" and encodings[0].direction == "rowwise" else 1
+            _check_vector(shown, tensor, matrix_shape(shape)[axis], ("row", "column")[axis], device)
         else:
-            dtype = torch.int64 if name == "seed" else torch.float32
-            check_scalar(shown, tensor, (dtype,), device)
+            check_scalar(shown, tensor, (torch.float32,), device)
         check_not_negated(shown, tensor)
 
 
-def _check_maxima(
-    name: str, maxima: torch.Tensor, line: str, shape: Sequence[int], device: torch.device
+def _check_vector(
+    name: str,
+    vector: torch.Tensor,
+    count: int,
+    part: str,
+    device: torch.device,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    check_dense(name, maxima)
-    check_dtype(name, maxima, (torch.float32,))
-    check_device(name, maxima, device)
-    count = matrix_shape(shape)[0 if line == "row" else 1]
-    if maxima.shape != (count,) or not maxima.is_contiguous():
+    check_dense(name, vector)
+    check_dtype(name, vector, (dtype,))
+    check_device(name, vector, device)
+    if vector.shape != (count,) or not vector.is_contiguous():
         raise ValueError(
-            f"{name} must be a contiguous vector of {count}, one for each {line}, got shape "
-            f"{tuple(maxima.shape)} and strides {maxima.stride()}"
+            f"{name} must be a contiguous vector of {count}, one for each {part}, got shape "
+            f"{tuple(vector.shape)} and strides {vector.stride()}"
         )
 
 

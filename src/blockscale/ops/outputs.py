@@ -23,6 +23,7 @@ def check_out(
         ("layout", out.layout, encoding.layout),
         ("dtype", out.dtype, encoding.dtype),
         ("hadamard", out.hadamard, encoding.hadamard),
+        ("groups", _grouping(out._encoding), _grouping(encoding)),
         ("shape", tuple(out.shape), shape),
     ):
         if given != expected:
@@ -34,6 +35,11 @@ def check_out(
             f"the rows of {name}.scales overlap: their stride must be at least "
             f"{scales.shape[1]}, got strides {scales.stride()}"
         )
+
+
+def _grouping(encoding: Encoding) -> str:
+    groups = encoding.groups
+    return "none" if groups is None else f"of {groups[0]} {groups[1]} sizes"
 
 
 def _lie_apart(matrix: torch.Tensor, axis: int) -> bool:

@@ -46,12 +46,13 @@ def _fused(job: FusedJob, device: torch.device) -> Kernel:
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         given = dict(zip(job.given, tensors[end:], strict=True))
-        if "values_out" not in given:
+        if "values_out" in first.given and "values_out" not in given:
             given["values_out"] = tensors[0].new_empty((job.rows, job.columns))
         own = [tensors[0], *(given[name] for name in first.given)]
         compute(own, [tensor.data_ptr() for tensor in own])
         if cast is not None:
-            own = [given["values_out"], *tensors[1:end], *(given[name] for name in second.given)]
+            values = tensors[0] if job.function == "identity" else given["values_out"]
+            own = [values, *tensors[1:end], *(given[name] for name in second.given)]
             cast(own, [tensor.data_ptr() for tensor in own])
 
     return kernel

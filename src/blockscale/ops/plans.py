@@ -13,7 +13,7 @@ import torch
 from ..caches import Cache
 from ..jobs import Job, Kernel, MatrixJob
 from ..layouts import span
-from . import backends, passes
+from . import backends, loops, passes
 
 #: A view of freed storage has its offset for an address, so only such low ones need a closer look.
 LOW_ADDRESS = 1 << 40
@@ -50,6 +50,9 @@ def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
 def kernel_or_none(job: Job, device: torch.device) -> Kernel | None:
     if device.type == "meta":
         return None
+    if isinstance(job, loops.JOBS):
+        is_one_kernel = backends.choose(device).name == "triton"
+        return (backends.kernel_for if is_one_kernel else loops.kernel_for)(job, device)
     if isinstance(job, MatrixJob):
         return passes.kernel_or_none(job, device)
     return None if job.is_empty else backends.kernel_for(job, device)
@@ -57,6 +60,10 @@ def kernel_or_none(job: Job, device: torch.device) -> Kernel | None:
 
 def byte_span(tensor: torch.Tensor) -> int:
     return span(tensor.shape, tensor.stride()) * tensor.element_size()
+
+
+def is_written(name: str) -> bool:
+    return name.startswith("out") or name.endswith("_out")
 
 
 def overlap_error(first: str, second: str) -> ValueError:
@@ -77,7 +84,7 @@ class Plan:
         twins: Sequence[tuple[str, str]] = (),
     ) -> None:
         """`given` names all the job's tensors when the caller brings outputs, as `out...`
-        or `..._out`. Each pair of `twins` gets the same value, and so may be one scalar.
+        or `..._out`. Each pair of `twins` gets the same value, and so may be one tensor.
 
         With `copies`, the job describes a contiguous copy of the first tensor.
         """
@@ -86,7 +93,7 @@ class Plan:
         self._checked: list[int] = []
         self._names = list(given or ())
         spans = [byte_span(tensor) for tensor in (given or {}).values()]
-        written = [name.startswith("out") or name.endswith("_out") for name in self._names]
+        written = list(map(is_written, self._names))
         self._apart = [
             (i, j, -spans[j], spans[i])
             for j in range(len(spans))

@@ -1,29 +1,38 @@
-"""`quantize` and `quantize_both`."""
+"""`quantize`, `quantize_both` and `quantize_grouped`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, overload
 
 import torch
 
+from ..checks import check_dense
 from ..formats import Format, get_format
 from ..layouts import Direction, Layout, block_axis
 from ..tensor import QuantizedTensor
-from . import options, plans, requests
+from . import cast_lists, options, plans, requests
 from .allocate import allocate
+from .lists import SEQUENCES
 from .matrix import needs_copy
 from .options import Given, Rounding
 from .requests import Outs, Request
 
+_Pair = tuple[QuantizedTensor, QuantizedTensor]
+_Tensors = list[torch.Tensor] | tuple[torch.Tensor, ...]
 
-def quantize(
-    x: torch.Tensor,
+
+@overload
+def quantize(x: torch.Tensor, format: Format | str, **options: Any) -> QuantizedTensor: ...
+@overload
+def quantize(x: _Tensors, format: Format | str, **options: Any) -> list[QuantizedTensor]: ...
+def quantize(  # type: ignore[misc]
+    x: Any,
     format: Format | str,
     *,
     direction: Direction = "rowwise",
     layout: Layout = "linear",
-    out: QuantizedTensor | None = None,
+    out: Any = None,
     skip: torch.Tensor | None = None,
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
@@ -32,10 +41,13 @@ def quantize(
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
-) -> QuantizedTensor:
+) -> Any:
     """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
 
     `skip`, `amax`, `scale`, `amax_out` and `seed` are one element each, on x's device.
+
+    A list gives a list, from one launch. Then `out` is a list, and `amax`, `scale` and `amax_out`
+    are vectors with an element for each tensor, as `seed` may be.
 
     Args:
         x: bf16, fp16 or fp32, of any shape and strides. K is its last dimension.
@@ -54,18 +66,25 @@ def quantize(
     """
     if direction != "rowwise":
         block_axis(direction)
+    if isinstance(x, SEQUENCES):
+        others = amax, scale, amax_out, rounding, seed, generator, skip
+        return cast_lists.cast(x, (format, layout, direction, hadamard), out, others)
     given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
     cast = _cast if plans.is_eager(x) else _cast_traced
     return cast(x, (format, layout, direction, hadamard), None if out is None else (out,), given)[0]
 
 
-def quantize_both(
-    x: torch.Tensor,
+@overload
+def quantize_both(x: torch.Tensor, format: Format | str, **options: Any) -> _Pair: ...
+@overload
+def quantize_both(x: _Tensors, format: Format | str, **options: Any) -> list[_Pair]: ...
+def quantize_both(  # type: ignore[misc]
+    x: Any,
     format: Format | str,
     *,
     layout: Layout | None = None,
     transposed: bool = False,
-    out: Sequence[QuantizedTensor] | None = None,
+    out: Any = None,
     skip: torch.Tensor | None = None,
     amax: torch.Tensor | Sequence[torch.Tensor] | None = None,
     scale: torch.Tensor | None = None,
@@ -74,23 +93,56 @@ def quantize_both(
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
-) -> tuple[QuantizedTensor, QuantizedTensor]:
+) -> Any:
     """The rowwise and the columnwise cast of `x`, from one read of it.
 
     With `transposed=True` the second result is the rowwise cast of the `[K, M]` transpose, which
     has the same blocks, in the order that a GEMM wants. `out` is a pair. One-byte scales are
     swizzled by default. `hadamard` applies to the second result only, and `amax` may be a pair,
-    which it must be then. The rest is as in `quantize`.
+    which it must be then. A list gives a list of pairs. The rest is as in `quantize`.
     """
-    if out is not None:
-        requests.check_pair(out)
     if layout is None:
         layout = requests.gemm_layout(format)
+    request = format, layout, "both_transposed" if transposed else "both", hadamard
+    if isinstance(x, SEQUENCES):
+        others = amax, scale, amax_out, rounding, seed, generator, skip
+        return cast_lists.cast(x, request, out, others)
+    if out is not None:
+        requests.check_pair(out)
     given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
-    cast = _cast if plans.is_eager(x) else _cast_traced
-    results = "both_transposed" if transposed else "both"
-    first, second = cast(x, (format, layout, results, hadamard), out, given)
+    first, second = (_cast if plans.is_eager(x) else _cast_traced)(x, request, out, given)
     return first, second
+
+
+def quantize_grouped(
+    x: torch.Tensor,
+    group_sizes: torch.Tensor,
+    format: Format | str,
+    *,
+    direction: Direction = "rowwise",
+    layout: Layout = "linear",
+    out: QuantizedTensor | None = None,
+    skip: torch.Tensor | None = None,
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> QuantizedTensor:
+    """Cast each group of the rows of `x` on its own, without reading their sizes on the host.
+
+    `group_sizes` is an int32 or int64 vector on x's device. A negative size counts as 0, groups
+    are cut off at the last row, and rows past them give zeros. `amax`, `scale` and `amax_out` have
+    an element for each group. The rest is as in `quantize`.
+    """
+    block_axis(direction)
+    check_dense("group_sizes", group_sizes)
+    given = options.gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    given["group_sizes"] = group_sizes
+    cast = _cast if plans.is_eager(x) else _cast_traced
+    return cast(x, (format, layout, direction, hadamard), None if out is None else (out,), given)[0]
 
 
 def _plan(
@@ -162,8 +214,8 @@ def _quantize_into(
     amax_out: torch.Tensor | None,
 ) -> None:
     """The cast as compilers see it. It fills what its caller allocates, so its fake is empty."""
-    request = format, layout, results, hadamard
-    _cast(x, request, requests.wrap(x, request, buffers), options.from_op(names, read, amax_out))
+    request, given = (format, layout, results, hadamard), options.from_op(names, read, amax_out)
+    _cast(x, request, requests.wrap(x, request, buffers, given.get("group_sizes")), given)
 
 
 _quantize_into.register_fake(lambda *arguments: None)

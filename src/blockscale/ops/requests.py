@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..checks import check_input
+from ..checks import check_input, checked_grouping
 from ..formats import Format, get_format
-from ..jobs import Blocking, QuantizeJob
+from ..jobs import Blocking, GroupedJob, Groups, QuantizeJob
 from ..layouts import Direction, Layout, block_axis, matrix_shape
 from ..tensor import Encoding, QuantizedTensor
 from . import options
@@ -45,14 +45,17 @@ def gemm_layout(format: Format | str) -> Layout:
     return "swizzled" if get_format(format).has_byte_scales else "linear"
 
 
-def results(x: torch.Tensor, request: Request) -> list[tuple[Encoding, tuple[int, ...]]]:
+def results(
+    x: torch.Tensor, request: Request, sizes: torch.Tensor | None = None
+) -> list[tuple[Encoding, tuple[int, ...]]]:
     """The encoding and the shape of each."""
     format, layout, kind, hadamard = request
-    wanted = []
+    wanted, groups = [], checked_grouping(sizes, x.device, x.shape)
     for number, (direction, transposed) in enumerate(RESULTS[kind], 1):
         shape = matrix_shape(x.shape)[::-1] if transposed else tuple(x.shape)
         transformed = number == len(RESULTS[kind]) and hadamard
-        wanted.append((Encoding.of(shape, format, direction, layout, x.dtype, transformed), shape))
+        encoding = Encoding.of(shape, format, direction, layout, x.dtype, transformed, groups)
+        wanted.append((encoding, shape))
     return wanted
 
 
@@ -61,14 +64,18 @@ def check(
 ) -> list[tuple[Encoding, tuple[int, ...]]]:
     """Check a call, and return its `results`."""
     check_input(x)
-    wanted = results(x, request)
+    wanted = results(x, request, given.get("group_sizes"))
     if outs is not None:
         for name, out, (encoding, shape) in zip(_out_names(outs), outs, wanted, strict=True):
             check_out(name, out, encoding, shape, x.device)
-    elif "skip" in given:
-        raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
+    check_skip(outs, given)
     options.check(given, [encoding for encoding, _ in wanted], wanted[0][1], x.device)
     return wanted
+
+
+def check_skip(outs: object, given: Given) -> None:
+    if outs is None and "skip" in given:
+        raise ValueError("skip= needs out=: without it a skipped cast has nothing to return")
 
 
 def _out_names(outs: Sequence[object]) -> tuple[str, ...]:
@@ -111,6 +118,9 @@ def describe(x: torch.Tensor, request: Request, outs: Outs, given: Given) -> Des
     if format.takes_amax and not (casts[-1].hadamard or "second_amax" in given):
         shared = "tensor_scale" if format.has_tensor_scale else "scales"
         twins.append((f"out[0].{shared}", f"out[1].{shared}"))
+    if (sizes := given.get("group_sizes")) is not None:
+        job = GroupedJob(**vars(job), groups=Groups(len(sizes), sizes.stride(0), sizes.dtype))
+        twins.append(("out.group_sizes", "group_sizes"))
     return Described(job, allocations, named, twins)
 
 
@@ -125,10 +135,13 @@ def allocate_results(allocations: Allocations, device: torch.device) -> list[Qua
 
 
 def wrap(
-    x: torch.Tensor, request: Request, buffers: Sequence[torch.Tensor]
+    x: torch.Tensor,
+    request: Request,
+    buffers: Sequence[torch.Tensor],
+    sizes: torch.Tensor | None = None,
 ) -> list[QuantizedTensor]:
     """The results whose buffers a registered op was given as one list."""
-    encodings = results(x, request)
+    encodings = results(x, request, sizes)
     count = len(buffers) // len(encodings)
     return [
         QuantizedTensor(encoding, tuple(buffers[count * i : count * (i + 1)]))

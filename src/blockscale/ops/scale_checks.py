@@ -7,12 +7,9 @@ from typing import Any
 
 import torch
 
-from ..checks import check_dense, check_device, checked_shape
+from ..checks import check_dense, check_device, check_group_sizes, checked_shape
 from ..jobs import ScaleLines
 from ..layouts import grouped_swizzled_size, swizzled_size
-
-#: Kernels count the rows of groups in 32 bits.
-_MAX_GROUPED_ROWS = 2**31 - 256
 
 
 def check_item(
@@ -41,7 +38,7 @@ def check_item(
     if sizes is None:
         size = swizzled_size(rows, columns, axis)
     else:
-        _check_sizes(sizes, source.device, rows)
+        check_group_sizes(sizes, source.device, rows)
         size = grouped_swizzled_size(rows, columns, axis, sizes.shape[0])
     if inverse and source.numel() != size:
         groups = "" if sizes is None else f" in {sizes.shape[0]} groups"
@@ -54,19 +51,6 @@ def check_item(
     if out is not None:
         _check_out(f"out{index}", out, result, source)
     return result
-
-
-def _check_sizes(sizes: torch.Tensor, device: torch.device, rows: int) -> None:
-    check_dense("group_sizes", sizes)
-    if sizes.dtype not in (torch.int32, torch.int64):
-        raise TypeError(
-            f"group_sizes must have dtype torch.int32 or torch.int64, got {sizes.dtype}"
-        )
-    if sizes.dim() != 1:
-        raise ValueError(f"group_sizes must be a vector, got shape {tuple(sizes.shape)}")
-    check_device("group_sizes", sizes, device)
-    if rows > _MAX_GROUPED_ROWS:
-        raise ValueError(f"grouped scales may have up to {_MAX_GROUPED_ROWS} rows, got {rows}")
 
 
 def _check_out(name: str, out: torch.Tensor, shape: tuple[int, ...], source: torch.Tensor) -> None:

@@ -11,6 +11,7 @@ from ..checks import check_list_like
 from ..layouts import Layout
 from ..tensor import Encoding, QuantizedTensor
 from . import lists, plans
+from .groups import scale_extents
 from .lists import SEQUENCES
 from .outputs import check_out
 from .swizzle_scales import plan_single, reorder, reorder_list
@@ -70,7 +71,10 @@ def _check(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _
                     f"a list's tensors must share one {field}, but q[0] has {first} "
                     f"and q{index} has {own}"
                 )
-        encoding = Encoding.of(q.shape, q.format, q.direction, layout, q.dtype, q.hadamard)
+        groups = q._encoding.groups
+        if many and groups is not None:
+            raise ValueError(f"q{index} has groups, and must be given alone, not in a list")
+        encoding = Encoding.of(q.shape, q.format, q.direction, layout, q.dtype, q.hadamard, groups)
         if outs is not None:
             check_out(f"out{index}", outs[i], encoding, tuple(q.shape), q.device)
         encodings.append(encoding)
@@ -82,7 +86,7 @@ def _check(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _
 
 def _plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _Call:
     call = _check(qs, outs, layout, many)
-    if many or not call.moved:
+    if many or not call.moved or qs[0].group_sizes is not None:
         return call
     source, out = qs[0]._buffers[1], outs[0]._buffers[1] if outs else None
     shape, inverse = call.shapes and call.shapes[0], call.shapes is not None
@@ -139,7 +143,8 @@ def _reorder(call: _Call, qs: _Tensors, outs: _Tensors | None, many: bool) -> li
     if many:
         return reorder_list(sources, call.shapes, call.direction, None, targets)
     shape, target = call.shapes and call.shapes[0], targets[0] if targets else None
-    return [reorder(sources[0], shape, call.direction, call.shapes is not None, None, target)]
+    sizes = None if qs[0].group_sizes is None else scale_extents(qs[0], "linear")
+    return [reorder(sources[0], shape, call.direction, call.shapes is not None, sizes, target)]
 
 
 def _copies(
@@ -152,8 +157,9 @@ def _copies(
             pairs.append((out._buffers[0], q._buffers[0]))
         if q._encoding.layout == layout:
             pairs.append((out._buffers[1], q._buffers[1]))
-        if len(q._buffers) > 2 and q._buffers[2] is not out._buffers[2]:
-            pairs.append((out._buffers[2], q._buffers[2]))
+        for target, source in zip(out._buffers[2:], q._buffers[2:], strict=True):
+            if target is not source:
+                pairs.append((target, source))
     if not (pairs and eager) or qs[0].device.type == "meta":
         return pairs
     pairs = [pair for pair in pairs if not _is_same_memory(*pair)]
@@ -161,9 +167,7 @@ def _copies(
         given = {}
         for i, (q, out) in enumerate(zip(qs, outs, strict=True)):
             index = f"[{i}]" if many else ""
-            for part, source, target in zip(
-                ("data", "scales", "tensor_scale"), q._buffers, out._buffers, strict=False
-            ):
+            for (part, source), target in zip(q._parts().items(), out._buffers, strict=True):
                 given[f"q{index}.{part}"] = source
                 if not _is_same_memory(source, target) or (part == "scales" and q.layout != layout):
                     given[f"out{index}.{part}"] = target

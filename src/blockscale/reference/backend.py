@@ -39,6 +39,9 @@ def _result(
     result = job.results[number]
     source, axis = (matrix.T, 1 - result.axis) if result.transposed else (matrix, result.axis)
     rows, columns = source.shape
+    noise = None
+    if "seed" in given:
+        noise = philox.noise(given["seed"], rows, columns, number, job.noise_start)
     parts = quantize(
         source,
         job.format,
@@ -46,7 +49,7 @@ def _result(
         transform=result.hadamard,
         amax=given.get("second_amax" if number else "amax", given.get("amax")),
         scale=given.get("scale"),
-        noise=philox.noise(given["seed"], rows, columns, number) if "seed" in given else None,
+        noise=noise,
     )
     if result.layout is None:
         return [dequantize(parts, job.format, axis, job.dtype, result.hadamard)]

@@ -65,7 +65,7 @@ def plan_fused(job: FusedJob) -> Kernel:
         for name in found.keys() & given.keys():
             given[name].copy_(found[name].reshape(given[name].shape))
         if "sums_out" in given:
-            values = given["values_out"].view(job.rows, job.columns)
+            values = given.get("values_out", x).view(job.rows, job.columns)
             torch.sum(values, 0, dtype=torch.float32, out=given["sums_out"])
 
     return run

@@ -22,11 +22,11 @@ def philox(counter: Sequence[torch.Tensor], key: Sequence[torch.Tensor]) -> list
     return [a, b, c, d]
 
 
-def noise(seed: torch.Tensor, rows: int, columns: int, result: int) -> torch.Tensor:
-    """16 bits for each element of a cast's result number `result`."""
+def noise(seed: torch.Tensor, rows: int, columns: int, result: int, start: int = 0) -> torch.Tensor:
+    """16 bits for each element of a cast's result number `result`, from its element `start`."""
     seed, size = seed.reshape(()), rows * columns
-    index = torch.arange(cdiv(size, 8), device=seed.device)
+    index = torch.arange(start // 8, cdiv(start + size, 8), device=seed.device)
     counter = index & _WORD, index >> 32, torch.full_like(index, result), torch.zeros_like(index)
     words = philox(counter, (seed, seed >> 32))
     fields = [(word >> shift & 0xFFFF).int() for word in words for shift in (0, 16)]
-    return torch.stack(fields, dim=1).flatten()[:size].view(rows, columns)
+    return torch.stack(fields, dim=1).flatten()[start % 8 :][:size].view(rows, columns)

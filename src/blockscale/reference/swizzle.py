@@ -5,7 +5,14 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from ..layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv, grouped_swizzled_size, swizzled_extents
+from ..layouts import (
+    SWIZZLE_INNER,
+    SWIZZLE_OUTER,
+    cdiv,
+    group_edges,
+    grouped_swizzled_size,
+    swizzled_extents,
+)
 
 
 def swizzle(scales: torch.Tensor, axis: int) -> torch.Tensor:
@@ -40,11 +47,8 @@ def unswizzle_groups(
 
 
 def _grouped_offsets(rows: int, columns: int, axis: int, sizes: torch.Tensor) -> torch.Tensor:
-    """Each scale's byte, or -1 in a row that no group has. Reads no size on the host.
-
-    A negative size counts as 0, and groups are cut off at the last row.
-    """
-    edges = F.pad(sizes.long().clamp(0, rows).cumsum(0).clamp(max=rows), (1, 0))
+    """Each scale's byte, or -1 in a row that no group has. Reads no size on the host."""
+    edges = group_edges(sizes, rows)
     down, across = (SWIZZLE_OUTER, SWIZZLE_INNER) if axis == 1 else (SWIZZLE_INNER, SWIZZLE_OUTER)
     tiles_down = F.pad((edges.diff() + down - 1) // down, (0, 1))
     first_tile = (tiles_down.cumsum(0) - tiles_down) * cdiv(columns, across)

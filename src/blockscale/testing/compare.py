@@ -31,6 +31,7 @@ def assert_same_bytes(actual: _Comparable, expected: _Comparable) -> None:
             assert_same_bytes(*pair)
     elif isinstance(actual, QuantizedTensor) and isinstance(expected, QuantizedTensor):
         _compare_fields(actual, expected, "format", "direction", "layout", "hadamard", "shape")
+        _compare_fields(actual._encoding, expected._encoding, "groups")
         _compare_blocks(actual, expected.to(actual.device))
     elif isinstance(actual, torch.Tensor) and isinstance(expected, torch.Tensor):
         _compare_fields(actual, expected, "dtype", "shape")
@@ -85,6 +86,12 @@ def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
     equal = list(map(torch.equal, map(_raw, actual._buffers), map(_raw, expected._buffers)))
     if all(equal):
         return
+    if actual.group_sizes is not None:
+        for (name, own), other in zip(actual._parts().items(), expected._buffers, strict=True):
+            try:
+                _compare_elements(own, other)
+            except AssertionError as error:
+                raise AssertionError(f"in {name}, {error}") from None
     if not all(equal[2:]):
         got, wanted = (_scale_text(q._buffers[2]) for q in (actual, expected))
         raise AssertionError(f"tensor_scale is {got}, expected {wanted}")

@@ -11,7 +11,7 @@ import typer
 
 from ...formats import FLOAT_DTYPES
 from .. import common
-from . import casts, fused
+from . import casts, fused, pieces
 from .cases import OPTIONS, Case
 from .figures import FAMILIES, bench
 
@@ -54,21 +54,10 @@ def command(
         zip(OPTIONS, (amax_given, delayed, hadamard, stochastic), strict=True)
     )
     with common.user_errors():
-        for operation in (
-            operations := operations or list((fused if functions else casts).OPERATIONS)
-        ):
-            _check_choice("--op", operation, tuple(FAMILIES))
-            family, what = (
-                (fused, "--fuse") if functions else (FAMILIES[operation], f"--op {operation}")
-            )
-            _check_choice("with --fuse, --op", operation, family.OPERATIONS)
-            if count and not family.TAKES_LISTS:
-                raise ValueError(f"{what} takes no list, so --count cannot go with it")
-            if groups and not family.TAKES_GROUPS:
-                raise ValueError(f"{what} has no groups, so --groups cannot go with it")
-            for name in OPTIONS:
-                if options[name] and name not in family.OPTIONS:
-                    raise ValueError(f"{what} takes no --{name.replace('_', '-')}")
+        defaults = pieces.GROUP_OPERATIONS if groups else casts.OPERATIONS
+        operations = operations or list(casts.CASTS if functions or count else defaults)
+        for operation in operations:
+            _check_operation(operation, bool(functions), bool(count), bool(groups), options)
         for function in functions or ():
             _check_choice("--fuse", function, tuple(fused.FUNCTIONS))
         if count and groups:
@@ -92,6 +81,28 @@ def command(
         common.print_json(report)
     else:
         print_report(report)
+
+
+def _check_operation(
+    operation: str, is_fused: bool, is_list: bool, is_grouped: bool, options: dict[str, bool]
+) -> None:
+    _check_choice("--op", operation, tuple(FAMILIES))
+    family, what = FAMILIES[operation], f"--op {operation}"
+    takes_lists, takes_groups = family.TAKES_LISTS, family.TAKES_GROUPS
+    if is_fused:
+        _check_choice("with --fuse, --op", operation, fused.OPERATIONS)
+        family, what, takes_lists, takes_groups = fused, "--fuse", False, False
+    elif family is casts and (is_list or is_grouped):
+        takes_lists = operation in pieces.LIST_OPERATIONS
+        family, takes_groups = pieces, operation in pieces.GROUP_OPERATIONS
+    if is_list and not takes_lists:
+        raise ValueError(f"{what} takes no list, so --count cannot go with it")
+    if is_grouped and not takes_groups:
+        raise ValueError(f"{what} has no groups, so --groups cannot go with it")
+    for name in OPTIONS:
+        if options[name] and name not in family.OPTIONS:
+            several = " of a list or of groups" if family is pieces else ""
+            raise ValueError(f"{what}{several} takes no --{name.replace('_', '-')}")
 
 
 def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:

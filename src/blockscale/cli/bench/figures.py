@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import common
-from . import casts, fused, maxima, multi_tensor, peers, swizzles, timing
+from . import casts, fused, maxima, multi_tensor, peers, pieces, swizzles, timing
 from .cases import Case
 
 #: Each operation's module, which has `contest` and `host_calls`.
@@ -20,7 +20,8 @@ FAMILIES: dict[str, Any] = {
 
 
 def family_of(case: Case) -> Any:
-    return fused if case.function else FAMILIES[case.operation]
+    family = FAMILIES[case.operation]
+    return fused if case.function else pieces if family is casts and case.count else family
 
 
 def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str, Any]:

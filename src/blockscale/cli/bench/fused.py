@@ -18,7 +18,6 @@ from .casts import CASTS
 from .timing import Call
 
 OPERATIONS = tuple(CASTS)
-TAKES_LISTS = TAKES_GROUPS = False
 HAS_FORMAT = True
 OPTIONS = ("amax_given",)
 

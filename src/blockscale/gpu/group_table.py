@@ -1,0 +1,199 @@
+"""Lays groups of rows out for a cast: a table that tells each row of tiles what it works on.
+
+A launch of its own fills it, so that the cast's programs, which are many, do not each scan the
+sizes. That launch also zeroes the scales, whose padding no tile reaches.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ..formats import WHOLE
+from ..jobs import GroupedDequantizeJob, GroupedJob
+from . import groups, ptx, tiles
+from .launch import Hinted, Launch, Pointer
+from .tiles import Place, Tile
+
+#: The int32 of an entry, which fill a sector.
+_FIELDS = tl.constexpr(8)
+#: The numbers of what is no group: the rows past the last one, and a surplus row of tiles.
+REST, SURPLUS = tl.constexpr(-1), tl.constexpr(-2)
+#: One warp scans this many sizes without shared memory, and zeroes that many elements at a time.
+_SCAN = Tile(256, 2048, warps=1)
+
+
+class Group(NamedTuple):
+    number: tl.tensor
+    first_row: tl.tensor
+    #: The rows of scales before this group's, their padding included.
+    scale_row: tl.tensor
+    #: The program's tile, in the group as a matrix of its own.
+    place: Place
+
+
+@triton.jit
+def find(table_ptr: tl.tensor, place: Place) -> Group:
+    """For a program at this place of the grid. It must follow the launch that fills the table."""
+    entry_ptr = table_ptr + place.down * _FIELDS
+    first_row, scale_row = tl.load(entry_ptr + 1).to(tl.int64), tl.load(entry_ptr + 2).to(tl.int64)
+    down, size = tl.load(entry_ptr + 3).to(tl.int64), tl.load(entry_ptr + 4).to(tl.int64)
+    own = Place(down, place.across, size, place.columns)
+    return Group(tl.load(entry_ptr), first_row, scale_row, own)
+
+
+@triton.jit
+def _ceiling(values: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    return -(-values >> tl.cast(shift, tl.int32))
+
+
+@triton.jit
+def _zero(
+    base: tl.tensor,
+    lines: tl.tensor,
+    length: tl.tensor,
+    line_stride: tl.tensor,
+    step: tl.tensor,  # None: 1
+    WIDTH: tl.constexpr,
+) -> None:
+    """All programs share the work."""
+    per_line, piece = (length + (WIDTH - 1)) // WIDTH, tl.program_id(0).to(tl.int64)
+    while piece < lines * per_line:
+        line = piece // per_line
+        start = (piece - line * per_line) * WIDTH
+        column = start + tl.arange(0, WIDTH)
+        pointers = base + line * line_stride + (column if step is None else column * step)
+        if start + WIDTH <= length:
+            tl.store(pointers, 0)
+        else:
+            for part in range(WIDTH // 128):  # one mask would take a predicate for each element
+                column_ = start + part * 128 + tl.arange(0, 128)
+                offsets = line * line_stride + (column_ if step is None else column_ * step)
+                tl.store(base + offsets, 0, mask=column_ < length)
+        piece += tl.num_programs(0)
+
+
+@triton.jit
+def lay_out_kernel(
+    sizes_ptr: tl.tensor,
+    sizes_stride: tl.tensor,
+    count: tl.tensor,
+    rows: tl.tensor,
+    tile_shift: tl.tensor,
+    least_tiles: tl.tensor,
+    side_shift: tl.tensor,
+    least_scale_rows: tl.tensor,
+    padding_shift: tl.tensor,
+    table_ptr: tl.tensor,
+    copy_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    lines: tl.tensor,
+    length: tl.tensor,
+    line_stride: tl.tensor,
+    step: tl.tensor,
+    maxima_ptr: tl.tensor,
+    maxima_size: tl.tensor,
+    skip_ptr: tl.tensor,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """A program writes one entry."""
+    ptx.follow_previous_kernel(ARCH >= 90)
+    program, zero = tl.program_id(0), tl.cast(0, tl.int32)
+    entry_ptr = table_ptr + program.to(tl.int64) * _FIELDS
+    if skip_ptr is not None:
+        if tl.load(skip_ptr) != 0:
+            tl.store(entry_ptr, SURPLUS)
+            return
+    if scales_ptr is not None:
+        _zero(scales_ptr, lines, length, line_stride, step, TILE.columns)
+    if maxima_ptr is not None:
+        _zero(maxima_ptr, 1, maxima_size, 0, None, 128)
+
+    rows, down = tl.cast(rows, tl.int32), program
+    number, first_row, scale_row, size, passed, room = zero, zero, zero, zero, zero, rows
+    while passed < count:
+        sizes = groups.load_sizes(sizes_ptr, sizes_stride, count, passed, room, TILE.rows)
+        group = passed + tl.arange(0, TILE.rows)
+        is_group = group < count
+        if copy_ptr is not None:
+            tl.store(copy_ptr + group, sizes, mask=is_group & (program == 0))
+        heights = tl.maximum(_ceiling(sizes, tile_shift), tl.cast(least_tiles, tl.int32))
+        scales = tl.maximum(_ceiling(sizes, side_shift), tl.cast(least_scale_rows, tl.int32))
+        scales = _ceiling(scales, padding_shift) << tl.cast(padding_shift, tl.int32)
+        ends = tl.cumsum(heights)
+        is_open = is_group & (number == passed)
+        before = is_open & (ends <= down)
+        size += tl.sum(tl.where(is_open & ~before & (ends - heights <= down), sizes, 0))
+        number += tl.sum(before.to(tl.int32))
+        first_row += tl.sum(tl.where(before, sizes, 0))
+        scale_row += tl.sum(tl.where(before, scales, 0))
+        down -= tl.sum(tl.where(before, heights, 0))
+        room -= tl.sum(sizes)
+        passed += TILE.rows
+    if number == count:
+        size, number = room, tl.where(down < _ceiling(room, tile_shift), REST, SURPLUS)
+    tl.store(entry_ptr, number)
+    tl.store(entry_ptr + 1, first_row)
+    tl.store(entry_ptr + 2, scale_row)
+    tl.store(entry_ptr + 3, down)
+    tl.store(entry_ptr + 4, size)
+
+
+def grid_for(job: GroupedJob | GroupedDequantizeJob, tile: Tile) -> tuple[int, int, int]:
+    """Enough for any sizes: each group, and the rows past them, may end early in a tile."""
+    rows = job.rows + (job.groups.count + 1) * tile.rows
+    return tiles.cover(tile, rows - job.rows % tile.rows, max(1, job.columns), None)[1]
+
+
+def size_for(job: GroupedJob | GroupedDequantizeJob, tile: Tile) -> int:
+    _, down, deep = grid_for(job, tile)
+    return down * deep * int(_FIELDS.value)
+
+
+def describe(
+    job: GroupedJob | GroupedDequantizeJob,
+    tile: Tile,
+    sizes: int,
+    table: int,
+    arch: int,
+    **further: Any,
+) -> Launch:
+    """`sizes` and `table` are numbers of the job's tensors. A cast gives `further` arguments."""
+    side, multiple, _ = job.group_rows
+    arguments: dict[str, Any] = dict.fromkeys(lay_out_kernel.arg_names) | {
+        "sizes_ptr": Pointer(sizes, job.groups.dtype),
+        "sizes_stride": job.groups.stride,
+        "count": job.groups.count,
+        "rows": job.rows,
+        "tile_shift": tile.rows.bit_length() - 1,
+        # An empty group still has a scale, which a tile must write.
+        "least_tiles": int(side == WHOLE or job.format.has_tensor_scale),
+        "side_shift": 31 if side == WHOLE else side.bit_length() - 1,
+        "least_scale_rows": int(side == WHOLE),
+        "padding_shift": multiple.bit_length() - 1,
+        "table_ptr": Pointer(table, torch.int32),
+        "TILE": _SCAN,
+        "ARCH": arch,
+    }
+    grid = size_for(job, tile) // _FIELDS.value, 1, 1
+    return Launch(lay_out_kernel, grid, arguments | further, _SCAN.warps, arch >= 90)
+
+
+def zeroing(
+    index: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], aligned: bool
+) -> dict[str, Any]:
+    """The arguments that zero these scales, and nothing between their rows."""
+    (step, length), (line_stride, lines) = sorted(zip((*strides, 2**62), (*shape, 1), strict=True))[
+        :2
+    ]
+    if lines == 1 or line_stride == length * step:
+        lines, length, line_stride = 1, lines * length, 0
+    return {
+        "scales_ptr": Pointer(index, dtype, aligned),
+        "lines": lines,
+        "length": length,
+        "line_stride": Hinted(line_stride),
+        "step": None if step == 1 else step,
+    }
