@@ -32,9 +32,10 @@ def _first_maximum(group: Group, AXIS: tl.constexpr, PER_LINE: tl.constexpr) -> 
 def _prefetch(
     x_ptr: tl.tensor, place: Place, row_stride: tl.tensor, rows: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    """The first `rows`, whichever programs will read them, while the table is being filled."""
+    """The tile at this place, as far as it lies in the first `rows`."""
     if place.down * TILE.rows < rows:
-        tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
+        own = Place(place.down, place.across, rows, place.columns)
+        tiles.prefetch(x_ptr, own, row_stride, TILE.columns, TILE)
 
 
 @triton.jit
@@ -73,6 +74,7 @@ def grouped_quantize_kernel(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     prefetch_rows: tl.tensor,
+    ahead: tl.tensor,
     table_ptr: tl.tensor,
     scale_pitch: tl.tensor,
     first_data_ptr: tl.tensor,
@@ -106,6 +108,11 @@ def grouped_quantize_kernel(
         packing.store(data_ptr, zeros, place, ELEMENT.bits, TILE, TILE.run, TILE.depth)
         return
 
+    if ahead is not None:
+        top = group.first_row + ahead
+        _prefetch(
+            x_ptr + top * row_stride, place, row_stride, tl.minimum(place.rows, rows - top), TILE
+        )
     tile = tiles.read(x_ptr + group.first_row * row_stride, place, row_stride, column_stride, TILE)
     maximum = _first_maximum(group, FIRST.axis, not FORMAT.takes_amax)
     out = Buffers(
@@ -159,11 +166,33 @@ def grouped_dequantize_kernel(
 
 
 def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
-    return cast_tiles.choose(job, arch, aligned)
+    """As short as is fast on an H100, since each group may end early in a tile."""
+    format, tile = job.format, cast_tiles.choose(job, arch, aligned)
+    is_plain = format.scale_rule != "4over6" and not job.is_heavy and 0 < format.block_length < 128
+    if not (is_plain and cast_tiles.is_easy(job, arch, aligned)):
+        return tile
+    if not job.is_along_rows and job.columns > 64:
+        # One warp needs no shared memory. The limit pays only while few rows are masked.
+        is_full = job.rows >= 256 * job.groups.count
+        is_lean = format.block == (1, 32) and format.element.bits == 8 and job.dtype.itemsize == 2
+        registers = 128 if is_full and is_lean else None
+        return Tile(32, 128, warps=1, run=8, registers=registers).reading(job, aligned, deep=True)
+    if job.is_along_rows and format.block_lines == 1 and job.columns >= 2048:
+        columns = 512 if job.columns % 1024 else 1024
+        return replace(tile, rows=tile.rows * tile.columns // columns, columns=columns)
+    return tile
 
 
-def prefetch_rows(job: GroupedJob) -> int:
-    return min(job.rows, cdiv(cast_tiles.FIRST_WAVE_ELEMENTS, job.columns)) if job.columns else 0
+def _prefetching(job: GroupedJob, arch: int) -> tuple[int, int | None]:
+    """The rows that are fetched while the table is being filled, whichever programs will read
+    them, and how far each program then fetches ahead. More would be dropped from L2 unread."""
+
+    def rows(elements: int) -> int:
+        return min(job.rows, cdiv(elements, job.columns)) if job.columns else 0
+
+    if job.is_along_rows or job.is_empty or job.column_stride != 1 or arch < 90:
+        return rows(21 << 18), None
+    return rows(14 << 18), rows(7 << 18)
 
 
 def _scale_pitch(job: GroupedJob | GroupedDequantizeJob, axis: int, strides: Sequence[int]) -> int:
@@ -202,8 +231,9 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
         "copy_ptr": Pointer(job.buffer_count, job.groups.dtype),
         "skip_ptr": options["skip_ptr"],
     }
+    prefetch_rows, ahead = _prefetching(job, arch)
     common = tiles.input_arguments(job, aligned) | {
-        "prefetch_rows": prefetch_rows(job),
+        "prefetch_rows": prefetch_rows,
         "table_ptr": Pointer(table, torch.int32),
         "TILE": tile,
         "ARCH": arch,
@@ -220,6 +250,7 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
     own = dict.fromkeys(grouped_quantize_kernel.arg_names) | common
     own |= quantize.result_arguments(job, (0,), aligned) | {
         "scale_pitch": _scale_pitch(job, result.axis, job.scale_strides[0]),
+        "ahead": ahead,
         "seed_ptr": options["seed_ptr"],
     }
     cast = Launch(grouped_quantize_kernel, grid, own, tile.warps, overlap, tile.registers)

@@ -193,6 +193,14 @@ def _access(job: QuantizeJob, aligned: bool) -> Access:
     return Access(job.dtype, multiple, is_strided, in_words)
 
 
+def choose_tile(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
+    """On an H100 the plain cast's tile for columns takes a tenth longer here than this one."""
+    tile = cast_tiles.choose(job, arch, aligned)
+    if tile.size == (64, 128) and len(job.results) == 1 and job.format.block_length != 128:
+        return replace(tile, rows=128, columns=64)
+    return tile
+
+
 def _finds_maxima(job: QuantizeJob) -> bool:
     """Rows of different lengths share no tile that holds whole rows, so those need the pass too."""
     needs_them = job.format.takes_amax or job.format.is_one_block_a_line
@@ -238,7 +246,7 @@ def _batch(
     arch: int,
 ) -> Batch:
     own = replace(model, results=tuple(model.results[number] for number in numbers))
-    tile, format = cast_tiles.choose(own, arch, access.multiple > 1), model.format
+    tile, format = choose_tile(own, arch, access.multiple > 1), model.format
     finds_maxima, per_line = _finds_maxima(job.items[0]), format.is_one_block_a_line
     differ = len(numbers) > 1 and (per_line or own.results[1].hadamard)
     programs, facts = [0] * len(job.items), [[0] * 12] * len(job.items)

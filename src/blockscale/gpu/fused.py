@@ -59,9 +59,9 @@ def _of_rows(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _of_columns(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
     """Read as a matrix of equal rows, so that each thread gets the elements that it needs."""
-    return tiles.read(
-        base, Place(place.down * 0, place.across, TILE.rows, place.columns), 0, None, TILE
-    )
+    if TILE.rows > 1:  # without a mask for each row, they share their loads
+        place = Place(place.down * 0, place.across, TILE.rows, place.columns)
+    return tiles.read(base, place, 0, None, TILE)
 
 
 @triton.jit
@@ -73,22 +73,20 @@ def _normalize(
     if norm.eps is None:
         rstd = _of_rows(norm.rstd_ptr, place, TILE)
         if CENTRED:
-            tile -= _of_rows(norm.mean_ptr, place, TILE)
+            mean = _of_rows(norm.mean_ptr, place, TILE)
+            tile -= reductions.zero_outside(mean, place, TILE) if TILE.rows == 1 else mean
     else:
         tile, count, mean, squares = reductions.moments(tile, place, CENTRED, TILE)
         rstd = reductions.reciprocal_deviation(squares, count, norm.eps)
         reductions.store_rows(norm.mean_ptr, mean, place, TILE)
         reductions.store_rows(norm.rstd_ptr, rstd, place, TILE)
-    tile *= rstd
+    tile *= reductions.zero_outside(rstd, place, TILE) if TILE.rows == 1 else rstd
     if norm.bias_ptr is not None:
         bias = _of_columns(norm.bias_ptr, place, TILE)
         tile = tile + bias if weight is None else tl.fma(tile, weight, bias)
     elif weight is not None:
         tile *= weight
-    if not TILE.whole:
-        row, column = tiles.indices(place, TILE.rows, TILE.columns)
-        tile = tl.where((row < place.rows) & (column < place.columns), tile, 0.0)
-    return tile
+    return tile if TILE.rows == 1 else reductions.zero_outside(tile, place, TILE)
 
 
 @triton.jit
@@ -131,6 +129,7 @@ def fused_kernel(
     columns: tl.tensor,
     row_stride: tl.tensor,
     prefetch_rows: tl.tensor,
+    ahead: tl.tensor,  # in rows of tiles
     up_ptr: tl.tensor,
     up_stride: tl.tensor,
     grad_ptr: tl.tensor,
@@ -175,6 +174,10 @@ def fused_kernel(
             _prefetch(x_ptr, source, row_stride, TILE)
             _prefetch(up_ptr, source, up_stride, TILE)
             _prefetch(grad_ptr, source, grad_stride, TILE)
+        if ahead is not None:
+            later = Place(place.down + ahead, place.across, rows, columns)
+            if later.down * TILE.rows < rows:
+                _prefetch(x_ptr, later, row_stride, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
@@ -269,7 +272,7 @@ def _describe(
         if name in ("up", "grad"):
             arguments[f"{name}_stride"] = Hinted(stride)
     arguments |= {
-        "prefetch_rows": fused_tiles.prefetch_rows(own, tile),
+        **fused_tiles.prefetching(job, tile),
         "half": Hinted(job.columns // 2) if job.has_halves else None,
         "mean_ptr": pointer("mean_out", torch.float32),
         "rstd_ptr": pointer("rstd_out", torch.float32),

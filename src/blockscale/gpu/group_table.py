@@ -16,12 +16,12 @@ from . import groups, ptx, tiles
 from .launch import Hinted, Launch, Pointer
 from .tiles import Place, Tile
 
-#: The int32 of an entry, which fill a sector.
+#: The int32 of an entry. They fill a sector, which L2 then need not fetch to complete it.
 _FIELDS = tl.constexpr(8)
 #: The numbers of what is no group: the rows past the last one, and a surplus row of tiles.
 REST, SURPLUS = tl.constexpr(-1), tl.constexpr(-2)
-#: One warp scans this many sizes without shared memory, and zeroes that many elements at a time.
-_SCAN = Tile(256, 2048, warps=1)
+#: One warp scans a chunk of sizes without shared memory, and zeroes this many elements at a time.
+_ZEROED = 2048
 
 
 class Group(NamedTuple):
@@ -99,9 +99,14 @@ def lay_out_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """A program writes one entry."""
-    ptx.follow_previous_kernel(ARCH >= 90)
     program, zero = tl.program_id(0), tl.cast(0, tl.int32)
-    entry_ptr = table_ptr + program.to(tl.int64) * _FIELDS
+    if ARCH >= 90:  # or they would queue up behind the cast's first tiles
+        if (program == 0) & (count > 0):
+            first = tl.minimum(tl.arange(0, TILE.rows), count - 1)
+            ptx.prefetch_to_l2(sizes_ptr + first * sizes_stride)
+    ptx.follow_previous_kernel(ARCH >= 90)
+    field = tl.arange(0, _FIELDS)
+    entry_ptr = table_ptr + program.to(tl.int64) * _FIELDS + field
     if skip_ptr is not None:
         if tl.load(skip_ptr) != 0:
             tl.store(entry_ptr, SURPLUS)
@@ -134,11 +139,8 @@ def lay_out_kernel(
         passed += TILE.rows
     if number == count:
         size, number = room, tl.where(down < _ceiling(room, tile_shift), REST, SURPLUS)
-    tl.store(entry_ptr, number)
-    tl.store(entry_ptr + 1, first_row)
-    tl.store(entry_ptr + 2, scale_row)
-    tl.store(entry_ptr + 3, down)
-    tl.store(entry_ptr + 4, size)
+    entry = tl.where(field == 0, number, tl.where(field == 1, first_row, scale_row))
+    tl.store(entry_ptr, tl.where(field < 3, entry, tl.where(field == 3, down, size)))
 
 
 def grid_for(job: GroupedJob | GroupedDequantizeJob, tile: Tile) -> tuple[int, int, int]:
@@ -162,10 +164,10 @@ def describe(
 ) -> Launch:
     """`sizes` and `table` are numbers of the job's tensors. A cast gives `further` arguments."""
     side, multiple, _ = job.group_rows
+    scanned = groups.arguments(job.groups, sizes)
+    own = Tile(scanned.pop("CHUNK"), _ZEROED, warps=1)
     arguments: dict[str, Any] = dict.fromkeys(lay_out_kernel.arg_names) | {
-        "sizes_ptr": Pointer(sizes, job.groups.dtype),
-        "sizes_stride": job.groups.stride,
-        "count": job.groups.count,
+        **scanned,
         "rows": job.rows,
         "tile_shift": tile.rows.bit_length() - 1,
         # An empty group still has a scale, which a tile must write.
@@ -174,11 +176,11 @@ def describe(
         "least_scale_rows": int(side == WHOLE),
         "padding_shift": multiple.bit_length() - 1,
         "table_ptr": Pointer(table, torch.int32),
-        "TILE": _SCAN,
+        "TILE": own,
         "ARCH": arch,
     }
     grid = size_for(job, tile) // _FIELDS.value, 1, 1
-    return Launch(lay_out_kernel, grid, arguments | further, _SCAN.warps, arch >= 90)
+    return Launch(lay_out_kernel, grid, arguments | further, own.warps, arch >= 90)
 
 
 def zeroing(

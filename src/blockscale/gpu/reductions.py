@@ -24,6 +24,15 @@ def eps_bits(job: FusedJob) -> int:
 
 
 @triton.jit
+def zero_outside(values: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
+    """Of a tile, or of its rows. Those cost one choice for each run, and not for each element."""
+    if not TILE.whole:
+        row, column = tiles.indices(place, TILE.rows, TILE.columns)
+        values = tl.where((row < place.rows) & (column < place.columns), values, 0.0)
+    return values
+
+
+@triton.jit
 def moments(
     tile: tl.tensor, place: Place, CENTRED: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -32,11 +41,7 @@ def moments(
     mean = tl.full((TILE.rows, 1), 0, tl.float32)
     if CENTRED:
         mean = tl.div_rn(tl.sum(tile, 1, keep_dims=True), count)
-        tile -= mean
-        if not TILE.whole:
-            tile = tl.where(
-                tiles.indices(place, TILE.rows, TILE.columns)[1] < place.columns, tile, 0
-            )
+        tile -= zero_outside(mean, place, TILE)
     return tile, count, mean, tl.sum(tile * tile, 1, keep_dims=True)
 
 
