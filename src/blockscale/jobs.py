@@ -232,6 +232,12 @@ class FusedJob(QuantizeJob):
     def has_halves(self) -> bool:
         return "grad" in self.given and "up" in self.given
 
+    @property
+    def fits_one_kernel(self) -> bool:
+        """On a GPU. The other casts are bound by instructions, or fill the registers alone."""
+        is_large = self.format.scale_rule == "4over6" or self.format.block == (128, 128)
+        return not (self.is_heavy or is_large or "skip" in self.given)
+
     def without_cast(self) -> FusedJob:
         """The first of two steps. It has "values_out", unless the values are the input."""
         own = [name for name in self.given if name in FUSED_INPUTS + FUSED_OUTPUTS]

@@ -1,7 +1,8 @@
 """The cast of a list: the plain one, on the matrix that a table names.
 
 Matrices share a launch if they can share its code: one dtype, one order in memory, and sizes and
-addresses that allow accesses of one width. A model's weights usually do.
+addresses that allow accesses of one width. A model's weights usually do. The Hadamard transform
+and stochastic rounding do not come here.
 """
 
 import functools
@@ -92,7 +93,6 @@ def _write(
     matrix: Matrix,
     amax_ptr: tl.tensor,
     scale: tl.tensor,
-    seed: tl.tensor,
     NUMBER: tl.constexpr,
     RESULT: tl.constexpr,
     ACCESS: tl.constexpr,
@@ -115,7 +115,7 @@ def _write(
         None if amax_ptr is None else amax_ptr + tl.load(facts + 2),
     )
     DTYPE: tl.constexpr = ACCESS.element_type
-    write_result(tile, matrix.place, out, scale, seed, RESULT, DTYPE, FORMAT, CAP, TILE, ARCH)
+    write_result(tile, matrix.place, out, scale, None, RESULT, DTYPE, FORMAT, CAP, TILE, ARCH)
 
 
 @triton.jit
@@ -127,8 +127,6 @@ def list_quantize_kernel(
     second_amax_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_out_ptr: tl.tensor,
-    seed_ptr: tl.tensor,
-    seed_stride: tl.tensor,
     skip_ptr: tl.tensor,
     ACCESS: tl.constexpr,
     TRANSPOSES: tl.constexpr,
@@ -146,15 +144,10 @@ def list_quantize_kernel(
             return
     item = tl.load(matrix.row_ptr + _ITEM)
     scale = None if scale_ptr is None else tl.load(scale_ptr + item)
-    seed = None if seed_ptr is None else tl.load(seed_ptr + item * seed_stride)
     tile = _read(matrix, ACCESS, TILE)
-    _write(
-        tile, matrix, first_amax_ptr, scale, seed, NUMBER, FIRST, ACCESS, FORMAT, CAP, TILE, ARCH
-    )
+    _write(tile, matrix, first_amax_ptr, scale, NUMBER, FIRST, ACCESS, FORMAT, CAP, TILE, ARCH)
     if SECOND is not None:
-        _write(
-            tile, matrix, second_amax_ptr, scale, seed, 1, SECOND, ACCESS, FORMAT, CAP, TILE, ARCH
-        )
+        _write(tile, matrix, second_amax_ptr, scale, 1, SECOND, ACCESS, FORMAT, CAP, TILE, ARCH)
     if amax_out_ptr is not None:
         amax.raise_to(amax_out_ptr + item, tile, matrix.place, 1, False, TILE, ARCH)
 
@@ -248,7 +241,6 @@ def _batch(
     own = replace(model, results=tuple(model.results[number] for number in numbers))
     tile, format = choose_tile(own, arch, access.multiple > 1), model.format
     finds_maxima, per_line = _finds_maxima(job.items[0]), format.is_one_block_a_line
-    differ = len(numbers) > 1 and (per_line or own.results[1].hadamard)
     programs, facts = [0] * len(job.items), [[0] * 12] * len(job.items)
     whole, maxima = True, 0
     for index, item in items.items():
@@ -263,20 +255,19 @@ def _batch(
         row += [0] * 6
         start = index
         for number, result in zip(numbers, own.results, strict=True):
-            if finds_maxima and (differ or number == numbers[0]):
+            if finds_maxima and (per_line or number == numbers[0]):
                 start, maxima = maxima, maxima + (row[1 - result.axis] if per_line else 1)
             row[6 + 3 * number : 9 + 3 * number] = *item.scale_strides[number], start
         facts[index] = row
 
     tile, total = replace(tile, whole=whole), sum(programs)
-    launches = [_describe_cast(job, model, numbers, access, tile, total, arch)]
+    launches = [_describe_cast(model, numbers, access, tile, total, arch)]
     if finds_maxima:
-        launches[:0] = _describe_pass(launches[0], maxima, differ, per_line, arch)
+        launches[:0] = _describe_pass(launches[0], maxima, per_line, arch)
     return Batch(launches, programs, facts, maxima if finds_maxima else None)
 
 
 def _describe_cast(
-    job: QuantizeListJob,
     model: QuantizeJob,
     numbers: tuple[int, ...],
     access: Access,
@@ -299,7 +290,6 @@ def _describe_cast(
     own = replace(model, results=tuple(model.results[number] for number in numbers))
     arguments |= tables.ARGUMENTS | {
         "prefetched": prefetched(own, tile, programs),
-        "seed_stride": int(not job.shares_seed) if "seed" in model.given else None,
         "ACCESS": access,
         "TRANSPOSES": any(result.transposed for result in own.results),
         "NUMBER": numbers[0],
@@ -316,15 +306,13 @@ def prefetched(job: QuantizeJob, tile: Tile, programs: int) -> int:
     return cdiv(cast_tiles.prefetch_rows(stacked, tile), tile.rows)
 
 
-def _describe_pass(
-    cast: Launch, maxima: int, differ: bool, per_line: bool, arch: int
-) -> list[Launch]:
+def _describe_pass(cast: Launch, maxima: int, per_line: bool, arch: int) -> list[Launch]:
     """The same tiles find the maxima."""
     index = cast.arguments["first_amax_ptr"].index
     arguments = {name: cast.arguments.get(name) for name in list_amax_kernel.arg_names}
     first, second = (
-        result and Blocking(result.axis, None, hadamard=result.hadamard)
-        for result in (arguments["FIRST"], arguments["SECOND"] if differ else None)
+        result and Blocking(result.axis, None)
+        for result in (arguments["FIRST"], arguments["SECOND"] if per_line else None)
     )
     arguments |= {
         "prefetched": cast.grid[0],

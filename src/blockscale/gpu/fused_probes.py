@@ -12,7 +12,7 @@ from . import fused, stream
 from .launch import Launch
 
 _DRAWS = 3000
-_FORMATS = [format for format in FORMATS.values() if format.scale_rule != "4over6"]
+_FORMATS = list(FORMATS.values())
 _SHORT_BY = (0, 16, 2)
 _ROWS = (1, *(4096 - less for less in _SHORT_BY))
 _COLUMNS = [2**power - less for power in range(5, 16) for less in _SHORT_BY]
@@ -31,9 +31,9 @@ def launches(arch: int) -> Iterator[Launch]:
     for aligned in (False, True):
         draw = random.Random(aligned)
         for _ in range(_DRAWS):
-            yield from fused.describe(
-                job_of(draw.choice(_ROWS), draw.choice(_COLUMNS), draw), arch, aligned
-            )
+            job = job_of(draw.choice(_ROWS), draw.choice(_COLUMNS), draw)
+            if job.fits_one_kernel:
+                yield from fused.describe(job, arch, aligned)
 
 
 def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:

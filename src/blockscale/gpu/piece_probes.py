@@ -18,8 +18,9 @@ def of_cast(job: QuantizeJob, arch: int, aligned: bool, draw: random.Random) -> 
         return
     if format.is_one_block_a_line:
         job = replace(job, given=tuple(name for name in job.given if "amax" not in name))
-    for batch in cast_lists.describe(QuantizeListJob((job, job)), arch, [aligned] * 2):
-        yield from batch.launches
+    if not job.is_heavy:
+        for batch in cast_lists.describe(QuantizeListJob((job, job)), arch, [aligned] * 2):
+            yield from batch.launches
     if len(job.results) > 1 or (first.hadamard and first.axis == 0):
         return
     groups = Groups(draw.choice((1, 1024)), 1, draw.choice((torch.int32, torch.int64)))

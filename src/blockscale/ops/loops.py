@@ -1,4 +1,4 @@
-"""Groups and lists as loops over single casts, for the backends where a launch costs little."""
+"""Groups and lists as loops over single casts, where a backend has no kernel for them."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ _SIZES = 1024
 
 
 def kernel_for(job: Any, device: torch.device) -> Kernel:
-    if isinstance(job, QuantizeListJob):
+    is_list = isinstance(job, QuantizeListJob)
+    # The heavy options leave no registers for a table's addresses, and are not bound by launches.
+    if backends.choose(device).name == "triton" and not (is_list and job.items[0].is_heavy):
+        return backends.kernel_for(job, device)
+    if is_list:
         return _cast_list(job, device)
     return (_cast_groups if isinstance(job, GroupedJob) else _decode_groups)(job, device)
 

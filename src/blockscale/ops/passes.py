@@ -36,9 +36,7 @@ def _fused(job: FusedJob, device: torch.device) -> Kernel:
     """One kernel where the backend has it, and else the function and then the cast."""
     if not job.results:
         return reference.plan_fused(job) if job.is_empty else backends.kernel_for(job, device)
-    # The options that take two steps on a GPU are bound by instructions, and not by memory.
-    is_plain = not (job.is_heavy or "skip" in job.given or job.format.scale_rule == "4over6")
-    if is_plain and not job.is_empty and backends.choose(device).name == "triton":
+    if job.fits_one_kernel and not job.is_empty and backends.choose(device).name == "triton":
         return backends.kernel_for(job, device)
     first, second = job.without_cast(), job.as_cast()
     compute, cast = _fused(first, device), kernel_or_none(second, device)

@@ -51,8 +51,7 @@ def kernel_or_none(job: Job, device: torch.device) -> Kernel | None:
     if device.type == "meta":
         return None
     if isinstance(job, loops.JOBS):
-        is_one_kernel = backends.choose(device).name == "triton"
-        return (backends.kernel_for if is_one_kernel else loops.kernel_for)(job, device)
+        return loops.kernel_for(job, device)
     if isinstance(job, MatrixJob):
         return passes.kernel_or_none(job, device)
     return None if job.is_empty else backends.kernel_for(job, device)

@@ -46,8 +46,8 @@ def quantize(  # type: ignore[misc]
 
     `skip`, `amax`, `scale`, `amax_out` and `seed` are one element each, on x's device.
 
-    A list gives a list, from one launch. Then `out` is a list, and `amax`, `scale` and `amax_out`
-    are vectors with an element for each tensor, as `seed` may be.
+    A list gives a list, as a rule from one launch. Then `out` is a list, and `amax`, `scale`
+    and `amax_out` are vectors with an element for each tensor, as `seed` may be.
 
     Args:
         x: bf16, fp16 or fp32, of any shape and strides. K is its last dimension.
