@@ -1,0 +1,403 @@
+"""Transformer Engine's `FusedAdam` and `FusedSGD`.
+
+They call `blockscale.multi_tensor` themselves, since `blockscale.optim` keeps other state: a step
+count for each parameter, and no master for an fp32 one.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._compile import _disable_dynamo
+from torch.amp.grad_scaler import OptState
+from torch.optim.optimizer import ParamsT
+
+from .. import multi_tensor
+from ..checks import check_dense, check_device, check_dtype
+from ..formats import FLOAT_DTYPES
+from ..optim import shards
+from ..optim.base import Group, _is_capturing, check_range
+from ..optim.saved import MASTER
+from .tensors import QuantizedTensor
+
+__all__ = ["FusedAdam", "FusedSGD"]
+
+_Tensor = torch.Tensor
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+_BUFFER = "momentum_buffer"
+
+
+def _local(tensors: list[_Tensor]) -> list[_Tensor]:
+    return shards.local(tensors) if shards.any_in(tensors) else tensors
+
+
+def _evaluate(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
+
+
+def _check_not_capturing(param: _Tensor) -> None:
+    if _is_capturing(param.device):
+        raise RuntimeError(
+            "a CUDA graph would reset new optimizer state on every replay; take a step first"
+        )
+
+
+class _Optimizer(torch.optim.Optimizer):
+    use_decoupled_grad = False
+
+    def __init__(self, params: ParamsT, defaults: Group, set_grad_none: bool | None) -> None:
+        if set_grad_none is not None:
+            message = "set_grad_none is deprecated; pass set_to_none to zero_grad"
+            warnings.warn(message, DeprecationWarning, stacklevel=3)
+        self.set_grad_none = set_grad_none
+        # torch's optimizer would copy and pickle none of these.
+        self._options = (*vars(self), "_options")
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {name: getattr(self, name) for name in self._options}
+
+    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+        raise NotImplementedError
+
+    def _prepare_group(self, group: Group) -> None:
+        """Check a new or loaded group's options, and bring them into the form that a step takes."""
+        for name in ("lr", "eps", "weight_decay", "momentum", "dampening"):
+            check_range(name, group.get(name, 0))
+        for beta in group.get("betas", ()):
+            check_range("betas", beta, 1)
+        for name in ("amsgrad", "maximize", "differentiable"):
+            if group.get(name):
+                raise NotImplementedError(f"{name}=True is not supported")
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups.pop()  # so that a refused group is not kept
+        if any(isinstance(param, QuantizedTensor) for param in group["params"]):
+            raise NotImplementedError(
+                "quantized parameters are not supported; optimize plain ones, then quantize them"
+            )
+        self._prepare_group(group)
+        self.param_groups.append(group)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        """Drop the gradients or, with `set_to_none=False`, fill them with zeros."""
+        choices = {choice for choice in (set_to_none, self.set_grad_none) if choice is not None}
+        if len(choices) > 1:
+            raise ValueError(
+                f"set_to_none={set_to_none} contradicts set_grad_none={self.set_grad_none}"
+            )
+        if not self.use_decoupled_grad:
+            super().zero_grad(all(choices))
+            return
+        for group in self.param_groups:
+            for param in group["params"]:
+                if all(choices):
+                    param.decoupled_grad = None
+                elif getattr(param, "decoupled_grad", None) is not None:
+                    param.decoupled_grad.zero_()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, which however would round all state to the parameters' dtype."""
+        states: dict[Any, Any] = {}
+
+        def withhold(_: object, given: dict[str, Any]) -> dict[str, Any]:
+            saved = given["param_groups"]
+            sizes = [[len(group["params"]) for group in g] for g in (saved, self.param_groups)]
+            if sizes[0] != sizes[1]:
+                raise ValueError(f"the saved groups have {sizes[0]} parameters, not {sizes[1]}")
+            groups = []
+            for mine, theirs in zip(self.param_groups, saved, strict=True):
+                group = self.defaults | theirs | {"params": mine["params"]}
+                self._prepare_group(group)
+                groups.append(group | {"params": theirs["params"]})
+                for param, number in zip(mine["params"], theirs["params"], strict=True):
+                    states[param] = {
+                        name: self._converted(param, name, value)
+                        for name, value in given["state"].get(number, {}).items()
+                        if value is not None
+                    }
+            return {"state": {}, "param_groups": groups}
+
+        def restore(_: object) -> None:
+            self.state.update({param: state for param, state in states.items() if state})
+
+        with (
+            self.register_load_state_dict_pre_hook(withhold),
+            self.register_load_state_dict_post_hook(restore, True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _state_dtype(self, param: _Tensor, name: str) -> torch.dtype:
+        dtypes = self._state_dtypes(param)
+        if name not in dtypes:
+            raise ValueError(f"this optimizer's state is {', '.join(dtypes)}; got {name!r}")
+        return dtypes[name]
+
+    def _converted(self, param: _Tensor, name: str, value: _Tensor) -> _Tensor:
+        dtype = self._state_dtype(param, name)
+        check_dense(name, value)
+        check_dtype(name, value, FLOAT_DTYPES if dtype.is_floating_point else (dtype,))
+        if value.shape != param.shape:
+            raise ValueError(
+                f"{name} must have shape {tuple(param.shape)}, got {tuple(value.shape)}"
+            )
+        return torch.empty_like(param, dtype=dtype).copy_(value.detach())
+
+    def _gather(self) -> list[tuple[Group, list[_Tensor], list[_Tensor]]]:
+        """Each group's parameters with a gradient, and those. All are checked before any update."""
+        source = "decoupled_grad" if self.use_decoupled_grad else "grad"
+        works = []
+        for number, group in enumerate(self.param_groups):
+            params, grads = [], []
+            for place, param in enumerate(group["params"]):
+                if (grad := getattr(param, source, None)) is None:
+                    continue
+                if self.use_decoupled_grad or grad.is_sparse or not self.state.get(param):
+                    name = f"the {source} of parameter {place} of group {number}"
+                    check_dense(name, grad)
+                    check_dtype(name, grad, FLOAT_DTYPES)
+                    check_device(name, grad, group["params"][0].device)
+                    if grad.shape != param.shape:
+                        raise ValueError(
+                            f"{name} must have shape {tuple(param.shape)}, got {tuple(grad.shape)}"
+                        )
+                params.append(param)
+                grads.append(grad)
+            if shards.any_in(params):
+                grads = list(map(shards.placed_like, grads, params))
+            works.append((group, params, grads))
+        return works
+
+    def _column(self, params: Sequence[_Tensor], name: str) -> list[_Tensor]:
+        return _local([self.state[param][name] for param in params])
+
+
+class FusedAdam(_Optimizer):
+    """AdamW or, with `adam_w_mode=False`, Adam. Each parameter group counts its steps.
+
+    Args:
+        capturable: keeps `lr` and `step` on the device, for CUDA graphs and for a `GradScaler`
+            that does not wait.
+        master_weights: keeps an fp32 weight for each parameter.
+        exp_avg_dtype, exp_avg_sq_dtype: fp32 or bf16.
+        use_decoupled_grad: reads `p.decoupled_grad`, of any float dtype, instead of `p.grad`.
+        store_param_remainders: the master of a bf16 parameter is only the 16 bits that it lacks.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | _Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        *,
+        bias_correction: bool = True,
+        adam_w_mode: bool = True,
+        capturable: bool = False,
+        master_weights: bool = False,
+        master_weight_dtype: torch.dtype = torch.float32,
+        exp_avg_dtype: torch.dtype = torch.float32,
+        exp_avg_sq_dtype: torch.dtype = torch.float32,
+        use_decoupled_grad: bool = False,
+        store_param_remainders: bool = False,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        if amsgrad:
+            raise NotImplementedError("amsgrad=True is not supported; blockscale.optim.Adam has it")
+        if master_weight_dtype != torch.float32:
+            raise NotImplementedError(
+                f"master_weight_dtype={master_weight_dtype} is not supported; use torch.float32"
+            )
+        for name, dtype in zip(_MOMENTS, (exp_avg_dtype, exp_avg_sq_dtype), strict=True):
+            if dtype not in (torch.float32, torch.bfloat16):
+                raise NotImplementedError(
+                    f"{name}_dtype={dtype} is not supported; use torch.float32 or torch.bfloat16"
+                )
+        self.adam_w_mode = int(adam_w_mode)
+        self.capturable = self._step_supports_amp_scaling = capturable
+        self.master_weights, self.master_weight_dtype = master_weights, master_weight_dtype
+        self.exp_avg_dtype, self.exp_avg_sq_dtype = exp_avg_dtype, exp_avg_sq_dtype
+        self.use_decoupled_grad = use_decoupled_grad
+        self.store_param_remainders = store_param_remainders and master_weights
+        defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
+        super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
+
+    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+        dtypes = {"exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
+        if self.master_weights:
+            is_remainder = self.store_param_remainders and param.dtype == torch.bfloat16
+            dtypes[MASTER] = torch.int16 if is_remainder else torch.float32
+        return dtypes
+
+    def _prepare_group(self, group: Group) -> None:
+        super()._prepare_group(group)
+        if self.capturable and group["params"]:
+            device = group["params"][0].device
+            group["lr"] = torch.as_tensor(group["lr"]).to(device, torch.float32, copy=True)
+            step = torch.as_tensor(group.get("step", 0))
+            group["step"] = step.to(device, torch.int32, copy=True).view(1)
+        elif "step" in group:
+            group["step"] = int(group["step"])
+
+    def _new_state(self, param: _Tensor, name: str) -> _Tensor:
+        _check_not_capturing(param)
+        dtype = self._state_dtype(param, name)
+        if name == MASTER and dtype == torch.float32:
+            return param.detach().to(dtype, copy=True)
+        return torch.zeros_like(param, dtype=dtype)
+
+    def initialize_state(self, param: _Tensor, store_param_remainders: bool | None = None) -> None:
+        """Make `param`'s state anew. `store_param_remainders` must agree with the optimizer's."""
+        dtypes = self._state_dtypes(param)
+        has_choice = self.master_weights and param.dtype == torch.bfloat16
+        if has_choice and store_param_remainders not in (None, self.store_param_remainders):
+            raise NotImplementedError(
+                f"store_param_remainders={store_param_remainders} for one parameter is not "
+                f"supported; the optimizer has {self.store_param_remainders}"
+            )
+        self.state[param].update({name: self._new_state(param, name) for name in dtypes})
+
+    def get_unscaled_state(self, param: _Tensor, state_name: str) -> _Tensor:
+        """The stored tensor, or an fp32 copy of a bf16 one. Remainders stay int16."""
+        self._state_dtype(param, state_name)
+        if state_name not in self.state.get(param, ()):
+            raise KeyError(f"there is no {state_name} yet; take a step or call initialize_state")
+        stored: _Tensor = self.state[param][state_name]
+        return stored.float() if stored.is_floating_point() else stored
+
+    def set_scaled_state(self, param: _Tensor, state_name: str, unscaled_state: _Tensor) -> None:
+        """Store what `get_unscaled_state` gives, in place if that state exists."""
+        value = self._converted(param, state_name, unscaled_state)
+        self.state[param].setdefault(state_name, value).copy_(value)
+
+    @_disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
+        """Update the parameters that have a gradient, and return the closure's loss.
+
+        `GradScaler.step` passes itself as `grad_scaler` to a capturable optimizer.
+        """
+        loss = _evaluate(closure)
+        works = self._gather()
+        if not self.capturable and any(p and _is_capturing(p[0].device) for _, p, _ in works):
+            raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
+        grad_scale, skip = self._consult(grad_scaler)
+        names = [*_MOMENTS, *[MASTER] * bool(self.master_weights)]
+        for group, params, grads in works:
+            if not group["params"]:
+                continue
+            for param in params:
+                state = self.state[param]
+                for name in names:
+                    if name not in state:
+                        state[name] = self._new_state(param, name)
+            if self.capturable:
+                group["step"].add_(1 if skip is None else skip == 0)
+            else:
+                group["step"] = int(group.get("step", 0)) + 1
+            multi_tensor.adam(
+                _local(params),
+                _local(grads),
+                *(self._column(params, name) for name in _MOMENTS),
+                masters=self._column(params, MASTER) if self.master_weights else None,
+                step=group["step"],
+                lr=group["lr"],
+                beta1=group["betas"][0],
+                beta2=group["betas"][1],
+                eps=group["eps"],
+                weight_decay=group["weight_decay"],
+                decoupled_weight_decay=bool(self.adam_w_mode),
+                bias_correction=group["bias_correction"],
+                grad_scale=grad_scale,
+                skip=skip,
+            )
+        return loss
+
+    def _consult(self, scaler: Any) -> tuple[_Tensor | None, _Tensor | None]:
+        """What the gradients are still multiplied by, and whether one of them is not finite."""
+        if scaler is None or not scaler.is_enabled():
+            return None, None
+        if not self.capturable or self.use_decoupled_grad:
+            raise NotImplementedError(
+                "grad_scaler is supported only with capturable=True and without use_decoupled_grad"
+            )
+        is_scaled = scaler._per_optimizer_states[id(self)]["stage"] is OptState.READY
+        look = scaler._check_inf_per_device if is_scaled else scaler._found_inf_per_device
+        flags = list(look(self).values())
+        if not flags:
+            return None, None
+        return scaler._get_scale_async() if is_scaled else None, sum(flags[1:], flags[0])
+
+
+class FusedSGD(_Optimizer):
+    """SGD, whose momentum buffers have the parameters' dtype.
+
+    Args:
+        wd_after_momentum: adds the weight decay to the step, past the momentum.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | _Tensor,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        wd_after_momentum: bool = False,
+        materialize_master_grads: bool = True,
+        set_grad_none: bool | None = None,
+    ) -> None:
+        if not materialize_master_grads:
+            raise NotImplementedError("materialize_master_grads=False is not supported")
+        self.wd_after_momentum = wd_after_momentum
+        self.materialize_master_grads = materialize_master_grads
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
+
+    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+        return {_BUFFER: param.dtype}
+
+    def _prepare_group(self, group: Group) -> None:
+        super()._prepare_group(group)
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
+
+    @_disable_dynamo
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient, and return the closure's loss."""
+        loss = _evaluate(closure)
+        for group, params, grads in self._gather():
+            # A parameter's first gradient may come after those of the others.
+            batches: dict[bool, tuple[list[_Tensor], list[_Tensor]]] = {}
+            for param, grad in zip(params, grads, strict=True):
+                is_new = _BUFFER not in self.state[param]
+                if is_new:
+                    _check_not_capturing(param)
+                    self.state[param][_BUFFER] = torch.zeros_like(param)
+                batch = batches.setdefault(is_new, ([], []))
+                batch[0].append(param)
+                batch[1].append(grad)
+            for first_run, (members, their_grads) in batches.items():
+                multi_tensor.sgd(
+                    _local(members),
+                    _local(their_grads),
+                    self._column(members, _BUFFER),
+                    lr=group["lr"],
+                    momentum=group["momentum"],
+                    dampening=group["dampening"],
+                    weight_decay=group["weight_decay"],
+                    nesterov=group["nesterov"],
+                    wd_after_momentum=self.wd_after_momentum,
+                    first_run=first_run,
+                )
+        return loss

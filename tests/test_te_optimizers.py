@@ -1,0 +1,124 @@
+"""`FusedAdam` and `FusedSGD`, against torch's optimizers."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from blockscale import te
+from blockscale.te.optimizers import FusedAdam, FusedSGD
+
+
+def twins(device, dtype=torch.float32):
+    start = torch.randn(130, device=device).to(dtype)
+    return torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float().clone())
+
+
+@pytest.mark.parametrize(
+    ("ours", "extra", "theirs", "options"),
+    [
+        (FusedAdam, {}, torch.optim.AdamW, {}),
+        (FusedAdam, {"capturable": True}, torch.optim.AdamW, {}),
+        (FusedAdam, {"adam_w_mode": False}, torch.optim.Adam, {}),
+        (FusedSGD, {}, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
+        (FusedSGD, {}, torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+    ],
+)
+@pytest.mark.parametrize("unscale", [False, True])
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+def test_follows_torch_under_a_scaler(native, ours, extra, theirs, options, unscale):
+    p, q = twins(native)
+    options = options | {"lr": 0.01, "weight_decay": 0.1}
+    optimizer, peer = ours([p], **options, **extra), theirs([q], **options)
+    scaler = torch.amp.GradScaler(native)
+    for overflows in (True, False, True, False, False):
+        q.grad = torch.randn_like(q)
+        optimizer.zero_grad()
+        scaler.scale((p * q.grad * (torch.inf if overflows else 1)).sum()).backward()
+        if unscale:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+        if not overflows:
+            peer.step()
+    assert_close(p, q)
+    assert scaler.get_scale() == 2**14
+    if ours is FusedAdam:
+        assert optimizer.param_groups[0]["step"] == 3
+        assert set(optimizer.state[p]) == {"exp_avg", "exp_avg_sq"}
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+@pytest.mark.parametrize("remainders", [False, True])
+def test_masters_follow_torch_and_resume_exactly(native, remainders, capturable):
+    options = {"master_weights": True, "use_decoupled_grad": True, "capturable": capturable}
+    options["store_param_remainders"] = remainders
+    p, q = twins(native, torch.bfloat16)
+    optimizer, peer = FusedAdam([p], **options), torch.optim.Adam([q])
+    for _ in range(2):
+        p.decoupled_grad = q.grad = torch.randn_like(q)
+        optimizer.step()
+        peer.step()
+    master = optimizer.get_unscaled_state(p, "master_param")
+    if remainders:
+        master = ((p.detach().view(torch.int16).int() << 16) + master).view(torch.float32)
+    assert_close(master, q.detach())
+
+    r = copy.deepcopy(p)
+    resumed = FusedAdam([r], lr=5.0, **options)
+    resumed.load_state_dict(optimizer.state_dict())
+    r.decoupled_grad = p.decoupled_grad
+    optimizer.step()
+    resumed.step()
+    assert_close((r, resumed.state[r]), (p, optimizer.state[p]), rtol=0, atol=0)
+    optimizer.zero_grad()
+    assert p.decoupled_grad is None
+
+
+def test_state_accessors():
+    p, value = twins("cpu")[0], torch.randn(130)
+    optimizer = FusedAdam([p], exp_avg_dtype=torch.bfloat16, master_weights=True)
+    optimizer.initialize_state(p, False)
+    optimizer.set_scaled_state(p, "exp_avg", value)
+    assert_close(optimizer.get_unscaled_state(p, "exp_avg"), value.bfloat16().float())
+    assert_close(optimizer.get_unscaled_state(p, "master_param"), p.detach())
+    assert copy.deepcopy(optimizer).exp_avg_dtype == torch.bfloat16
+    with pytest.raises(ValueError, match="exp_avg must have shape"):
+        optimizer.set_scaled_state(p, "exp_avg", value[:1])
+
+
+@pytest.mark.cuda
+def test_a_captured_step_advances():
+    p, q = twins("cuda")
+    p.grad = q.grad = torch.randn_like(p)
+    optimizer, peer = FusedAdam([p], capturable=True), torch.optim.Adam([q])
+    optimizer.step()
+    peer.step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    for _ in range(2):
+        graph.replay()
+        peer.step()
+    assert_close(p, q)
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("amsgrad", True),
+        ("exp_avg_dtype", torch.float16),
+        ("exp_avg_sq_dtype", torch.uint8),
+        ("master_weight_dtype", torch.float16),
+    ],
+)
+def test_unsupported_options(option, value):
+    with pytest.raises(NotImplementedError, match=option):
+        FusedAdam(twins("cpu"), **{option: value})
+
+
+def test_quantized_parameters_are_refused():
+    param = te.MXFP8Quantizer(te.DType.kFloat8E4M3).make_empty((32, 32), device="cpu")
+    with pytest.raises(NotImplementedError, match="quantized parameters"):
+        FusedSGD([param], 0.1)
