@@ -357,3 +357,10 @@ def test_errors():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_traced_call_is_checked_as_an_eager_one_is():
+    with torch._subclasses.FakeTensorMode(), pytest.raises(ValueError, match="give amax="):
+        bs.fused.silu(torch.randn(4, 64), "nvfp4")
+    with pytest.raises(TypeError, match="this fused cast takes no return_stats="):
+        bs.fused.silu(torch.randn(4, 64), "mxfp8", return_stats=True)

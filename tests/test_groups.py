@@ -296,3 +296,13 @@ def test_what_takes_whole_tensors_says_so(tmp_path):
     ):
         with pytest.raises(ValueError, match="groups"):
             call()
+
+
+def test_sizes_that_partly_overlap_those_of_the_result_are_refused():
+    memory, q = torch.tensor([5, 20, 0]), bs.quantize_grouped(X, SIZES, "mxfp8")
+    out = bs.QuantizedTensor.from_buffers(
+        q.data, q.scales, "mxfp8", dtype=X.dtype, group_sizes=memory[:2]
+    )
+    for sizes in memory[1:], memory[::2]:
+        with pytest.raises(ValueError, match="group_sizes overlaps"):
+            bs.quantize_grouped(X, sizes, "mxfp8", out=out)

@@ -363,3 +363,10 @@ def test_convert_says_what_it_leaves():
     assert "skip='head' matches no" in str(caught[0].message)
     assert "such as 'self_attn.out_proj', stay unquantized" in str(caught[1].message)
     assert isinstance(model.linear1, Linear)
+
+
+def test_autocast_leaves_the_gradient_of_an_fp32_bias_unrounded(native):
+    layer, dy = bs.nn.Linear(32, 32, device=native), torch.randn(70, 32, device=native).bfloat16()
+    with torch.autocast(native, torch.bfloat16):
+        layer(torch.randn(70, 32, device=native)).backward(dy)
+    torch.testing.assert_close(layer.bias.grad, dy.float().sum(0))

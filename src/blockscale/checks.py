@@ -38,13 +38,13 @@ def check_float_dtype(name: str, dtype: object) -> None:
         )
 
 
-def check_input(x: torch.Tensor) -> None:
-    check_dense("x", x)
+def check_input(x: torch.Tensor, name: str = "x") -> None:
+    check_dense(name, x)
     if is_dtensor(x):
-        raise TypeError("x must be a plain tensor, got a DTensor; to_local() gives its shard")
-    check_float_dtype("x's dtype", x.dtype)
+        raise TypeError(f"{name} must be a plain tensor, got a DTensor; to_local() gives its shard")
+    check_float_dtype(name + "'s dtype", x.dtype)
     if x.dim() == 0:
-        raise ValueError("x must have at least one dimension, got rank 0; reshape it to (1,)")
+        raise ValueError(f"{name} must have at least one dimension, got rank 0; reshape it to (1,)")
 
 
 def check_not_negated(name: str, tensor: torch.Tensor) -> None:

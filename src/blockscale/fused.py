@@ -125,6 +125,7 @@ def layer_norm(
 
 def bias_backward(grad: torch.Tensor, format: _Format, **cast: Any) -> Any:
     """The cast of `grad`, and its fp32 column sums, which are the gradient of a bias."""
+    check_input(grad, "grad")
     return _cast("identity", {"x": grad}, format, {"sums_out": True}, **cast)
 
 
@@ -244,7 +245,10 @@ def _cast(
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
+    **unknown: Any,
 ) -> Any:
+    if unknown:
+        raise TypeError(f"this fused cast takes no {next(iter(unknown))}=")
     if direction not in ("rowwise", "columnwise", "both"):
         raise ValueError(f"direction must be 'rowwise', 'columnwise' or 'both', got {direction!r}")
     if transposed and direction == "rowwise":

@@ -136,6 +136,11 @@ class QuantizeJob(MatrixJob):
         """Whether an option takes several times the instructions and registers of a plain cast."""
         return "seed" in self.given or any(result.hadamard for result in self.results)
 
+    @property
+    def is_rowwise(self) -> bool:
+        """Whether every block lies within one row."""
+        return self.is_along_rows and (not self.results or self.format.block_lines <= 1)
+
     def place(self, name: str) -> int | None:
         """The number of a given tensor."""
         first = 1 + self.buffer_count * len(self.results)
@@ -236,6 +241,8 @@ class FusedJob(QuantizeJob):
     def fits_one_kernel(self) -> bool:
         """On a GPU. The other casts are bound by instructions, or fill the registers alone."""
         is_large = self.format.scale_rule == "4over6" or self.format.block == (128, 128)
+        has_long_blocks = self.format.is_one_block_a_line and "amax" not in self.given
+        is_large |= has_long_blocks and self.columns > LONGEST_BLOCK // 2
         return not (self.is_heavy or is_large or "skip" in self.given)
 
     def without_cast(self) -> FusedJob:

@@ -225,7 +225,10 @@ def describe(job: QuantizeListJob, arch: int, aligned: Sequence[bool]) -> list[B
         )
         given = largest.given + ("amax",) * _finds_maxima(largest)
         model = replace(largest, rows=rows, columns=columns, row_stride=columns, given=given)
-        for numbers in cast_tiles.launches(model, arch, access.multiple > 1):
+        parts = cast_tiles.launches(model, arch, access.multiple > 1)
+        if access.multiple == 1:  # narrow accesses leave a pair no registers for the table's facts
+            parts = [(number,) for number in range(len(model.results))]
+        for numbers in parts:
             batches.append(_batch(job, items, model, numbers, access, arch))
     return batches
 

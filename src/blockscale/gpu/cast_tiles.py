@@ -13,10 +13,6 @@ from .tiles import Tile, has_wide_rows
 FIRST_WAVE_ELEMENTS = 8 << 20
 
 
-def _is_rowwise(job: QuantizeJob) -> bool:
-    return job.is_along_rows and job.format.block_lines <= 1
-
-
 def _is_wide(job: QuantizeJob, aligned: bool) -> bool:
     """Whether loads and stores take several elements."""
     lengths = [job.rows if result.transposed else job.columns for result in job.results]
@@ -57,7 +53,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if _decodes_large_squares(job) and not _is_wide(job, aligned):
         return Tile(128, 128, 32, run=8).reading(job, aligned, deep=True)
     easy = is_easy(job, arch, aligned)
-    if not _is_rowwise(job):
+    if not job.is_rowwise:
         return _down_columns(job, easy).reading(job, aligned, deep=True)
     tile = _along_rows(job, easy).reading(job, aligned)
     # Triton itself gives a thread as many elements as it stores FP8 codes, in fewer instructions.
@@ -110,7 +106,7 @@ def _down_columns(job: QuantizeJob, easy: bool) -> Tile:
 
 def prefetch_rows(job: QuantizeJob, tile: Tile) -> int:
     """Whole rowwise tiles of FP8 keep memory busy by themselves after the first wave."""
-    light = _is_rowwise(job) and job.format.element.bits == 8
+    light = job.is_rowwise and job.format.element.bits == 8
     if light and tile.whole and job.rows * job.columns < 8 * FIRST_WAVE_ELEMENTS:
         return cdiv(FIRST_WAVE_ELEMENTS, job.columns)
     return job.rows

@@ -168,9 +168,9 @@ def fused_kernel(
     place = tiles.locate(rows, columns)
     if ARCH >= 90:
         source = Place(place.down, place.across, rows, columns if half is None else half)
-        if (place.down * TILE.rows < prefetch_rows) & (
-            place.across * TILE.columns < source.columns
-        ):
+        # Whole tiles are not cut off at the input's edge, and one may straddle the middle.
+        last = place.across * TILE.columns + (TILE.columns - 1 if TILE.whole else 0)
+        if (place.down * TILE.rows < prefetch_rows) & (last < source.columns):
             _prefetch(x_ptr, source, row_stride, TILE)
             _prefetch(up_ptr, source, up_stride, TILE)
             _prefetch(grad_ptr, source, grad_stride, TILE)
@@ -223,7 +223,7 @@ def fused_kernel(
 def scratch(job: FusedJob) -> dict[str, int]:
     """The fp32 vectors that pass between the launches, if the caller brings none."""
     sizes = {}
-    if job.is_norm and not fused_tiles.holds_rows(job):
+    if job.is_norm and not fused_tiles.holds_rows(job, False):
         names = ("rstd_out", "mean_out")[: 1 + (job.function == "layer_norm")]
         sizes = {name: job.rows for name in names if name not in job.given}
     if "sums_out" in job.given:
@@ -236,8 +236,9 @@ def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
     job = replace(job, given=(*job.given, *scratch(job)))
     aligned = aligned and fused_tiles.has_wide_inputs(job)
     parts = cast_tiles.launches(job, arch, aligned) or [()]
-    launches = [_describe(job, part, part == parts[0], arch, aligned) for part in parts]
-    if job.is_norm and not fused_tiles.holds_rows(job):
+    in_rows = fused_tiles.holds_rows(job, cast_tiles.is_easy(job, arch, aligned))
+    launches = [_describe(job, part, part == parts[0], in_rows, arch, aligned) for part in parts]
+    if job.is_norm and not in_rows:
         launches.insert(0, reductions.describe_statistics(job, arch, aligned))
     if (sums := job.place("sums_out")) and (summed := job.place("parts")):
         rows = cdiv(job.rows, launches[0].arguments["TILE"].rows)
@@ -246,7 +247,7 @@ def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
 
 
 def _describe(
-    job: FusedJob, numbers: tuple[int, ...], is_first: bool, arch: int, aligned: bool
+    job: FusedJob, numbers: tuple[int, ...], is_first: bool, in_rows: bool, arch: int, aligned: bool
 ) -> Launch:
     """The launch that writes the results of these `numbers`. The first writes the rest too."""
 
@@ -255,7 +256,6 @@ def _describe(
         return None if place is None else Pointer(place, dtype, wide)
 
     own = replace(job, results=tuple(job.results[number] for number in numbers))
-    in_rows = fused_tiles.holds_rows(job)
     tile = fused_tiles.choose(own, in_rows, arch, aligned)
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
     # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
@@ -272,7 +272,7 @@ def _describe(
         if name in ("up", "grad"):
             arguments[f"{name}_stride"] = Hinted(stride)
     arguments |= {
-        **fused_tiles.prefetching(job, tile),
+        **fused_tiles.prefetching(job, in_rows, tile),
         "half": Hinted(job.columns // 2) if job.has_halves else None,
         "mean_ptr": pointer("mean_out", torch.float32),
         "rstd_ptr": pointer("rstd_out", torch.float32),

@@ -20,43 +20,32 @@ def has_wide_inputs(job: FusedJob) -> bool:
     return all(size % 8 == 0 for size in sizes)
 
 
-def holds_rows(job: FusedJob) -> bool:
+def holds_rows(job: FusedJob, is_easy: bool) -> bool:
     """Whether this is a norm whose tiles hold whole rows, and so find their own statistics."""
-    is_rowwise = not job.results or (job.is_along_rows and job.format.block_lines <= 1)
-    return job.is_norm and is_rowwise and job.columns <= LONGEST_BLOCK
+    return job.is_norm and job.is_rowwise and job.columns <= LONGEST_BLOCK // (1 if is_easy else 2)
 
 
 def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
     """Chosen on an H100 at 4096x7168."""
-    is_easy = cast_tiles.is_easy(job, arch, aligned)
+    is_easy, has_sums = cast_tiles.is_easy(job, arch, aligned), "sums_out" in job.given
+    is_short = is_easy and job.dtype.itemsize == 2
     # Then a thread has the registers for 64 elements.
-    is_light = (
-        is_easy and job.dtype.itemsize == 2 and "up" not in job.given and "grad" not in job.given
-    )
+    is_light = is_short and "up" not in job.given and "grad" not in job.given
     if in_rows:
-        columns = max(128, triton.next_power_of_2(job.columns))
-        if is_light and job.function == "layer_norm" and columns == 8192:
-            return Tile(1, columns, 8, run=8, registers=64).reading(job, aligned)
-        warps = max(4, columns // (2048 if is_light else 1024))
-        return Tile(max(1, 4096 // columns), columns, warps).reading(job, aligned)
-    has_sums = "sums_out" in job.given
+        return _of_rows(job, is_light).reading(job, aligned)
     if not job.results:
-        return Tile(LEAST_SUMMED_ROWS if has_sums else 16, 128, 4, run=8).reading(
-            job, aligned, True
-        )
-    is_rowwise = job.is_along_rows and job.format.block_lines <= 1
-    is_long = job.has_halves or (is_light and job.function == "gelu")  # in instructions
-    if job.format.block_length == 128 and is_rowwise and has_sums:
-        tile = Tile(64 if is_light else 32, 128, 4, run=8)
-    elif (is_rowwise and not has_sums) or job.format.block_length == 128:
-        tile = cast_tiles.choose(job, arch, aligned)
-        crowded = not is_light and tile.rows * tile.columns > 1024 * tile.warps
-        tile = replace(tile, warps=2 * tile.warps) if crowded else tile
-        if is_rowwise:  # three inputs would spill at a plain cast's limit
-            return replace(tile, registers=128) if job.has_halves and tile.registers else tile
+        tile = Tile(LEAST_SUMMED_ROWS if has_sums else 16, 128, 4, run=8)
+    elif job.is_rowwise and not has_sums:
+        tile = _roomier(cast_tiles.choose(job, arch, aligned), is_light, aligned)
+        # Three inputs would spill at a plain cast's limit.
+        return replace(tile, registers=128) if job.has_halves and tile.registers else tile
+    elif job.format.block_length == 128:
+        plain = Tile(64 if is_light else 32, 128, 4, run=8)
+        plain = plain if job.is_rowwise else cast_tiles.choose(job, arch, aligned)
+        tile = _roomier(plain, is_light, aligned)
     elif not is_easy:
         tile = Tile(32, 64, 4, run=8)
-    elif is_long and job.dtype.itemsize == 2 and len(job.results) == 1 and not has_sums:
+    elif is_short and _is_long(job, is_light):
         tile = Tile(64, 64, 2, run=8)
     elif not is_light or (len(job.results) > 1 and not (job.is_norm or has_sums)):
         tile = Tile(64, 64, 4, run=8)
@@ -65,9 +54,33 @@ def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
     return tile.reading(job, aligned, deep=True)
 
 
-def prefetching(job: FusedJob, tile: Tile) -> dict[str, int | None]:
+def _of_rows(job: FusedJob, is_light: bool) -> Tile:
+    columns = max(128, triton.next_power_of_2(job.columns))
+    if is_light and job.function == "layer_norm" and columns == 8192:
+        return Tile(1, columns, 8, run=8, registers=64)
+    return Tile(max(1, 4096 // columns), columns, max(4, columns // (2048 if is_light else 1024)))
+
+
+def _roomier(tile: Tile, is_light: bool, aligned: bool) -> Tile:
+    """With twice the threads where they would spill. Each narrow access takes an address."""
+    most = 64 if is_light else 32 if aligned or tile.warps > 4 else 16
+    return (
+        replace(tile, warps=2 * tile.warps)
+        if tile.rows * tile.columns > 32 * most * tile.warps
+        else tile
+    )
+
+
+def _is_long(job: FusedJob, is_light: bool) -> bool:
+    """Whether it is bound by instructions, of which larger patches take fewer, and they fit."""
+    format, has_more = job.format, "sums_out" in job.given or "values_out" in job.given
+    fits = len(job.results) == 1 and format.block == (1, 32) and format.element.bits == 8
+    return fits and not has_more and (job.has_halves or (is_light and job.function == "gelu"))
+
+
+def prefetching(job: FusedJob, in_rows: bool, tile: Tile) -> dict[str, int | None]:
     """Programs within `prefetch_rows` fetch their own tile, and with `ahead` each a later one."""
-    if holds_rows(job):  # few such programs fit at once, and they spend long without a load
+    if in_rows:  # few such programs fit at once, and they spend long without a load
         ahead = cdiv(_AHEAD_ELEMENTS, tile.rows * job.columns)
         return {"prefetch_rows": ahead * tile.rows, "ahead": ahead}
     # A norm's statistics leave the first rows in L2.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..checks import is_dtensor
+from ..checks import check_float_dtype, is_dtensor
 from ..formats import Format
 from ..ops import quantize_both
 from . import parallel
@@ -23,11 +23,11 @@ def cached_weights(model: torch.nn.Module) -> Iterator[None]:
 
     Step the optimizer outside it. Layers that FSDP shards are not cached.
     """
-    layers = [
-        module
-        for module in model.modules()
-        if isinstance(module, Linear) and module._cached is None and not module._is_sharded
-    ]
+    layers = []
+    for name, module in model.named_modules():
+        if isinstance(module, Linear) and module._cached is None and not module._is_sharded:
+            check_float_dtype(f"the dtype of {name or 'the layer'}'s weight", module.weight.dtype)
+            layers.append(module)
     try:
         with torch.inference_mode(False):  # backward may save the casts
             _fill(layers)

@@ -77,7 +77,9 @@ def linear(
         y: torch.Tensor = _Linear.apply(x, weight, bias, dtype, setting)  # type: ignore[no-untyped-call]
         return y
     inputs, weights = setting.cast(_INPUT, x, True, False), setting.cast_weight(weight, True, False)
-    return _product(inputs.rowwise, weights.rowwise, dtype, bias)
+    return _product(
+        inputs.rowwise, weights.rowwise, dtype, None if bias is None else bias.to(dtype)
+    )
 
 
 def _product(

@@ -109,7 +109,6 @@ def _compute(
     is_padded = is_padded and rows % HADAMARD_POINTS != 0
     if is_padded:
         matrix = F.pad(matrix, (0, 0, 0, -rows % HADAMARD_POINTS))
-    bias = None if bias is None else bias.to(dtype)
     y = function.linear(matrix, weight, bias, dtype, setting)
     if is_padded:
         y = y[:rows]

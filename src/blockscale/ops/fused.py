@@ -10,7 +10,7 @@ import torch
 
 from ..checks import check_dense, check_device, check_float_dtype, check_input
 from ..formats import FORMATS, get_format
-from ..jobs import FusedJob
+from ..jobs import LONGEST_BLOCK, FusedJob
 from ..layouts import matrix_shape
 from ..tensor import QuantizedTensor
 from . import options, plans, requests
@@ -41,6 +41,7 @@ def run(
         outs, described = [], ("", "", "", False)
     else:
         wanted = requests.check(like, request, outs, given)
+        _check_maxima(function, like, request, given)
         outs = outs or [allocate(encoding, shape, like.device) for encoding, shape in wanted]
         described = get_format(request[0]).name, request[1], request[2], bool(request[3])
     outputs = _allocate(_output_specs(function, like), like.device)
@@ -71,7 +72,9 @@ def _check(function: Function, inputs: Tensors) -> torch.Tensor:
         check_float_dtype(f"{name}'s dtype", tensor.dtype)
         if tensor.dtype != x.dtype and not is_vector:
             raise TypeError(f"{name} must have dtype {x.dtype}, as x has, got {tensor.dtype}")
-    if not (isinstance(function.eps, (int, float)) and 0 <= function.eps < math.inf):
+    if not isinstance(function.eps, (int, float)):
+        raise TypeError(f"eps must be a Python float, got {type(function.eps).__name__}")
+    if not 0 <= function.eps < math.inf:
         raise ValueError(f"eps must be a finite number that is not negative, got {function.eps!r}")
     halves = 2 if "up" in inputs and "grad" in inputs else 1
     return x.new_empty(()).expand(*x.shape[:-1], halves * x.shape[-1])
@@ -132,11 +135,8 @@ def _plan(
     fields |= {"row_stride": x[1].stride(0), "given": (*dict(others), *given, *function.outputs)}
     operands = tuple((name, m.dtype, m.stride(0) if len(m) > 1 else 0) for name, m in others)
     job = FusedJob(**fields, function=function.name, operands=operands, eps=function.eps)
-    if request is not None and _needs_maxima(job):
-        raise ValueError(
-            f"here {job.format.name} needs the maximum of values that do not exist yet; give "
-            f"{'scale= or ' * job.format.is_one_block}amax=, or cast in a second step"
-        )
+    if request is not None:
+        _check_maxima(function, like, request, given)
 
     specs = _output_specs(function, like)
     named = None
@@ -146,12 +146,19 @@ def _plan(
     return _Call(plans.Plan(job, like.device, named, twins=twins), allocations, specs)
 
 
-def _needs_maxima(job: FusedJob) -> bool:
-    """Whether the scales depend on more values than one tile holds."""
-    if "amax" in job.given or "scale" in job.given:
-        return False
-    cuts_rows = job.format.is_one_block_a_line and "sums_out" in job.given
-    return cuts_rows or job.as_cast().amax_pass() is not None
+def _check_maxima(function: Function, like: torch.Tensor, request: Request, given: Given) -> None:
+    """Raise if the scales depend on more values than one tile holds, and are not given."""
+    format, (_, _, results, hadamard) = get_format(request[0]), request
+    if "amax" in given or "scale" in given or not (format.takes_amax or format.is_one_block_a_line):
+        return
+    is_plain = not (hadamard or "seed" in given or "sums_out" in function.outputs)
+    if format.takes_amax or not (
+        is_plain and results == "rowwise" and like.shape[-1] <= LONGEST_BLOCK
+    ):
+        raise ValueError(
+            f"here {format.name} needs the maximum before the pass that casts the values; give "
+            f"{'scale= or ' * format.is_one_block}amax=, or cast in a second step"
+        )
 
 
 def _run(

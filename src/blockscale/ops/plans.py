@@ -94,13 +94,10 @@ class Plan:
         spans = [byte_span(tensor) for tensor in (given or {}).values()]
         written = list(map(is_written, self._names))
         self._apart = [
-            (i, j, -spans[j], spans[i])
+            (i, j, -spans[j], spans[i], (self._names[i], self._names[j]) in twins)
             for j in range(len(spans))
             for i in range(j)
-            if (written[i] or written[j])
-            and spans[i]
-            and spans[j]
-            and (self._names[i], self._names[j]) not in twins
+            if (written[i] or written[j]) and spans[i] and spans[j]
         ]
 
     def run(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -112,8 +109,9 @@ class Plan:
                 if address < LOW_ADDRESS:
                     check_not_freed(tensors)
                     break
-            for i, j, low, high in self._apart:
-                if low < addresses[j] - addresses[i] < high:
+            for i, j, low, high, are_twins in self._apart:
+                distance = addresses[j] - addresses[i]
+                if low < distance < high and (distance or not are_twins):
                     raise overlap_error(self._names[i], self._names[j])
             self._checked = addresses
         if self._copies:

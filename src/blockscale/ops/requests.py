@@ -120,7 +120,8 @@ def describe(x: torch.Tensor, request: Request, outs: Outs, given: Given) -> Des
         twins.append((f"out[0].{shared}", f"out[1].{shared}"))
     if (sizes := given.get("group_sizes")) is not None:
         job = GroupedJob(**vars(job), groups=Groups(len(sizes), sizes.stride(0), sizes.dtype))
-        twins.append(("out.group_sizes", "group_sizes"))
+        if sizes.is_contiguous():
+            twins.append(("out.group_sizes", "group_sizes"))
     return Described(job, allocations, named, twins)
 
 

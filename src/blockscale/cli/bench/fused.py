@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from ... import fused
+from ...jobs import LONGEST_BLOCK
 from ...ops import amax, quantize, quantize_both
 from ...tensor import QuantizedTensor
 from . import peers, verify
@@ -145,10 +146,9 @@ class Workload:
 
     @property
     def read_bytes(self) -> int:
-        """A norm reads its input once more if a result's blocks span rows."""
-        twice = self.function.vectors and (
-            self.results != ("rowwise",) or self.case.format.block_lines > 1
-        )
+        """A norm reads its input once more unless a tile holds whole rows."""
+        in_rows = self.results == ("rowwise",) and self.case.format.block_lines <= 1
+        twice = self.function.vectors and not (in_rows and self.case.shape[1] <= LONGEST_BLOCK)
         return sum(x.nbytes for x in self.inputs if x.dim() == 2) * (2 if twice else 1)
 
     @property
