@@ -167,3 +167,15 @@ def test_maxima_of_lines_are_checked():
             bs.quantize(x, "fp8_row", amax=amax)
     with pytest.raises(ValueError, match="must be a pair"):
         bs.quantize_both(x, "fp8_row", amax=torch.ones(4))
+
+
+@pytest.mark.parametrize("per_line", [False, True])
+def test_both_directions_into_a_given_vector(shape_device, per_line):
+    x = sample((48, 80), device=shape_device)
+    parts = bs.amax(x, per_line=per_line), bs.amax(x, True, "columnwise", per_line=per_line)
+    expected = torch.cat([part.view(-1) for part in parts])
+    out = torch.full_like(expected, 1e9)
+    assert bs.amax(x, True, "both", per_line=per_line, out=out) is out
+    assert torch.equal(out, expected)
+    with pytest.raises(ValueError, match=f"have {len(out)} elements"):
+        bs.amax(x, True, "both", per_line=per_line, out=out[1:])

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from blockscale.te import multi_tensor as te
+from blockscale import te
 
 apply = te.multi_tensor_applier
 

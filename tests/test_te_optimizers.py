@@ -7,7 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from blockscale import te
-from blockscale.te.optimizers import FusedAdam, FusedSGD
+from blockscale.te import FusedAdam, FusedSGD
 
 
 def twins(device, dtype=torch.float32):
@@ -74,6 +74,43 @@ def test_masters_follow_torch_and_resume_exactly(native, remainders, capturable)
     assert_close((r, resumed.state[r]), (p, optimizer.state[p]), rtol=0, atol=0)
     optimizer.zero_grad()
     assert p.decoupled_grad is None
+
+
+def test_sgd_resumes_exactly(native):
+    p = twins(native, torch.bfloat16)[0]
+    optimizer, p.grad = FusedSGD([p], 0.1, 0.9, dampening=0.5), torch.randn_like(p)
+    optimizer.step()
+    q = copy.deepcopy(p)
+    resumed, q.grad = FusedSGD([q], 5.0), p.grad
+    resumed.load_state_dict(optimizer.state_dict())
+    optimizer.step()
+    resumed.step()
+    assert_close((q, resumed.state[q]), (p, optimizer.state[p]), rtol=0, atol=0)
+
+
+def test_bf16_moments_follow_torch(native):
+    p, q = twins(native)
+    dtypes = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
+    optimizer, peer = FusedAdam([p], **dtypes), torch.optim.Adam([q])
+    for _ in range(3):
+        p.grad = q.grad = torch.randn_like(p)
+        optimizer.step()
+        peer.step()
+    assert {state.dtype for state in optimizer.state[p].values()} == {torch.bfloat16}
+    assert_close(p, q, rtol=0, atol=2e-5)
+
+
+def test_dtensors_are_updated_in_their_shards(one_rank):
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh, (plain, q) = init_device_mesh("cpu", (1,)), twins("cpu")
+    p = torch.nn.Parameter(distribute_tensor(plain.detach(), mesh, [Shard(0)]))
+    q.grad = torch.randn_like(q)
+    p.grad = distribute_tensor(q.grad, mesh, [Shard(0)])
+    norm, _ = te.multi_tensor_applier(te.multi_tensor_l2norm, None, [[p.grad]], False)
+    FusedAdam([p], master_weights=True).step()
+    torch.optim.Adam([q]).step()
+    assert_close((p.full_tensor(), norm[0]), (q, q.grad.norm()))
 
 
 def test_state_accessors():

@@ -2,9 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 
-from ..checks import check_hadamard, check_input
+from ..checks import (
+    check_dense,
+    check_device,
+    check_dtype,
+    check_hadamard,
+    check_input,
+    check_not_negated,
+)
 from ..jobs import AmaxJob, Blocking
 from ..layouts import Direction, block_axis, matrix_shape
 from . import plans
@@ -14,40 +23,77 @@ from .matrix import matrix_view, needs_copy
 def amax(
     x: torch.Tensor,
     hadamard: bool = False,
-    direction: Direction = "rowwise",
+    direction: Direction | Literal["both"] = "rowwise",
     *,
     per_line: bool = False,
+    out: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """The largest finite magnitude of `x`, or zero: fp32, of rank 0, and without a gradient.
 
     With `hadamard` it is taken after that transform in `direction`. With `per_line` it is a vector:
     that of each row or, columnwise, of each column. It is what a cast with the same options would
-    find, so it may be reduced over devices and then given as `amax=`.
+    find, so it may be reduced over devices and then given as `amax=`. "both" gives what the two
+    results of `quantize_both` would find, in one vector. `out` has as many elements as the result.
     """
     check_input(x)
-    check_hadamard(hadamard, x.shape, direction)
+    check_hadamard(hadamard, x.shape, "columnwise" if direction == "both" else direction)
+    options = bool(hadamard), direction, bool(per_line)
+    if out is not None:
+        _check_out(out, _shape(x, direction, per_line), x.device)
     if plans.is_eager(x):
-        return _find(x, bool(hadamard), direction, bool(per_line))
-    result: torch.Tensor = _find_op(x.detach(), bool(hadamard), direction, bool(per_line))
-    return result
+        return _find(x, *options, out)
+    result: torch.Tensor = _find_op(x.detach(), *options)
+    return result if out is None else out.copy_(result.view(out.shape))
+
+
+def _shape(x: torch.Tensor, direction: str, per_line: bool) -> tuple[int, ...]:
+    rows, columns = matrix_shape(x.shape)
+    if direction == "both":
+        return (rows + columns if per_line else 2,)
+    return (rows if direction == "rowwise" else columns,) if per_line else ()
+
+
+def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
+    check_dense("out", out)
+    check_dtype("out", out, (torch.float32,))
+    check_device("out", out, device)
+    check_not_negated("out", out)
+    size = shape[0] if shape else 1
+    if out.numel() != size or not out.is_contiguous():
+        raise ValueError(
+            f"out must be contiguous and have {size} elements, got shape {tuple(out.shape)} and "
+            f"strides {out.stride()}"
+        )
 
 
 def _allocate(x: torch.Tensor, hadamard: bool, direction: str, per_line: bool) -> torch.Tensor:
-    shape = (matrix_shape(x.shape)[1 - block_axis(direction)],) if per_line else ()
-    return x.new_empty(shape, dtype=torch.float32)
+    return x.new_empty(_shape(x, direction, per_line), dtype=torch.float32)
 
 
-def _find(x: torch.Tensor, hadamard: bool, direction: str, per_line: bool) -> torch.Tensor:
-    key = "amax", hadamard, direction, per_line, x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+def _find(
+    x: torch.Tensor, hadamard: bool, direction: str, per_line: bool, out: torch.Tensor | None
+) -> torch.Tensor:
+    options = hadamard, direction, per_line
+    key = "amax", options, out is None, x.shape, x.stride(), x.dtype, x.device, x.is_neg()
     plan = plans.cache.get(key)
     if plan is None:
-        result = Blocking(block_axis(direction), layout=None, hadamard=hadamard)
-        job = AmaxJob(x.dtype, *matrix_view(x), (result,), per_line)
-        plan = plans.cache.put(key, plans.Plan(job, x.device, copies=needs_copy(x)))
-    out = _allocate(x, hadamard, direction, per_line)
-    plan.run((x, out))
-    return out
+        axis = 0 if direction == "both" else block_axis(direction)
+        results = [Blocking(1, None)] * (direction == "both") + [
+            Blocking(axis, None, False, hadamard)
+        ]
+        job = AmaxJob(x.dtype, *matrix_view(x), tuple(results), per_line)
+        named = None if out is None else {"x": x, "out": out}
+        plan = plans.cache.put(key, plans.Plan(job, x.device, named, needs_copy(x)))
+    result = _allocate(x, *options) if out is None else out
+    plan.run((x, result))
+    if out is not None:
+        plans.mark_written((out,))
+    return result
 
 
-_find_op = torch.library.custom_op("blockscale::amax", _find, mutates_args=())
+@torch.library.custom_op("blockscale::amax", mutates_args=())
+def _find_op(x: torch.Tensor, hadamard: bool, direction: str, per_line: bool) -> torch.Tensor:
+    return _find(x, hadamard, direction, per_line, None)
+
+
 _find_op.register_fake(_allocate)

@@ -19,7 +19,7 @@ from .saved import MASTER, STEP
 
 Group = dict[str, Any]
 #: A list for each key of the state, and for "params" and "grads".
-Columns = dict[str, list[Any]]
+Columns = dict[str, Sequence[Any]]
 
 
 class _Work(NamedTuple):
@@ -62,7 +62,14 @@ def _check_param(name: str, param: torch.Tensor, device: torch.device) -> None:
             check_device(label, tensor, device)
 
 
-def _is_capturing(device: torch.device) -> bool:
+def evaluate(closure: Callable[[], Any] | None) -> Any:
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
+
+
+def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
@@ -163,10 +170,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         Gradients are divided by `grad_scale` and clipped on the way, and stay as they are. With
         either, or under `GradScaler`, one that is not finite skips the step and its count.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluate(closure)
         with torch.no_grad():
             self._step(grad_scale)
         return loss
@@ -234,7 +238,7 @@ class FusedOptimizer(torch.optim.Optimizer):
         """torch's optimizers take a tensor of any dtype, and one on the CPU for any device."""
         if type(value) is float or not isinstance(value, torch.Tensor):
             return value if value is None else float(value)
-        if value.is_cpu and device.type != "cpu" and not _is_capturing(device):
+        if value.is_cpu and device.type != "cpu" and not is_capturing(device):
             return float(value)
         value = value.float()
         check_scalar(name, value, (torch.float32,), device)
@@ -275,7 +279,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             if not has_masters:
                 return {}
         states: list[Any] = [*map(self.state.get, params)]
-        columns = {key: [*map(operator.itemgetter(key), states)] for key in keys}
+        columns: Columns = {key: [*map(operator.itemgetter(key), states)] for key in keys}
         if has_masters:
             columns[MASTER] = [
                 None if param.dtype is torch.float32 else state[MASTER]
@@ -296,7 +300,7 @@ class FusedOptimizer(torch.optim.Optimizer):
             missing = [key for key in self._state_keys(group) if key not in state]
             if saved.has_masters(group) and param.dtype != torch.float32 and MASTER not in state:
                 missing.append(MASTER)
-            if missing and _is_capturing(param.device):
+            if missing and is_capturing(param.device):
                 raise RuntimeError(
                     f"{self._name(group, param)} has no optimizer state yet, and a CUDA graph "
                     "would reset it on every replay; take a step or call init_state() first"

@@ -23,7 +23,9 @@ def any_in(tensors: Sequence[Any]) -> bool:
     return kind is not None and any(issubclass(t, kind) for t in set(map(type, tensors)))
 
 
-def local(tensors: Sequence[Any]) -> list[Any]:
+def local(tensors: Sequence[Any]) -> Sequence[Any]:
+    if not any_in(tensors):
+        return tensors
     kind = _dtensor()
     return [t.to_local() if isinstance(t, kind) else t for t in tensors]
 

@@ -57,7 +57,7 @@ class MultiTensorApply:
             raise RuntimeError(f"tensor_lists must be equally long, got lengths {lengths}")
         if not any(lengths):
             return None
-        lists = [shards.local(items) if shards.any_in(items) else items for items in tensor_lists]
+        lists = [shards.local(items) for items in tensor_lists]
         if not all(map(_Tensor.numel, lists[0])):
             kept = [place for place, tensor in enumerate(lists[0]) if tensor.numel()]
             if not kept:

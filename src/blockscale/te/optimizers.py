@@ -19,7 +19,7 @@ from .. import multi_tensor
 from ..checks import check_dense, check_device, check_dtype
 from ..formats import FLOAT_DTYPES
 from ..optim import shards
-from ..optim.base import Group, _is_capturing, check_range
+from ..optim.base import Group, check_range, evaluate, is_capturing
 from ..optim.saved import MASTER
 from .tensors import QuantizedTensor
 
@@ -30,17 +30,8 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUFFER = "momentum_buffer"
 
 
-def _local(tensors: list[_Tensor]) -> list[_Tensor]:
-    return shards.local(tensors) if shards.any_in(tensors) else tensors
-
-
-def _evaluate(closure: Callable[[], Any] | None) -> Any:
-    with torch.enable_grad():
-        return None if closure is None else closure()
-
-
 def _check_not_capturing(param: _Tensor) -> None:
-    if _is_capturing(param.device):
+    if is_capturing(param.device):
         raise RuntimeError(
             "a CUDA graph would reset new optimizer state on every replay; take a step first"
         )
@@ -173,8 +164,8 @@ class _Optimizer(torch.optim.Optimizer):
             works.append((group, params, grads))
         return works
 
-    def _column(self, params: Sequence[_Tensor], name: str) -> list[_Tensor]:
-        return _local([self.state[param][name] for param in params])
+    def _column(self, params: Sequence[_Tensor], name: str) -> Sequence[_Tensor]:
+        return shards.local([self.state[param][name] for param in params])
 
 
 class FusedAdam(_Optimizer):
@@ -284,9 +275,9 @@ class FusedAdam(_Optimizer):
 
         `GradScaler.step` passes itself as `grad_scaler` to a capturable optimizer.
         """
-        loss = _evaluate(closure)
+        loss = evaluate(closure)
         works = self._gather()
-        if not self.capturable and any(p and _is_capturing(p[0].device) for _, p, _ in works):
+        if not self.capturable and any(p and is_capturing(p[0].device) for _, p, _ in works):
             raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
         grad_scale, skip = self._consult(grad_scaler)
         names = [*_MOMENTS, *[MASTER] * bool(self.master_weights)]
@@ -303,8 +294,8 @@ class FusedAdam(_Optimizer):
             else:
                 group["step"] = int(group.get("step", 0)) + 1
             multi_tensor.adam(
-                _local(params),
-                _local(grads),
+                shards.local(params),
+                shards.local(grads),
                 *(self._column(params, name) for name in _MOMENTS),
                 masters=self._column(params, MASTER) if self.master_weights else None,
                 step=group["step"],
@@ -375,7 +366,7 @@ class FusedSGD(_Optimizer):
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, and return the closure's loss."""
-        loss = _evaluate(closure)
+        loss = evaluate(closure)
         for group, params, grads in self._gather():
             # A parameter's first gradient may come after those of the others.
             batches: dict[bool, tuple[list[_Tensor], list[_Tensor]]] = {}
@@ -389,8 +380,8 @@ class FusedSGD(_Optimizer):
                 batch[1].append(grad)
             for first_run, (members, their_grads) in batches.items():
                 multi_tensor.sgd(
-                    _local(members),
-                    _local(their_grads),
+                    shards.local(members),
+                    shards.local(their_grads),
                     self._column(members, _BUFFER),
                     lr=group["lr"],
                     momentum=group["momentum"],

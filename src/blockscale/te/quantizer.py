@@ -1,0 +1,208 @@
+"""`Quantizer`: allocates Transformer Engine's tensors, and has blockscale's casts fill them."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
+
+from .. import ops, tensor
+from ..checks import check_device, check_flag, check_float_dtype, check_hadamard, check_input
+from ..formats import Format
+from ..layouts import matrix_shape
+from .storage import QuantizedTensorStorage
+from .tensors import QuantizedTensor, StraightThrough
+
+__all__ = ["Quantizer"]
+
+_Self = TypeVar("_Self", bound="Quantizer")
+
+
+class Targets(NamedTuple):
+    """What a cast into one of Transformer Engine's tensors writes."""
+
+    views: list[tensor.QuantizedTensor]
+    #: Held so that no other buffer takes an id by which these are known.
+    buffers: tuple[Any, ...]
+    #: Where a quantizer keeps the maxima, if it does.
+    maxima: Any
+
+
+class Quantizer:
+    """Its attributes may be changed between calls."""
+
+    _TENSOR: ClassVar[type[QuantizedTensor]]
+    _STORAGE: ClassVar[type[QuantizedTensorStorage]]
+
+    def __init__(self, *, rowwise: bool, columnwise: bool) -> None:
+        self.rowwise_usage, self.columnwise_usage = rowwise, columnwise
+        self.internal = self.optimize_for_gemm = False
+        self._format()
+
+    def _format(self) -> Format:
+        """It also refuses the options that blockscale lacks."""
+        raise NotImplementedError
+
+    def _settings(self) -> dict[str, Any]:
+        """The attributes that its results have."""
+        raise NotImplementedError
+
+    def _maxima(self, dst: Any) -> Any:
+        return None
+
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> dict[str, Any]:
+        """Of the cast of `x`, after any pass that must come before it."""
+        return {}
+
+    def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
+        if rowwise is not None:
+            self.rowwise_usage = rowwise
+        if columnwise is not None:
+            self.columnwise_usage = columnwise
+
+    def copy(self: _Self) -> _Self:
+        return copy.copy(self)
+
+    def _directions(self) -> list[bool]:
+        if not (self.rowwise_usage or self.columnwise_usage):
+            raise ValueError("a quantizer needs rowwise or columnwise usage, and has neither")
+        return [False] * bool(self.rowwise_usage) + [True] * bool(self.columnwise_usage)
+
+    def _swizzles(self, format: Format) -> bool:
+        return bool(self.optimize_for_gemm) and format.has_byte_scales
+
+    def make_empty(
+        self,
+        shape: Sequence[int],
+        *,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | int | None = None,
+        requires_grad: bool = False,
+        pin_memory: bool = False,
+    ) -> Any:
+        """Buffers for the directions in use, by default on the GPU if there is one."""
+        check_float_dtype("dtype", dtype)
+        if device is None:
+            device = "cuda" if torch.cuda.is_available() and not pin_memory else "cpu"
+        device, format = torch.device(device), self._format()
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        result: QuantizedTensorStorage
+        if not self.internal:
+            result = self._TENSOR(shape, dtype, device=device, requires_grad=requires_grad)
+        elif requires_grad:
+            raise ValueError("with internal=True the result is no tensor, and has no gradient")
+        else:
+            result = self._STORAGE(shape, dtype)
+        vars(result).update(self._settings(), _quantizer=self.copy())
+        result._with_gemm_swizzled_scales = self._swizzles(format)
+        for columnwise in self._directions():
+            result._allocate(format, columnwise, device, pin_memory)
+        return result
+
+    def quantize(self, tensor: torch.Tensor, *, out: Any = None, dtype: Any = None) -> Any:
+        """A new tensor with a straight-through gradient, or `out`. `dtype` has no effect, as in
+        Transformer Engine."""
+        if out is not None:
+            return self.update_quantized(tensor, out)
+        if torch.compiler.is_dynamo_compiling():
+            return _eagerly(self.quantize, tensor)
+        check_input(tensor)
+        if tensor.requires_grad and torch.is_grad_enabled() and not self.internal:
+            return StraightThrough.apply(tensor, self.quantize)  # type: ignore[no-untyped-call]
+        new = self.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return self.update_quantized(tensor, new)
+
+    def __call__(self, tensor: torch.Tensor) -> Any:
+        return self.quantize(tensor)
+
+    def update_quantized(
+        self, src: torch.Tensor, dst: Any, *, noop_flag: torch.Tensor | None = None
+    ) -> Any:
+        """Cast `src` into `dst`, which takes this quantizer's directions and layout.
+
+        `noop_flag` is one fp32 or int32 element on the device. Unless it is zero, nothing is cast.
+        """
+        if torch.compiler.is_dynamo_compiling():
+            return _eagerly(self.update_quantized, src, dst, noop_flag=noop_flag)
+        if isinstance(src, QuantizedTensorStorage):
+            src = src._decode(None)
+        if noop_flag is not None:
+            check_input(src)
+            check_flag("noop_flag", noop_flag, src.device)
+        format = self._format()
+        targets = self._targets(src, dst, format)
+        options = self._options(src, targets, noop_flag)
+        self._cast(src, format, targets.views, skip=noop_flag, **options)
+        if isinstance(dst, torch.Tensor):
+            torch._C._increment_version((dst,))
+        return dst
+
+    def _cast(self, x: Any, format: Format, out: Sequence[Any], **options: Any) -> None:
+        """Of a tensor or of a list. `out` has, for each direction, a view or a list of them."""
+        layout = "swizzled" if self._swizzles(format) else "linear"
+        transposes, is_list = self._STORAGE._TRANSPOSES, isinstance(x, list)
+        if len(out) == 2:
+            pairs = list(zip(*out, strict=True)) if is_list else out
+            ops.quantize_both(x, format, layout=layout, transposed=transposes, out=pairs, **options)
+        elif self.rowwise_usage or not transposes:
+            direction = "rowwise" if self.rowwise_usage else "columnwise"
+            ops.quantize(x, format, direction=direction, layout=layout, out=out[0], **options)
+        else:
+            x = [_transposed(own) for own in x] if is_list else _transposed(x)
+            ops.quantize(x, format, layout=layout, out=out[0], **options)
+
+    def _targets(self, src: torch.Tensor, dst: Any, format: Format) -> Targets:
+        if not isinstance(dst, self._STORAGE):
+            raise TypeError(f"dst must be a {self._TENSOR.__name__}, got {type(dst).__name__}")
+        if not isinstance(src, torch.Tensor):
+            check_input(src)
+        facts = src.shape, src.dtype, format, self.rowwise_usage, self.columnwise_usage
+        facts += self.optimize_for_gemm, getattr(self, "with_rht", False)  # type: ignore[assignment]
+        known, targets = dst._targets
+        if known != (facts, _state(dst)):
+            self._conform(src, dst, format)
+            maxima = self._maxima(dst)
+            views = [dst._view(own, format, src.dtype) for own in self._directions()]
+            targets = Targets(views, tuple(getattr(dst, n) for n in dst._buffer_names()), maxima)
+            dst._targets = (facts, _state(dst)), targets
+        return targets  # type: ignore[no-any-return]
+
+    def _conform(self, src: torch.Tensor, dst: QuantizedTensorStorage, format: Format) -> None:
+        """Give `dst` this quantizer's directions and layout, once all is checked."""
+        check_input(src)
+        check_device("src", src, dst._device())
+        if src.shape != dst._shape:
+            raise ValueError(
+                f"src must have dst's shape {tuple(dst._shape)}, got {tuple(src.shape)}"
+            )
+        if dst._format().block != format.block and not format.has_byte_scales:
+            raise ValueError(f"dst has blocks of {dst._format().block}, and not of {format.block}")
+        directions, settings = self._directions(), self._settings()
+        if settings.get("_with_rht"):
+            check_hadamard(True, src.shape, "columnwise")
+        vars(dst).update(settings, _quantizer=self.copy())
+        dst._set_swizzled(self._swizzles(format))
+        for columnwise in directions:
+            if not dst._has(columnwise):
+                dst._allocate(format, columnwise, src.device)
+        for columnwise in {False, True}.difference(directions):
+            dst._drop(columnwise)
+
+
+def _state(dst: Any) -> list[Any]:
+    """Users may replace any of its buffers and flags."""
+    return [*map(id, dst._read_state(dst))]
+
+
+def _transposed(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().reshape(matrix_shape(x.shape)).T
+
+
+def _eagerly(function: Any, *arguments: Any, **options: Any) -> Any:
+    """Outside a compiled graph, which cannot hold these tensors."""
+    return torch.compiler.disable(function)(*arguments, **options)

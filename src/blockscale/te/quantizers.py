@@ -1,0 +1,267 @@
+"""The five quantizers, each of which names a format and the options of its cast."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import ops
+from ..checks import check_scalar
+from ..formats import Format, get_format
+from ..layouts import matrix_shape
+from . import storage, tensors
+from .dtypes import DType, fp8_name, refuse
+from .quantizer import Quantizer, Targets
+
+__all__ = [
+    "Float8BlockQuantizer",
+    "Float8CurrentScalingQuantizer",
+    "Float8Quantizer",
+    "MXFP8Quantizer",
+    "NVFP4Quantizer",
+]
+
+
+def _reduce(maxima: torch.Tensor, group: Any) -> None:
+    torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX, group)
+
+
+class _BlockQuantizer(Quantizer):
+    def get_scale_shape(self, shape: Sequence[int], columnwise: bool) -> tuple[int, ...]:
+        return self._STORAGE._scale_shapes(self._format(), shape, columnwise)[0]
+
+    def get_columnwise_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """Of the columnwise elements, before any packing."""
+        if not self._STORAGE._TRANSPOSES:
+            return tuple(shape)
+        is_packed = self._format().element.bits < 8
+        return matrix_shape(shape)[::-1] if is_packed else (shape[-1], *shape[:-1])
+
+    def is_quantizable(self, inp: torch.Tensor) -> bool:
+        """Transformer Engine's answer. The casts here take any shape."""
+        side = self._format().block_length
+        return inp.dim() >= 2 and all(size % side == 0 for size in matrix_shape(inp.shape))
+
+
+class MXFP8Quantizer(_BlockQuantizer):
+    _TENSOR, _STORAGE = tensors.MXFP8Tensor, storage.MXFP8TensorStorage
+
+    def __init__(
+        self,
+        fp8_dtype: DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        with_2d_quantization: bool = False,
+    ) -> None:
+        self.dtype, self.with_2d_quantization = fp8_dtype, with_2d_quantization
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+
+    def _format(self) -> Format:
+        name = fp8_name("mxfp8", self.dtype)
+        if self.with_2d_quantization and name != "mxfp8":
+            raise refuse("with_2d_quantization=True for MXFP8 with E5M2 elements")
+        return get_format("mxfp8_32x32" if self.with_2d_quantization else name)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"_fp8_dtype": self.dtype}
+
+
+class Float8BlockQuantizer(_BlockQuantizer):
+    _TENSOR, _STORAGE = tensors.Float8BlockwiseQTensor, storage.Float8BlockwiseQTensorStorage
+
+    def __init__(
+        self,
+        fp8_dtype: DType,
+        *,
+        rowwise: bool,
+        columnwise: bool,
+        amax_epsilon: float = 0.0,
+        force_pow_2_scales: bool = True,
+        block_scaling_dim: int = 2,
+    ) -> None:
+        self.dtype, self.amax_epsilon = fp8_dtype, amax_epsilon
+        self.force_pow_2_scales, self.block_scaling_dim = force_pow_2_scales, block_scaling_dim
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+
+    def _format(self) -> Format:
+        if self.block_scaling_dim not in (1, 2):
+            raise ValueError(f"block_scaling_dim must be 1 or 2, got {self.block_scaling_dim!r}")
+        if self.amax_epsilon:
+            raise refuse("amax_epsilon for blockwise FP8")
+        rule = "pow2" if self.force_pow_2_scales else "exact"
+        return storage.blockwise_format(self.dtype, self.block_scaling_dim == 2, rule)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"_fp8_dtype": self.dtype, "_is_2D_scaled": self.block_scaling_dim == 2}
+
+
+class NVFP4Quantizer(_BlockQuantizer):
+    _TENSOR, _STORAGE = tensors.NVFP4Tensor, storage.NVFP4TensorStorage
+
+    def __init__(
+        self,
+        fp4_dtype: DType = DType.kFloat4E2M1,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        with_amax_reduction: bool = False,
+        amax_reduction_group: Any = None,
+        with_rht: bool = False,
+        with_post_rht_amax: bool = False,
+        with_2d_quantization: bool = False,
+        stochastic_rounding: bool = False,
+        row_scaled_nvfp4: bool = False,
+        nvfp4_use_4over6: bool = False,
+        nvfp4_e4m3_max: int = 448,
+        nvfp4_4over6_err_mode: str = "MAE",
+        with_random_sign_mask: bool = True,
+    ) -> None:
+        self.dtype, self.with_2d_quantization = fp4_dtype, with_2d_quantization
+        self.with_amax_reduction = with_amax_reduction
+        self.amax_reduction_group = amax_reduction_group
+        self.with_rht, self.with_post_rht_amax = with_rht, with_post_rht_amax
+        self.with_random_sign_mask = with_random_sign_mask
+        self.stochastic_rounding, self.row_scaled_nvfp4 = stochastic_rounding, row_scaled_nvfp4
+        self.nvfp4_use_4over6, self.nvfp4_4over6_err_mode = nvfp4_use_4over6, nvfp4_4over6_err_mode
+        self.nvfp4_e4m3_max = nvfp4_e4m3_max if nvfp4_use_4over6 else 448
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+
+    def _format(self) -> Format:
+        if self.dtype != DType.kFloat4E2M1:
+            raise ValueError(f"fp4_dtype must be DType.kFloat4E2M1, got {self.dtype!r}")
+        if self.row_scaled_nvfp4:
+            raise refuse("row_scaled_nvfp4=True")
+        if self.with_rht and not self.with_random_sign_mask:
+            raise refuse("with_random_sign_mask=False")
+        if not self.nvfp4_use_4over6:
+            return get_format("nvfp4_16x16" if self.with_2d_quantization else "nvfp4")
+        if self.with_rht or self.stochastic_rounding:
+            raise ValueError("nvfp4_use_4over6 cannot go with with_rht or stochastic_rounding")
+        if self.with_2d_quantization:
+            raise refuse("with_2d_quantization=True together with nvfp4_use_4over6")
+        for name, default in (("nvfp4_e4m3_max", 448), ("nvfp4_4over6_err_mode", "MAE")):
+            if getattr(self, name) != default:
+                raise refuse(f"{name}={getattr(self, name)!r}")
+        return get_format("nvfp4_4over6")
+
+    def _transforms(self) -> bool:
+        return bool(self.with_rht and self.columnwise_usage)
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "_nvfp4_use_4over6": self.nvfp4_use_4over6,
+            "_with_rht": self._transforms(),
+            "_is_2D_scaled": self.with_2d_quantization,
+        }
+
+    def _maxima(self, dst: Any) -> tuple[list[torch.Tensor], torch.Tensor | None]:
+        """The distinct buffers, and one tensor that spans them if `amax` can fill that."""
+        if self._transforms() and dst._amax_columnwise is dst._amax_rowwise:
+            dst._amax_columnwise = dst._amax_rowwise.clone()
+        names = [dst._FURTHER_BUFFERS[columnwise] for columnwise in self._directions()]
+        for name in names:
+            check_scalar(name, getattr(dst, name), (torch.float32,), dst._device())
+        first, last = getattr(dst, names[0]), getattr(dst, names[-1])
+        if first is last:
+            return [first], first
+        is_pair = self._transforms() and first.untyped_storage() is last.untyped_storage()
+        is_pair = is_pair and last.storage_offset() == first.storage_offset() + 1
+        return [first, last], first.as_strided((2,), (1,)) if is_pair else None
+
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> dict[str, Any]:
+        if self.with_rht and not self.with_post_rht_amax:
+            raise ValueError("with_rht=True needs with_post_rht_amax=True")
+        (kept, span), transforms = targets.maxima, self._transforms()
+        direction: Any = "both" if transforms and self.rowwise_usage else "columnwise"
+        in_place = span is not None and skip is None
+        found = ops.amax(x, transforms, direction, out=span if in_place else None)
+        if self.with_amax_reduction:
+            _reduce(found, self.amax_reduction_group)
+        maxima = found.view(-1, 1).expand(len(kept), 1).unbind() if not in_place else kept
+        if skip is not None:
+            for old, new in zip(kept, maxima, strict=True):
+                torch.where(skip.view(()) != 0, old, new.view(old.shape), out=old)
+        elif not in_place:
+            torch._foreach_copy_(kept, list(maxima))
+        return {
+            "amax": maxima if direction == "both" else maxima[0],
+            "hadamard": transforms,
+            "rounding": "stochastic" if self.stochastic_rounding else "nearest",
+        }
+
+
+class _TensorQuantizer(Quantizer):
+    _TENSOR, _STORAGE = tensors.Float8Tensor, storage.Float8TensorStorage
+    dtype: DType
+
+    def _format(self) -> Format:
+        return get_format(fp8_name("fp8", self.dtype))
+
+    def _settings(self) -> dict[str, Any]:
+        return {"_fp8_dtype": self.dtype}
+
+
+class Float8Quantizer(_TensorQuantizer):
+    """Delayed scaling: a cast multiplies by `scale`, and raises `amax` to the input's maximum."""
+
+    def __init__(
+        self,
+        scale: torch.Tensor,
+        amax: torch.Tensor,
+        fp8_dtype: DType,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+    ) -> None:
+        self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> dict[str, Any]:
+        return {"scale": self.scale, "amax_out": self.amax}
+
+
+class Float8CurrentScalingQuantizer(_TensorQuantizer):
+    """As in Transformer Engine, `device` has no effect, and three deprecated options only warn."""
+
+    def __init__(
+        self,
+        fp8_dtype: DType,
+        device: Any,
+        *,
+        rowwise: bool = True,
+        columnwise: bool = True,
+        use_existing_amax: bool = False,
+        with_amax_reduction: bool = False,
+        amax_reduction_group: Any = None,
+        force_pow_2_scales: bool = False,
+        amax_epsilon: float = 0.0,
+        scale: torch.Tensor | None = None,
+        amax: torch.Tensor | None = None,
+    ) -> None:
+        if use_existing_amax or scale is not None or amax is not None:
+            message = "use_existing_amax, scale and amax are deprecated, and have no effect"
+            warnings.warn(message, DeprecationWarning, stacklevel=2)
+        self.dtype, self.with_amax_reduction = fp8_dtype, with_amax_reduction
+        self.amax_reduction_group = amax_reduction_group
+        self.force_pow_2_scales, self.amax_epsilon = force_pow_2_scales, amax_epsilon
+        super().__init__(rowwise=rowwise, columnwise=columnwise)
+
+    def _format(self) -> Format:
+        return get_format(fp8_name("fp8", self.dtype) + ":pow2" * bool(self.force_pow_2_scales))
+
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> dict[str, Any]:
+        if not (self.with_amax_reduction or self.amax_epsilon):
+            return {}
+        found = ops.amax(x)
+        if self.with_amax_reduction:
+            _reduce(found, self.amax_reduction_group)
+        return {"amax": found.clamp_(min=self.amax_epsilon) if self.amax_epsilon else found}

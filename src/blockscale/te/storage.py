@@ -1,0 +1,393 @@
+"""Buffers in Transformer Engine's names and padded shapes, and blockscale's views of them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from .. import ops, tensor
+from ..checks import check_dense, checked_shape
+from ..formats import TENSOR_RANGE, Format, get_format
+from ..layouts import (
+    block_axis,
+    matrix_shape,
+    packed_length,
+    round_up,
+    scale_extents,
+    swizzled_extents,
+)
+from .dtypes import DType, fp8_name, refuse
+
+if TYPE_CHECKING:
+    from .quantizer import Quantizer
+
+__all__ = [
+    "Float8BlockwiseQTensorStorage",
+    "Float8TensorStorage",
+    "MXFP8TensorStorage",
+    "NVFP4TensorStorage",
+    "QuantizedTensorStorage",
+]
+
+_Shape = tuple[int, ...]
+
+
+class QuantizedTensorStorage:
+    """One or both directions of a cast. Throughout, `columnwise` picks the direction."""
+
+    #: The attributes of each direction's data and scales.
+    _NAMES: ClassVar = (
+        ("_rowwise_data", "_rowwise_scale_inv"),
+        ("_columnwise_data", "_columnwise_scale_inv"),
+    )
+    #: The constructor's further keywords, which are attributes with an underscore, and defaults.
+    _OPTIONS: ClassVar[dict[str, Any]] = {}
+    _FURTHER_BUFFERS: ClassVar[tuple[str, ...]] = ()
+    #: Whether the columnwise direction is held as the rowwise cast of the transpose.
+    _TRANSPOSES: ClassVar[bool] = True
+
+    _read_state: ClassVar[Callable[[Any], tuple[Any, ...]]]
+
+    _with_gemm_swizzled_scales = False
+    _with_rht = False
+    #: What the last update wrote into, under a key of all that it depended on.
+    _targets: tuple[Any, Any] = (None, None)
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype = torch.float32,
+        *,
+        quantizer: Quantizer | None = None,
+        **fields: Any,
+    ) -> None:
+        self._shape, self._dtype, self._quantizer = (
+            torch.Size(checked_shape(shape)),
+            dtype,
+            quantizer,
+        )
+        known = dict.fromkeys(self._buffer_names()) | self._OPTIONS
+        if unknown := [name for name in fields if f"_{name}" not in known]:
+            raise TypeError(f"{type(self).__name__} takes no {unknown[0]}=")
+        for name, default in known.items():
+            setattr(self, name, fields.get(name[1:], default))
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._read_state = operator.attrgetter(*cls._buffer_names(), *cls._OPTIONS)
+
+    @classmethod
+    def _buffer_names(cls) -> list[str]:
+        return [*dict.fromkeys(cls._NAMES[0] + cls._NAMES[1]), *cls._FURTHER_BUFFERS]
+
+    def _fields(self, change: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, Any]:
+        """The constructor's keywords, with each buffer changed."""
+        buffers = {name[1:]: getattr(self, name) for name in self._buffer_names()}
+        fields = {name: None if own is None else change(own) for name, own in buffers.items()}
+        options = {name[1:]: getattr(self, name) for name in self._OPTIONS}
+        return fields | options | {"quantizer": self._quantizer}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_targets"}
+
+    def _format(self) -> Format:
+        """One that decodes these buffers."""
+        raise NotImplementedError
+
+    def _has(self, columnwise: bool) -> bool:
+        return getattr(self, self._NAMES[columnwise][0]) is not None
+
+    def _directions(self) -> list[bool]:
+        return [columnwise for columnwise in (False, True) if self._has(columnwise)]
+
+    def _device(self) -> torch.device:
+        for name in self._buffer_names():
+            if (buffer := getattr(self, name)) is not None:
+                return torch.device(buffer.device)
+        raise RuntimeError(f"this {type(self).__name__} holds no data in either direction")
+
+    @classmethod
+    def _cast_of(cls, shape: Sequence[int], columnwise: bool) -> tuple[_Shape, Any]:
+        """The shape and the direction of blockscale's cast that a direction is."""
+        if columnwise and cls._TRANSPOSES:
+            return matrix_shape(shape)[::-1], "rowwise"
+        return tuple(shape), "columnwise" if columnwise else "rowwise"
+
+    @classmethod
+    def _data_shape(cls, format: Format, shape: Sequence[int], columnwise: bool) -> _Shape:
+        if columnwise and cls._TRANSPOSES and format.element.bits == 8:
+            return shape[-1], *shape[:-1]
+        own, _ = cls._cast_of(shape, columnwise)
+        return *own[:-1], packed_length(format.element, own[-1])
+
+    @classmethod
+    def _scale_shapes(
+        cls, format: Format, shape: Sequence[int], columnwise: bool
+    ) -> tuple[_Shape, _Shape]:
+        """With and without the padding."""
+        if format.is_one_block:
+            return (1,), (1, 1)
+        own, direction = cls._cast_of(shape, columnwise)
+        extents = scale_extents(format, *matrix_shape(own), block_axis(direction))
+        if format.has_byte_scales:
+            step = 1 if direction == "rowwise" else -1
+            return swizzled_extents(*extents)[::step], extents[::step]
+        down, across = extents if format.block_lines > 1 else extents[::-1]
+        return (down, round_up(across, 4)), (down, across)
+
+    def _allocate(
+        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
+    ) -> None:
+        data_name, scales_name = self._NAMES[columnwise]
+        options = {"device": device, "pin_memory": pinned}
+        shape = self._data_shape(format, self._shape, columnwise)
+        setattr(self, data_name, torch.empty(shape, dtype=torch.uint8, **options))
+        if getattr(self, scales_name) is None:
+            padded, real = self._scale_shapes(format, self._shape, columnwise)
+            dtype = torch.uint8 if format.has_byte_scales else torch.float32
+            new = torch.empty if padded == real or format.is_one_block else torch.zeros
+            setattr(self, scales_name, new(padded, dtype=dtype, **options))
+
+    def _drop(self, columnwise: bool) -> None:
+        for name in set(self._NAMES[columnwise]) - set(self._NAMES[not columnwise]):
+            setattr(self, name, None)
+        self._targets = None, None
+
+    def _view(
+        self,
+        columnwise: bool,
+        format: Format | None = None,
+        dtype: torch.dtype | None = None,
+        tensor_scale: torch.Tensor | None = None,
+    ) -> tensor.QuantizedTensor:
+        """A direction as blockscale's tensor, on the same memory."""
+        format = format or self._format()
+        shape, direction = self._cast_of(self._shape, columnwise)
+        padded, real = self._scale_shapes(format, self._shape, columnwise)
+        expected = self._data_shape(format, self._shape, columnwise), padded
+        data, scales = buffers = [getattr(self, name) for name in self._NAMES[columnwise]]
+        for name, buffer, own in zip(self._NAMES[columnwise], buffers, expected, strict=True):
+            check_dense(name, buffer)
+            if buffer.shape != own and not buffer.numel() == 1 == torch.Size(own).numel():
+                raise ValueError(f"{name} must have shape {own}, got {tuple(buffer.shape)}")
+        if self._with_gemm_swizzled_scales:
+            scales = scales.view(-1)
+        elif not format.is_one_block:
+            scales = scales[: real[0], : real[1]]
+            scales = scales if format.has_byte_scales or format.block_lines > 1 else scales.T
+        if format.has_tensor_scale and tensor_scale is None:
+            tensor_scale = data.new_empty((), dtype=torch.float32)  # for a cast to write
+        return tensor.QuantizedTensor.from_buffers(
+            data.view(*shape[:-1], packed_length(format.element, shape[-1])),
+            scales,
+            format,
+            direction=direction,
+            layout="swizzled" if self._with_gemm_swizzled_scales else "linear",
+            shape=shape,
+            dtype=dtype or self._dtype,
+            tensor_scale=tensor_scale,
+            hadamard=columnwise and self._with_rht,
+        )
+
+    def _decodable(self, columnwise: bool) -> tensor.QuantizedTensor:
+        return self._view(columnwise)
+
+    def _decode(self, dtype: torch.dtype | None) -> torch.Tensor:
+        self._device()
+        columnwise = not self._has(False)
+        values = ops.dequantize(self._decodable(columnwise), dtype or self._dtype)
+        if columnwise and self._TRANSPOSES:
+            values = values.T.contiguous().view(self._shape)
+        return values
+
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """From the rowwise direction if there is one, and by default in the nominal dtype."""
+        return self._decode(dtype)
+
+    def quantize_(self, tensor: torch.Tensor, *, noop_flag: torch.Tensor | None = None) -> Any:
+        """Cast `tensor` into this one, with the quantizer that made it."""
+        if self._quantizer is None:
+            raise RuntimeError(f"this {type(self).__name__} has no quantizer to cast with")
+        return self._quantizer.update_quantized(tensor, self, noop_flag=noop_flag)
+
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Free each direction that is set to False, and make one set to True if it is missing."""
+        usages = (False, rowwise_usage), (True, columnwise_usage)
+        if not any(self._has(own) if wanted is None else wanted for own, wanted in usages):
+            raise RuntimeError("update_usage would leave neither direction, and so no data")
+        for columnwise, wanted in usages:
+            if wanted and not self._has(columnwise):
+                self._transpose_into(columnwise)
+        for columnwise, wanted in usages:
+            if wanted is not None and not wanted:
+                self._drop(columnwise)
+
+    def _has_square_blocks(self) -> bool:
+        return self._format().block_lines != 1
+
+    def _transpose_into(self, columnwise: bool) -> None:
+        """A square block is one in either direction, so only the order of the bytes differs."""
+        if not (self._TRANSPOSES and self._has_square_blocks()) or self._with_rht:
+            raise RuntimeError(
+                f"this {type(self).__name__} has no {'columnwise' if columnwise else 'rowwise'} "
+                "data, and the other direction has other blocks; quantize the input again"
+            )
+        format, swizzled = self._format(), self._with_gemm_swizzled_scales
+        self._allocate(format, columnwise, self._device())
+        self._set_swizzled(False)
+        source, target = self._view(not columnwise), self._view(columnwise)
+        (data, scales, *_), (new_data, new_scales, *_) = source._buffers, target._buffers
+        rows, columns = matrix_shape(source.shape)
+        codes = data.view(rows, data.shape[-1])
+        if format.element.bits == 8:
+            new_data.view(columns, rows).copy_(codes.T)
+        else:
+            codes = torch.stack([codes & 15, codes >> 4], dim=-1).flatten(1)[:, :columns]
+            codes = torch.nn.functional.pad(codes.T, (0, rows % 2))
+            new_data.view(codes[:, ::2].shape).copy_(codes[:, ::2] | codes[:, 1::2] << 4)
+        if format.has_byte_scales:  # they are repeated for each line of a block
+            side = format.block_lines
+            new_scales.copy_(scales[::side].T.repeat_interleave(side, dim=0)[:columns])
+        elif not format.is_one_block:
+            new_scales.copy_(scales.T)
+        self._set_swizzled(swizzled)
+
+    def _set_swizzled(self, swizzled: bool) -> None:
+        set_swizzled([self], swizzled)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        values = self._decode(None) if self._directions() else None
+        return f"{type(self).__name__}({self._format().name}, data={values})"
+
+
+def set_swizzled(tensors: Sequence[QuantizedTensorStorage], swizzled: bool) -> None:
+    """Give these tensors new scales in that layout, where they have one: a launch for each
+    direction of a device."""
+    changed = [
+        own
+        for own in dict(zip(map(id, tensors), tensors, strict=True)).values()
+        if own._with_gemm_swizzled_scales != swizzled and own._format().has_byte_scales
+    ]
+    batches: dict[Any, list[Any]] = {}
+    for own in changed:
+        for columnwise in own._directions():
+            name, q = own._NAMES[columnwise][1], own._view(columnwise)
+            batches.setdefault((q.device, q.direction), []).append((own, name, q))
+    for (_, direction), batch in batches.items():
+        sources = [q._buffers[1] for *_, q in batch]
+        olds = [getattr(own, name) for own, name, _ in batch]
+        if swizzled:
+            flats = ops.swizzle_scales(sources, direction)
+            news = [flat.view(old.shape) for flat, old in zip(flats, olds, strict=True)]
+        else:  # their padding is zero, and stays so
+            news = ops.unswizzle_scales(sources, [old.shape for old in olds], direction)
+        for (own, name, _), new in zip(batch, news, strict=True):
+            setattr(own, name, new)
+    for own in changed:
+        own._with_gemm_swizzled_scales = swizzled
+
+
+class MXFP8TensorStorage(QuantizedTensorStorage):
+    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_with_gemm_swizzled_scales": False}
+    _TRANSPOSES = False
+    _fp8_dtype: DType
+
+    def _format(self) -> Format:
+        return get_format(fp8_name("mxfp8", self._fp8_dtype))
+
+
+class NVFP4TensorStorage(QuantizedTensorStorage):
+    _OPTIONS: ClassVar = {
+        "_fp4_dtype": DType.kFloat4E2M1,
+        "_with_gemm_swizzled_scales": False,
+        "_row_scaled_nvfp4": False,
+        "_nvfp4_use_4over6": False,
+        "_nvfp4_e4m3_max": 448,
+        "_with_rht": False,
+        "_is_2D_scaled": False,
+    }
+    _FURTHER_BUFFERS = "_amax_rowwise", "_amax_columnwise"
+    _row_scaled_nvfp4: bool
+    _nvfp4_e4m3_max: int
+    _is_2D_scaled: bool
+
+    def _format(self) -> Format:
+        if self._row_scaled_nvfp4:
+            raise refuse("row-scaled NVFP4")
+        if self._nvfp4_e4m3_max != 448:
+            raise refuse(f"nvfp4_e4m3_max={self._nvfp4_e4m3_max}")
+        return get_format("nvfp4_16x16" if self._is_2D_scaled else "nvfp4")
+
+    def _allocate(
+        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
+    ) -> None:
+        super()._allocate(format, columnwise, device, pinned)
+        name, other_name = self._FURTHER_BUFFERS[:: -1 if columnwise else 1]
+        other = getattr(self, other_name)
+        # One pass finds the maxima, and writes them in place if they are one tensor or neighbours.
+        if other is not None and not self._with_rht:
+            setattr(self, name, other)
+            return
+        pair = torch.zeros(2, 1, dtype=torch.float32, device=device, pin_memory=pinned)
+        setattr(self, name, pair[int(columnwise)])
+        if other is not None:
+            setattr(self, other_name, pair[int(not columnwise)].copy_(other))
+
+    def _drop(self, columnwise: bool) -> None:
+        super()._drop(columnwise)
+        setattr(self, self._FURTHER_BUFFERS[columnwise], None)
+
+    def _decodable(self, columnwise: bool) -> tensor.QuantizedTensor:
+        name = self._FURTHER_BUFFERS[columnwise]
+        check_dense(name, amax := getattr(self, name))
+        # A GPU would divide by a number through its reciprocal.
+        return self._view(columnwise, tensor_scale=amax / torch.full_like(amax, TENSOR_RANGE))
+
+
+class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
+    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_is_2D_scaled": True}
+    _fp8_dtype: DType
+    _is_2D_scaled: bool
+
+    def _format(self) -> Format:
+        return blockwise_format(self._fp8_dtype, self._is_2D_scaled, "exact")
+
+
+def blockwise_format(dtype: DType, is_square: bool, rule: str) -> Format:
+    if fp8_name("", dtype):
+        raise refuse("blockwise FP8 with E5M2 elements")
+    return get_format(f"fp8_{128 if is_square else 1}x128:{rule}")
+
+
+class Float8TensorStorage(QuantizedTensorStorage):
+    _NAMES: ClassVar = (("_data", "_scale_inv"), ("_transpose", "_scale_inv"))
+    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_transpose_invalid": False}
+    _fp8_dtype: DType
+
+    def __init__(self, *arguments: Any, **fields: Any) -> None:
+        for theirs, own in (("fp8_scale_inv", "scale_inv"), ("data_transpose", "transpose")):
+            if theirs in fields:
+                fields[own] = fields.pop(theirs)
+        super().__init__(*arguments, **fields)
+        self._transpose_invalid: bool = not self._has(True)
+
+    def _format(self) -> Format:
+        return get_format(fp8_name("fp8", self._fp8_dtype))
+
+    def _has(self, columnwise: bool) -> bool:
+        return super()._has(columnwise) and not (columnwise and self._transpose_invalid)
+
+    def _allocate(
+        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
+    ) -> None:
+        super()._allocate(format, columnwise, device, pinned)
+        self._transpose_invalid &= not columnwise
+
+    def _drop(self, columnwise: bool) -> None:
+        super()._drop(columnwise)
+        self._transpose_invalid |= columnwise
