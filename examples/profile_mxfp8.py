@@ -2,8 +2,9 @@
 
     python examples/profile_mxfp8.py --shape 4096 7168 --source fp16 --directions rowwise
 
-On a GPU the timed calls run in a CUDA graph, over enough buffers to keep L2 cold. The same calls
-also run once outside it, in an NVTX range named "update_quantized", for a profiler.
+On a GPU the timed calls run in a CUDA graph, over up to eight buffers, which keeps L2 cold at the
+default size but not at small ones. The same calls also run once outside the graph, in an NVTX range
+named "update_quantized", for a profiler.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import runpy
 import sys
 from pathlib import Path
@@ -184,6 +185,13 @@ def test_a_replaced_buffer_is_written():
     q._amax_columnwise = amax = torch.zeros(1)
     assert_same_buffers(q.quantize_(x), quantizer(x))
     assert q._rowwise_data is data and q._amax_columnwise is amax
+    data.data = torch.zeros_like(data)
+    assert_same_buffers(q.quantize_(x), quantizer(x))
+
+
+def test_a_tensor_keeps_the_quantizer_that_last_wrote_it():
+    first, second = (te.Float8Quantizer(scalar([s]), scalar([0.0]), E4M3) for s in (1.0, 2.0))
+    assert second.update_quantized(X, first(X)).quantize_(X)._scale_inv == 0.5
 
 
 @pytest.mark.parametrize("options", [{}, RHT])
@@ -241,7 +249,7 @@ def test_it_is_a_tensor(format):
     assert type(q.double()) is torch.Tensor and q.to("meta").is_meta
     torch.save(q, file := io.BytesIO())
     file.seek(0)
-    for other in q.clone(), copy.deepcopy(q), torch.load(file, weights_only=False):
+    for other in q.clone(), copy.deepcopy(q), torch.load(file):
         assert type(other) is type(q)
         assert_same_buffers(other, q)
         assert other.mul_(2) is other and torch.equal(other, 2 * values) and torch.equal(q, values)
@@ -267,6 +275,53 @@ def test_an_assignment_to_a_part_is_kept():
     q = te.MXFP8Quantizer(E4M3)(torch.ones(32, 32))
     q[0] = 2.0
     assert q.dequantize().sum() == 1024 + 32
+
+
+@pytest.mark.parametrize("format", QUANTIZERS)
+def test_a_write_through_an_alias_keeps_directions_and_layout(format):
+    x, quantizer = torch.randn(48, 160), QUANTIZERS[format]()
+    q, expected = quantizer(x * 100), quantizer(x)
+    te.multi_tensor_swizzle_scales_for_gemm_([q, expected], True, False)
+    q.data.copy_(x)
+    assert_same_buffers(q, expected)
+    q.data.copy_(quantizer(-x))  # takes the bytes, where a second cast would change them
+    te.swizzle_scales_for_gemm_(expected := quantizer(-x))
+    assert_same_buffers(q, expected)
+    q.update_usage(columnwise_usage=False)
+    assert q.mul_(2)._directions() == [False]
+
+
+def test_an_assignment_to_data_replaces_the_buffers():
+    x, quantizer = torch.randn(32, 64), te.MXFP8Quantizer(E4M3)
+    layer = torch.nn.Linear(64, 32, bias=False)
+    layer.weight = weight = torch.nn.Parameter(quantizer(-x))
+    for value in x, te.MXFP8Quantizer(E5M2)(x):
+        weight.data = value
+        assert_same_buffers(weight, weight._quantizer(x))
+    assert weight._fp8_dtype == E5M2 and weight.requires_grad
+    assert layer.bfloat16().weight.dequantize().dtype == torch.bfloat16
+    assert isinstance(pickle.loads(pickle.dumps(weight)), torch.nn.Parameter)
+
+
+def test_inference_mode():
+    x, q = torch.randn(4, 32), te.MXFP8Quantizer(E4M3)(X)
+    with torch.inference_mode():
+        assert torch.equal(q.t(), X) and torch.equal(torch.nn.functional.linear(x, q), x @ X)
+        for other in q.detach(), q.data, q.to("meta"), q.contiguous():
+            assert type(other) is te.MXFP8Tensor
+
+
+def test_a_process_group_is_shared_by_copies_and_not_saved(one_rank):
+    group = torch.distributed.group.WORLD
+    quantizer = te.NVFP4Quantizer(with_amax_reduction=True, amax_reduction_group=group)
+    for quantizer.internal in (False, True):
+        q = quantizer(X)
+        assert copy.deepcopy(q).quantize_(X)._quantizer.amax_reduction_group is group
+        torch.save(q, file := io.BytesIO())
+        file.seek(0)
+        assert_same_buffers(loaded := torch.load(file), q)
+        with pytest.raises(RuntimeError, match="set its amax_reduction_group"):
+            loaded.quantize_(X)
 
 
 def test_it_runs_inside_a_compiled_function():
@@ -357,6 +412,25 @@ def test_bad_arguments_change_nothing():
     assert_same_buffers(q, te.MXFP8Quantizer(E4M3)(X))
     with pytest.raises(ValueError, match="kFloat8E4M3"):
         te.MXFP8Quantizer(te.DType.kFloat16)
+
+
+def test_a_late_refusal_changes_nothing():
+    bad_scale = te.Float8Quantizer(X[0], X[1, :1], E5M2, columnwise=False)
+    for format, other in (
+        ("nvfp4", te.NVFP4Quantizer(with_rht=True, rowwise=False)),
+        ("fp8", bad_scale),
+    ):
+        q, other.optimize_for_gemm = QUANTIZERS[format]()(X), True
+        before = vars(q).copy()
+        with pytest.raises(ValueError, match=r"with_post_rht_amax|scale must have one element"):
+            other.update_quantized(-X, q)
+        assert vars(q).keys() == before.keys() and torch.equal(q, X)
+        assert all(value is before[name] for name, value in vars(q).items())
+    quantizer = te.MXFP8Quantizer(E4M3)
+    row, _ = te.group_quantize(X, quantizer, 1, SIZES)
+    with pytest.raises(ValueError, match="both directions of one cast"):
+        te.group_quantize(-X, quantizer, 1, SIZES, output=(row, row))
+    assert torch.equal(bs.dequantize(row), X)
 
 
 def test_the_profiling_example(native, monkeypatch, capsys):

@@ -3,7 +3,19 @@
 It stands in for both `transformer_engine.pytorch` and `transformer_engine_torch`.
 """
 
-from . import dtypes, functions, multi_tensor, optimizers, quantizer, quantizers, storage, tensors
+import torch
+
+from . import (
+    dtypes,
+    functions,
+    multi_tensor,
+    optimizers,
+    quantizer,
+    quantizers,
+    storage,
+    storages,
+    tensors,
+)
 from .dtypes import *
 from .functions import *
 from .multi_tensor import *
@@ -11,19 +23,13 @@ from .optimizers import *
 from .quantizer import *
 from .quantizers import *
 from .storage import *
+from .storages import *
 from .tensors import *
 
-__all__ = [
-    name
-    for module in (
-        dtypes,
-        functions,
-        multi_tensor,
-        optimizers,
-        quantizer,
-        quantizers,
-        storage,
-        tensors,
-    )
-    for name in module.__all__
-]
+_SAVED = quantizers, storages, tensors
+_OTHERS = dtypes, functions, multi_tensor, optimizers, quantizer, storage
+
+__all__ = [name for module in _SAVED + _OTHERS for name in module.__all__]
+
+torch.serialization.add_safe_globals([dtypes.DType, tensors.rebuild])
+torch.serialization.add_safe_globals([getattr(m, name) for m in _SAVED for name in m.__all__])

@@ -37,6 +37,22 @@ def _check_kind(name: str, value: object, kind: type) -> None:
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
 
+def _check_skippable(name: str, flag: object, output: object) -> None:
+    if output is None and flag is not None:
+        raise ValueError(f"{name} needs output: without it a skipped cast has nothing to return")
+
+
+def _check_pair(output: Any) -> None:
+    """So that the second cast cannot refuse its part after the first has written."""
+    check_list_like("output", output, "the list of directions", range(2))
+    for index, part in enumerate(output):
+        _check_kind(f"output[{index}]", part, _Grouped)
+    row, column = output
+    expected = row._encoding._replace(direction="columnwise"), row.shape, row.device
+    if (column._encoding, column.shape, column.device) != expected:
+        raise ValueError(f"output must be both directions of one cast, got {row} and {column}")
+
+
 def _empty_like(x: torch.Tensor, quantizer: Quantizer) -> Any:
     check_input(x)
     return quantizer.make_empty(x.shape, dtype=x.dtype, device=x.device)
@@ -47,8 +63,7 @@ def quantize(
 ) -> Any:
     """Unlike the quantizer's own method, it has no gradient."""
     _check_kind("quantizer", quantizer, Quantizer)
-    if output is None and noop is not None:
-        raise ValueError("noop needs output: without it a skipped cast has nothing to return")
+    _check_skippable("noop", noop, output)
     output = _empty_like(tensor, quantizer) if output is None else output
     return quantizer.update_quantized(tensor, output, noop_flag=noop)
 
@@ -72,14 +87,15 @@ def multi_tensor_quantize(
     for x, quantizer, result in zip(tensor_list, quantizer_list, results, strict=True):
         is_plain = type(x) in (torch.Tensor, torch.nn.Parameter)
         if is_plain and type(quantizer) in (MXFP8Quantizer, Float8BlockQuantizer):
-            format = quantizer._format()
-            key = format, quantizer._swizzles(format), x.device, *quantizer._directions()
-            batches[key].append((x, quantizer, quantizer._targets(x, result, format).views))
+            targets = quantizer._prepare(x, result)
+            key = targets.format, targets.layout, x.device, *quantizer._directions()
+            batches[key].append((x, quantizer, targets))
         else:
             quantizer.update_quantized(x, result)
-    for (format, *_), batch in batches.items():
-        xs, quantizers, views = zip(*batch, strict=True)
-        quantizers[0]._cast(list(xs), format, list(zip(*views, strict=True)))
+    for batch in batches.values():
+        xs, quantizers, each = zip(*batch, strict=True)
+        views = list(zip(*(own.views for own in each), strict=True))
+        quantizers[0]._cast(list(xs), each[0], views, {})
     return results
 
 
@@ -139,8 +155,11 @@ def group_quantize(
             f"first_dims must have shape ({num_tensors},), got {tuple(first_dims.shape)}"
         )
 
-    outs = [output] * len(directions) if output is None or len(directions) == 1 else output
-    check_list_like("output", outs, "the list of directions", directions)
+    _check_skippable("noop_flag", noop_flag, output)
+    outs = [output] * len(directions)
+    if output is not None and len(directions) == 2:
+        _check_pair(outs := output)
+    is_stochastic = getattr(quantizer, "stochastic_rounding", False)
     results = tuple(
         ops.quantize_grouped(
             tensor,
@@ -150,9 +169,7 @@ def group_quantize(
             layout="swizzled" if quantizer._swizzles(format) else "linear",
             out=out,
             skip=noop_flag,
-            rounding="stochastic"
-            if getattr(quantizer, "stochastic_rounding", False)
-            else "nearest",
+            rounding="stochastic" if is_stochastic else "nearest",
         )
         for columnwise, out in zip(directions, outs, strict=True)
     )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
@@ -11,23 +11,38 @@ import torch
 from .. import ops, tensor
 from ..checks import check_device, check_flag, check_float_dtype, check_hadamard, check_input
 from ..formats import Format
-from ..layouts import matrix_shape
+from ..layouts import Layout, matrix_shape
 from .storage import QuantizedTensorStorage
 from .tensors import QuantizedTensor, StraightThrough
 
 __all__ = ["Quantizer"]
 
 _Self = TypeVar("_Self", bound="Quantizer")
+_address = torch.Tensor.data_ptr
+
+
+#: Stands in a pickle for the process group, which cannot be saved.
+LOST_GROUP = "not saved"
 
 
 class Targets(NamedTuple):
     """What a cast into one of Transformer Engine's tensors writes."""
 
+    #: All that the rest was derived from.
+    key: tuple[Any, ...]
+    #: Held so that no other object takes an id in the key.
+    held: tuple[Any, ...]
+    buffers: list[torch.Tensor]
+    #: Of the buffers, whose `data` may be assigned to.
+    addresses: list[int]
+    format: Format
+    layout: Layout
     views: list[tensor.QuantizedTensor]
-    #: Held so that no other buffer takes an id by which these are known.
-    buffers: tuple[Any, ...]
     #: Where a quantizer keeps the maxima, if it does.
     maxima: Any
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        """A copy of the tensor has other buffers."""
 
 
 class Quantizer:
@@ -65,7 +80,22 @@ class Quantizer:
             self.columnwise_usage = columnwise
 
     def copy(self: _Self) -> _Self:
-        return copy.copy(self)
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
+        return new
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Quantizer:
+        new, group = self.copy(), getattr(self, "amax_reduction_group", None)
+        memo[id(group)] = group  # shared, since it cannot be copied
+        vars(new).update(deepcopy(vars(self), memo))
+        return new
+
+    def __getstate__(self) -> dict[str, Any]:
+        if getattr(self, "amax_reduction_group", None) is None:
+            return vars(self)
+        return vars(self) | {"amax_reduction_group": LOST_GROUP}
 
     def _directions(self) -> list[bool]:
         if not (self.rowwise_usage or self.columnwise_usage):
@@ -111,7 +141,7 @@ class Quantizer:
             return self.update_quantized(tensor, out)
         if torch.compiler.is_dynamo_compiling():
             return _eagerly(self.quantize, tensor)
-        check_input(tensor)
+        check_input(tensor, "tensor")
         if tensor.requires_grad and torch.is_grad_enabled() and not self.internal:
             return StraightThrough.apply(tensor, self.quantize)  # type: ignore[no-untyped-call]
         new = self.make_empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -132,49 +162,66 @@ class Quantizer:
         if isinstance(src, QuantizedTensorStorage):
             src = src._decode(None)
         if noop_flag is not None:
-            check_input(src)
+            check_input(src, "src")
             check_flag("noop_flag", noop_flag, src.device)
-        format = self._format()
-        targets = self._targets(src, dst, format)
-        options = self._options(src, targets, noop_flag)
-        self._cast(src, format, targets.views, skip=noop_flag, **options)
+        if not isinstance(dst, self._STORAGE):
+            raise TypeError(f"dst must be a {self._TENSOR.__name__}, got {type(dst).__name__}")
+        targets, before = dst._targets, None
+        try:
+            if (
+                targets is None
+                or not isinstance(src, torch.Tensor)
+                or targets.key != self._key(src, dst)
+                or targets.addresses != [*map(_address, targets.buffers)]
+            ):
+                before = vars(dst).copy()
+                targets = self._prepare(src, dst)
+            options = self._options(src, targets, noop_flag)
+            options["skip"] = noop_flag
+            self._cast(src, targets, targets.views, options)
+        except Exception:
+            if before is not None:  # `_prepare` replaces buffers, and writes into no old one
+                vars(dst).clear()
+                vars(dst).update(before)
+            raise
         if isinstance(dst, torch.Tensor):
             torch._C._increment_version((dst,))
         return dst
 
-    def _cast(self, x: Any, format: Format, out: Sequence[Any], **options: Any) -> None:
+    def _cast(self, x: Any, like: Targets, out: Sequence[Any], options: dict[str, Any]) -> None:
         """Of a tensor or of a list. `out` has, for each direction, a view or a list of them."""
-        layout = "swizzled" if self._swizzles(format) else "linear"
+        format, options["layout"] = like.format, like.layout
         transposes, is_list = self._STORAGE._TRANSPOSES, isinstance(x, list)
         if len(out) == 2:
             pairs = list(zip(*out, strict=True)) if is_list else out
-            ops.quantize_both(x, format, layout=layout, transposed=transposes, out=pairs, **options)
+            ops.quantize_both(x, format, transposed=transposes, out=pairs, **options)
         elif self.rowwise_usage or not transposes:
             direction = "rowwise" if self.rowwise_usage else "columnwise"
-            ops.quantize(x, format, direction=direction, layout=layout, out=out[0], **options)
+            ops.quantize(x, format, direction=direction, out=out[0], **options)
         else:
             x = [_transposed(own) for own in x] if is_list else _transposed(x)
-            ops.quantize(x, format, layout=layout, out=out[0], **options)
+            ops.quantize(x, format, out=out[0], **options)
 
-    def _targets(self, src: torch.Tensor, dst: Any, format: Format) -> Targets:
-        if not isinstance(dst, self._STORAGE):
-            raise TypeError(f"dst must be a {self._TENSOR.__name__}, got {type(dst).__name__}")
-        if not isinstance(src, torch.Tensor):
-            check_input(src)
-        facts = src.shape, src.dtype, format, self.rowwise_usage, self.columnwise_usage
-        facts += self.optimize_for_gemm, getattr(self, "with_rht", False)  # type: ignore[assignment]
-        known, targets = dst._targets
-        if known != (facts, _state(dst)):
-            self._conform(src, dst, format)
-            maxima = self._maxima(dst)
-            views = [dst._view(own, format, src.dtype) for own in self._directions()]
-            targets = Targets(views, tuple(getattr(dst, n) for n in dst._buffer_names()), maxima)
-            dst._targets = (facts, _state(dst)), targets
-        return targets  # type: ignore[no-any-return]
+    def _key(self, src: torch.Tensor, dst: Any) -> tuple[Any, ...]:
+        """Users may replace any attribute of either object."""
+        return src.shape, src.dtype, *map(id, dst._read_state(dst)), *map(id, vars(self).values())
+
+    def _prepare(self, src: torch.Tensor, dst: Any) -> Targets:
+        format = self._format()
+        self._conform(src, dst, format)
+        maxima = self._maxima(dst)
+        views = [dst._view(own, format, src.dtype) for own in self._directions()]
+        held = *dst._read_state(dst), *vars(self).values()
+        buffers = [own for own in dst._read_state(dst) if isinstance(own, torch.Tensor)]
+        addresses = [*map(_address, buffers)]
+        key, layout = self._key(src, dst), views[0].layout
+        targets = Targets(key, held, buffers, addresses, format, layout, views, maxima)
+        dst._targets = targets
+        return targets
 
     def _conform(self, src: torch.Tensor, dst: QuantizedTensorStorage, format: Format) -> None:
-        """Give `dst` this quantizer's directions and layout, once all is checked."""
-        check_input(src)
+        """Give `dst` this quantizer's directions and layout."""
+        check_input(src, "src")
         check_device("src", src, dst._device())
         if src.shape != dst._shape:
             raise ValueError(
@@ -185,18 +232,13 @@ class Quantizer:
         directions, settings = self._directions(), self._settings()
         if settings.get("_with_rht"):
             check_hadamard(True, src.shape, "columnwise")
-        vars(dst).update(settings, _quantizer=self.copy())
+        vars(dst).update(settings, _quantizer=self if self is dst._quantizer else self.copy())
         dst._set_swizzled(self._swizzles(format))
         for columnwise in directions:
             if not dst._has(columnwise):
                 dst._allocate(format, columnwise, src.device)
         for columnwise in {False, True}.difference(directions):
             dst._drop(columnwise)
-
-
-def _state(dst: Any) -> list[Any]:
-    """Users may replace any of its buffers and flags."""
-    return [*map(id, dst._read_state(dst))]
 
 
 def _transposed(x: torch.Tensor) -> torch.Tensor:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from .. import ops
-from ..checks import check_scalar
+from ..checks import check_scalar, checked_shape
 from ..formats import Format, get_format
 from ..layouts import matrix_shape
-from . import storage, tensors
+from . import storages, tensors
 from .dtypes import DType, fp8_name, refuse
-from .quantizer import Quantizer, Targets
+from .quantizer import LOST_GROUP, Quantizer, Targets
 
 __all__ = [
     "Float8BlockQuantizer",
@@ -26,17 +26,20 @@ __all__ = [
 
 
 def _reduce(maxima: torch.Tensor, group: Any) -> None:
+    if group == LOST_GROUP:
+        raise RuntimeError("a saved quantizer has no process group; set its amax_reduction_group")
     torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX, group)
 
 
 class _BlockQuantizer(Quantizer):
     def get_scale_shape(self, shape: Sequence[int], columnwise: bool) -> tuple[int, ...]:
-        return self._STORAGE._scale_shapes(self._format(), shape, columnwise)[0]
+        return self._STORAGE._scale_shapes(self._format(), checked_shape(shape), columnwise)[0]
 
     def get_columnwise_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Of the columnwise elements, before any packing."""
+        shape = checked_shape(shape)
         if not self._STORAGE._TRANSPOSES:
-            return tuple(shape)
+            return shape
         is_packed = self._format().element.bits < 8
         return matrix_shape(shape)[::-1] if is_packed else (shape[-1], *shape[:-1])
 
@@ -47,7 +50,7 @@ class _BlockQuantizer(Quantizer):
 
 
 class MXFP8Quantizer(_BlockQuantizer):
-    _TENSOR, _STORAGE = tensors.MXFP8Tensor, storage.MXFP8TensorStorage
+    _TENSOR, _STORAGE = tensors.MXFP8Tensor, storages.MXFP8TensorStorage
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class MXFP8Quantizer(_BlockQuantizer):
 
 
 class Float8BlockQuantizer(_BlockQuantizer):
-    _TENSOR, _STORAGE = tensors.Float8BlockwiseQTensor, storage.Float8BlockwiseQTensorStorage
+    _TENSOR, _STORAGE = tensors.Float8BlockwiseQTensor, storages.Float8BlockwiseQTensorStorage
 
     def __init__(
         self,
@@ -93,14 +96,14 @@ class Float8BlockQuantizer(_BlockQuantizer):
         if self.amax_epsilon:
             raise refuse("amax_epsilon for blockwise FP8")
         rule = "pow2" if self.force_pow_2_scales else "exact"
-        return storage.blockwise_format(self.dtype, self.block_scaling_dim == 2, rule)
+        return storages.blockwise_format(self.dtype, self.block_scaling_dim == 2, rule)
 
     def _settings(self) -> dict[str, Any]:
         return {"_fp8_dtype": self.dtype, "_is_2D_scaled": self.block_scaling_dim == 2}
 
 
 class NVFP4Quantizer(_BlockQuantizer):
-    _TENSOR, _STORAGE = tensors.NVFP4Tensor, storage.NVFP4TensorStorage
+    _TENSOR, _STORAGE = tensors.NVFP4Tensor, storages.NVFP4TensorStorage
 
     def __init__(
         self,
@@ -196,7 +199,7 @@ class NVFP4Quantizer(_BlockQuantizer):
 
 
 class _TensorQuantizer(Quantizer):
-    _TENSOR, _STORAGE = tensors.Float8Tensor, storage.Float8TensorStorage
+    _TENSOR, _STORAGE = tensors.Float8Tensor, storages.Float8TensorStorage
     dtype: DType
 
     def _format(self) -> Format:

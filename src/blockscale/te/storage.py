@@ -10,7 +10,7 @@ import torch
 
 from .. import ops, tensor
 from ..checks import check_dense, checked_shape
-from ..formats import TENSOR_RANGE, Format, get_format
+from ..formats import Format
 from ..layouts import (
     block_axis,
     matrix_shape,
@@ -19,18 +19,11 @@ from ..layouts import (
     scale_extents,
     swizzled_extents,
 )
-from .dtypes import DType, fp8_name, refuse
 
 if TYPE_CHECKING:
-    from .quantizer import Quantizer
+    from .quantizer import Quantizer, Targets
 
-__all__ = [
-    "Float8BlockwiseQTensorStorage",
-    "Float8TensorStorage",
-    "MXFP8TensorStorage",
-    "NVFP4TensorStorage",
-    "QuantizedTensorStorage",
-]
+__all__ = ["QuantizedTensorStorage"]
 
 _Shape = tuple[int, ...]
 
@@ -53,8 +46,8 @@ class QuantizedTensorStorage:
 
     _with_gemm_swizzled_scales = False
     _with_rht = False
-    #: What the last update wrote into, under a key of all that it depended on.
-    _targets: tuple[Any, Any] = (None, None)
+    #: What the last update wrote into.
+    _targets: Targets | None = None
 
     def __init__(
         self,
@@ -64,11 +57,8 @@ class QuantizedTensorStorage:
         quantizer: Quantizer | None = None,
         **fields: Any,
     ) -> None:
-        self._shape, self._dtype, self._quantizer = (
-            torch.Size(checked_shape(shape)),
-            dtype,
-            quantizer,
-        )
+        self._shape, self._dtype = torch.Size(checked_shape(shape)), dtype
+        self._quantizer = quantizer
         known = dict.fromkeys(self._buffer_names()) | self._OPTIONS
         if unknown := [name for name in fields if f"_{name}" not in known]:
             raise TypeError(f"{type(self).__name__} takes no {unknown[0]}=")
@@ -154,7 +144,7 @@ class QuantizedTensorStorage:
     def _drop(self, columnwise: bool) -> None:
         for name in set(self._NAMES[columnwise]) - set(self._NAMES[not columnwise]):
             setattr(self, name, None)
-        self._targets = None, None
+        self._targets = None
 
     def _view(
         self,
@@ -208,10 +198,13 @@ class QuantizedTensorStorage:
         return self._decode(dtype)
 
     def quantize_(self, tensor: torch.Tensor, *, noop_flag: torch.Tensor | None = None) -> Any:
-        """Cast `tensor` into this one, with the quantizer that made it."""
+        """Cast `tensor` into this one, with a copy of the quantizer that last did."""
+        return self._get_quantizer().update_quantized(tensor, self, noop_flag=noop_flag)
+
+    def _get_quantizer(self) -> Quantizer:
         if self._quantizer is None:
             raise RuntimeError(f"this {type(self).__name__} has no quantizer to cast with")
-        return self._quantizer.update_quantized(tensor, self, noop_flag=noop_flag)
+        return self._quantizer
 
     def update_usage(
         self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
@@ -260,7 +253,7 @@ class QuantizedTensorStorage:
     def _set_swizzled(self, swizzled: bool) -> None:
         set_swizzled([self], swizzled)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:
         values = self._decode(None) if self._directions() else None
         return f"{type(self).__name__}({self._format().name}, data={values})"
 
@@ -290,104 +283,3 @@ def set_swizzled(tensors: Sequence[QuantizedTensorStorage], swizzled: bool) -> N
             setattr(own, name, new)
     for own in changed:
         own._with_gemm_swizzled_scales = swizzled
-
-
-class MXFP8TensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_with_gemm_swizzled_scales": False}
-    _TRANSPOSES = False
-    _fp8_dtype: DType
-
-    def _format(self) -> Format:
-        return get_format(fp8_name("mxfp8", self._fp8_dtype))
-
-
-class NVFP4TensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {
-        "_fp4_dtype": DType.kFloat4E2M1,
-        "_with_gemm_swizzled_scales": False,
-        "_row_scaled_nvfp4": False,
-        "_nvfp4_use_4over6": False,
-        "_nvfp4_e4m3_max": 448,
-        "_with_rht": False,
-        "_is_2D_scaled": False,
-    }
-    _FURTHER_BUFFERS = "_amax_rowwise", "_amax_columnwise"
-    _row_scaled_nvfp4: bool
-    _nvfp4_e4m3_max: int
-    _is_2D_scaled: bool
-
-    def _format(self) -> Format:
-        if self._row_scaled_nvfp4:
-            raise refuse("row-scaled NVFP4")
-        if self._nvfp4_e4m3_max != 448:
-            raise refuse(f"nvfp4_e4m3_max={self._nvfp4_e4m3_max}")
-        return get_format("nvfp4_16x16" if self._is_2D_scaled else "nvfp4")
-
-    def _allocate(
-        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
-    ) -> None:
-        super()._allocate(format, columnwise, device, pinned)
-        name, other_name = self._FURTHER_BUFFERS[:: -1 if columnwise else 1]
-        other = getattr(self, other_name)
-        # One pass finds the maxima, and writes them in place if they are one tensor or neighbours.
-        if other is not None and not self._with_rht:
-            setattr(self, name, other)
-            return
-        pair = torch.zeros(2, 1, dtype=torch.float32, device=device, pin_memory=pinned)
-        setattr(self, name, pair[int(columnwise)])
-        if other is not None:
-            setattr(self, other_name, pair[int(not columnwise)].copy_(other))
-
-    def _drop(self, columnwise: bool) -> None:
-        super()._drop(columnwise)
-        setattr(self, self._FURTHER_BUFFERS[columnwise], None)
-
-    def _decodable(self, columnwise: bool) -> tensor.QuantizedTensor:
-        name = self._FURTHER_BUFFERS[columnwise]
-        check_dense(name, amax := getattr(self, name))
-        # A GPU would divide by a number through its reciprocal.
-        return self._view(columnwise, tensor_scale=amax / torch.full_like(amax, TENSOR_RANGE))
-
-
-class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_is_2D_scaled": True}
-    _fp8_dtype: DType
-    _is_2D_scaled: bool
-
-    def _format(self) -> Format:
-        return blockwise_format(self._fp8_dtype, self._is_2D_scaled, "exact")
-
-
-def blockwise_format(dtype: DType, is_square: bool, rule: str) -> Format:
-    if fp8_name("", dtype):
-        raise refuse("blockwise FP8 with E5M2 elements")
-    return get_format(f"fp8_{128 if is_square else 1}x128:{rule}")
-
-
-class Float8TensorStorage(QuantizedTensorStorage):
-    _NAMES: ClassVar = (("_data", "_scale_inv"), ("_transpose", "_scale_inv"))
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_transpose_invalid": False}
-    _fp8_dtype: DType
-
-    def __init__(self, *arguments: Any, **fields: Any) -> None:
-        for theirs, own in (("fp8_scale_inv", "scale_inv"), ("data_transpose", "transpose")):
-            if theirs in fields:
-                fields[own] = fields.pop(theirs)
-        super().__init__(*arguments, **fields)
-        self._transpose_invalid: bool = not self._has(True)
-
-    def _format(self) -> Format:
-        return get_format(fp8_name("fp8", self._fp8_dtype))
-
-    def _has(self, columnwise: bool) -> bool:
-        return super()._has(columnwise) and not (columnwise and self._transpose_invalid)
-
-    def _allocate(
-        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
-    ) -> None:
-        super()._allocate(format, columnwise, device, pinned)
-        self._transpose_invalid &= not columnwise
-
-    def _drop(self, columnwise: bool) -> None:
-        super()._drop(columnwise)
-        self._transpose_invalid |= columnwise

@@ -9,12 +9,12 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ..formats import FLOAT_DTYPES
-from .storage import (
+from .storage import QuantizedTensorStorage
+from .storages import (
     Float8BlockwiseQTensorStorage,
     Float8TensorStorage,
     MXFP8TensorStorage,
     NVFP4TensorStorage,
-    QuantizedTensorStorage,
 )
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 _aten = torch.ops.aten
 
 
-class QuantizedTensor(QuantizedTensorStorage, torch.Tensor):  # type: ignore[misc]
+class QuantizedTensor(QuantizedTensorStorage, torch.Tensor):
     """torch's operations see its decoded values. One that writes it casts the result again."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -56,7 +56,7 @@ class QuantizedTensor(QuantizedTensorStorage, torch.Tensor):  # type: ignore[mis
     ) -> None:
         super().__init__(*arguments, **fields)
 
-    def _with(self, change: Callable[[torch.Tensor], torch.Tensor], device: Any = None) -> Any:
+    def _with(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
         changed: dict[int, torch.Tensor] = {}  # so that shared buffers stay shared
 
         def once(buffer: torch.Tensor) -> torch.Tensor:
@@ -64,7 +64,55 @@ class QuantizedTensor(QuantizedTensorStorage, torch.Tensor):  # type: ignore[mis
                 changed[id(buffer)] = change(buffer)
             return changed[id(buffer)]
 
-        return type(self)(self.shape, self.dtype, device=device, **self._fields(once))
+        return type(self)(self.shape, self.dtype, **self._fields(once))
+
+    def _overwrite(self, source: Any) -> QuantizedTensor:
+        """Keeps the directions and the layout, as aliases share buffers but not flags."""
+        source = source.to(self.device)
+        if self._can_take_bytes(source):
+            alias = source._with(lambda buffer: buffer)
+            alias._set_swizzled(self._with_gemm_swizzled_scales)
+            for name in self._buffer_names():
+                own, theirs = getattr(self, name), getattr(alias, name)
+                if own is not None and theirs is not None:
+                    own.copy_(theirs)
+            return self
+        kept = self._get_quantizer()
+        quantizer, values = kept.copy(), source.expand(self.shape)
+        quantizer.set_usage(rowwise=self._has(False), columnwise=self._has(True))
+        quantizer.optimize_for_gemm = self._with_gemm_swizzled_scales
+        quantizer.update_quantized(values if values.dtype in FLOAT_DTYPES else values.float(), self)
+        self._quantizer = kept
+        return self
+
+    def _can_take_bytes(self, source: Any) -> bool:
+        """A second cast would change them, and so would loading a state dict."""
+        if type(source) is not type(self) or source.shape != self.shape:
+            return False
+        flags = self._OPTIONS.keys() - {"_with_gemm_swizzled_scales"}
+        has_directions = all(map(source._has, self._directions()))
+        return has_directions and all(getattr(source, n) == getattr(self, n) for n in flags)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        """torch's would leave the old buffers behind, as under `Module.to`."""
+        new: Any = value
+        if type(value) is not type(self):
+            quantizer = self._get_quantizer().copy()
+            quantizer.internal = False
+            new = quantizer(value.detach() if isinstance(value, torch.Tensor) else value)
+        torch.Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.__init__(new.shape, new.dtype, **new._fields(lambda buffer: buffer))  # type: ignore[misc]
+        self._targets = None
+
+    def record_stream(self, stream: Any) -> None:
+        for name in self._buffer_names():
+            if (buffer := getattr(self, name)) is not None:
+                buffer.record_stream(stream)
 
     def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The gradient passes straight through."""
@@ -79,34 +127,47 @@ class QuantizedTensor(QuantizedTensorStorage, torch.Tensor):  # type: ignore[mis
         values[index] = value
         self.copy_(values)
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return super().__repr__()
+
     def tolist(self) -> Any:
         return self._decode(None).tolist()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        fields = self._fields(lambda buffer: buffer) | {"requires_grad": self.requires_grad}
-        return _rebuild, (type(self), tuple(self.shape), self.dtype, fields)
+        return rebuild, (type(self), self.requires_grad, self.__getstate__())
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, first = kwargs or {}, args[0] if args else None
-        if isinstance(first, QuantizedTensor):
+        if not isinstance(first, QuantizedTensor):
+            return _on_values(operation, args, kwargs)
+        if operation.overloadpacket in (_aten.to, _aten.contiguous):  # whole when autograd is off
+            return operation.decompose(*args, **kwargs)
+        if operation is _aten.clone.default:
+            return first._with(torch.clone)
+        if operation is _aten._to_copy.default and kwargs.get("dtype") in (None, first.dtype):
+            device, eager = kwargs.get("device", first.device), kwargs.get("non_blocking", False)
+            return first._with(lambda own: own.to(device, non_blocking=eager, copy=True))
+        if not operation.is_view:
+            return _on_values(operation, args, kwargs)
+        with torch.inference_mode(first.is_inference()):  # a view must be of its base's kind
             if operation in (_aten.detach.default, _aten.alias.default):
                 return first._with(lambda buffer: buffer)
-            if operation is _aten.clone.default:
-                return first._with(torch.clone)
-            if operation is _aten._to_copy.default and kwargs.get("dtype") in (None, first.dtype):
-                device, eager = (
-                    kwargs.get("device", first.device),
-                    kwargs.get("non_blocking", False),
-                )
-                return first._with(lambda own: own.to(device, non_blocking=eager, copy=True))
-        return _on_values(operation, args, kwargs)
+            return _on_values(operation, args, kwargs)
 
 
-def _rebuild(kind: Any, shape: Any, dtype: torch.dtype, fields: dict[str, Any]) -> Any:
-    return kind(shape, dtype, **fields)
+def rebuild(kind: Any, requires_grad: bool, state: dict[str, Any]) -> QuantizedTensor:
+    """Unpickles, with any attributes that a user or `Parameter` added."""
+    if not issubclass(kind, QuantizedTensor):
+        raise TypeError(f"a saved tensor must be a QuantizedTensor, got {kind.__name__}")
+    fields = {name[1:]: state[name] for name in kind._buffer_names()}
+    new: QuantizedTensor = kind(
+        state["_shape"], state["_dtype"], requires_grad=requires_grad, **fields
+    )
+    vars(new).update(state)
+    return new
 
 
 def _on_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -125,12 +186,11 @@ def _on_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if written and torch.Tag.inplace_view in operation.tags:
         raise NotImplementedError(f"{operation} cannot change the shape of a quantized tensor")
     if written and operation is _aten.copy_.default:  # rounded once, not through the nominal dtype
-        source = args[1].to(args[0].device).expand(args[0].shape)
-        return args[0].quantize_(source if source.dtype in FLOAT_DTYPES else source.float())
+        return args[0]._overwrite(args[1])
 
     plain_args, plain_kwargs = pytree.tree_map_only(QuantizedTensor, decode, (args, kwargs))
     result = operation(*plain_args, **plain_kwargs)
-    owners = {id(decoded[id(own)]): own.quantize_(decoded[id(own)]) for own in written}
+    owners = {id(decoded[id(own)]): own._overwrite(decoded[id(own)]) for own in written}
     return pytree.tree_map_only(torch.Tensor, lambda own: owners.get(id(own), own), result)
 
 
