@@ -25,7 +25,20 @@ from blockscale.jobs import (
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu import adam, audit, dequantize, norm, probes, runs, scale, sgd, swizzle  # noqa: E402
+from blockscale.gpu import (  # noqa: E402
+    adam,
+    audit,
+    dequantize,
+    fused,
+    fused_probes,
+    norm,
+    piece_probes,
+    probes,
+    runs,
+    scale,
+    sgd,
+    swizzle,
+)
 from blockscale.gpu.launch import Resources  # noqa: E402
 
 
@@ -156,6 +169,9 @@ def random_launches(arch, generator):
     matrix = rows, columns, *strides(rows, columns)
     cast = probes.cast_of(matrix, generator)
     yield from probes.of_cast(cast, arch, aligned)
+    yield from piece_probes.of_cast(cast, arch, aligned, generator)
+    if (job := fused_probes.job_of(rows, 2 * columns, generator)).fits_one_kernel:
+        yield from fused.describe(job, arch, aligned)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
     job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)

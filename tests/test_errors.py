@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import guarded, sample, untouched
+from helpers import guarded, run_python, sample, untouched
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
@@ -224,3 +224,20 @@ def test_decode_of_a_tensor_or_onto_its_codes():
 def test_bad_empty(shape, options, error, message):
     with pytest.raises(error, match=message):
         bs.empty(shape, "mxfp8", **options)
+
+
+def test_without_triton_the_cpu_works_and_a_gpu_says_what_to_install():
+    code = """if True:
+        import sys; sys.modules["triton"] = None
+        import torch, blockscale as bs
+        from blockscale.ops import backends
+        print(bs.fake_quantize(torch.ones(2, 32), "mxfp8").sum())
+        torch.cuda.get_device_capability = lambda device: (9, 0)
+        try:
+            backends.choose(torch.device("cuda", 0))
+        except RuntimeError as error:
+            print(error)
+    """
+    decoded, message = run_python(code).splitlines()
+    assert decoded == "tensor(64.)"
+    assert "pip install 'triton>=3.6'" in message

@@ -1,31 +1,30 @@
-"""Triton kernels for sm_80 to sm_120."""
+"""Triton kernels for sm_80 to sm_120.
 
-from .adam import plan_adam
-from .amax import plan_amax
-from .cast_groups import plan_grouped, plan_grouped_dequantize
-from .cast_lists import plan_quantize_list
-from .dequantize import plan_dequantize
-from .fused import plan_fused
-from .histories import plan_histories
-from .norm import plan_norm
-from .quantize import plan_quantize
-from .scale import plan_scale
-from .sgd import plan_sgd
-from .swizzle import plan_swizzle, plan_swizzle_list
+Triton reads a function's source when it is defined, so each module waits for its first job.
+"""
 
-__all__ = [
-    "plan_adam",
-    "plan_amax",
-    "plan_dequantize",
-    "plan_fused",
-    "plan_grouped",
-    "plan_grouped_dequantize",
-    "plan_histories",
-    "plan_norm",
-    "plan_quantize",
-    "plan_quantize_list",
-    "plan_scale",
-    "plan_sgd",
-    "plan_swizzle",
-    "plan_swizzle_list",
-]
+import importlib
+from typing import Any
+
+_MODULES = {
+    "plan_adam": "adam",
+    "plan_amax": "amax",
+    "plan_dequantize": "dequantize",
+    "plan_fused": "fused",
+    "plan_grouped": "cast_groups",
+    "plan_grouped_dequantize": "cast_groups",
+    "plan_histories": "histories",
+    "plan_norm": "norm",
+    "plan_quantize": "quantize",
+    "plan_quantize_list": "cast_lists",
+    "plan_scale": "scale",
+    "plan_sgd": "sgd",
+    "plan_swizzle": "swizzle",
+    "plan_swizzle_list": "swizzle",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_MODULES[name]}", __name__), name)

@@ -190,7 +190,8 @@ def _prefetching(job: GroupedJob, arch: int) -> tuple[int, int | None]:
     def rows(elements: int) -> int:
         return min(job.rows, cdiv(elements, job.columns)) if job.columns else 0
 
-    if job.is_along_rows or job.is_empty or job.column_stride != 1 or arch < 90:
+    # A heavy cast has no registers to spare for the second prefetch.
+    if job.is_along_rows or job.is_heavy or job.is_empty or job.column_stride != 1 or arch < 90:
         return rows(21 << 18), None
     return rows(14 << 18), rows(7 << 18)
 

@@ -11,9 +11,9 @@ from ..jobs import LONGEST_BLOCK, Blocking, FusedJob
 from . import fused, stream
 from .launch import Launch
 
-_DRAWS = 3000
+_DRAWS = 6000
 _FORMATS = list(FORMATS.values())
-_SHORT_BY = (0, 16, 2)
+_SHORT_BY = (0, 16, 8, 2)
 _ROWS = (1, *(4096 - less for less in _SHORT_BY))
 _COLUMNS = [2**power - less for power in range(5, 16) for less in _SHORT_BY]
 _FUNCTIONS = {

@@ -26,7 +26,9 @@ def of_cast(job: QuantizeJob, arch: int, aligned: bool, draw: random.Random) -> 
     groups = Groups(draw.choice((1, 1024)), 1, draw.choice((torch.int32, torch.int64)))
     strides = draw.choice(((1, 16), (1, 17), (2, 4096))) if not format.has_byte_scales else (1, 17)
     strides = strides[::-1] if first.axis == 1 else strides
-    own = replace(job, given=(*job.given, "group_sizes"), scale_strides=(strides,))
+    # Without its maxima, the same cast follows a pass for them.
+    given = tuple(name for name in job.given if name != "amax")
+    own = replace(job, given=(*given, "group_sizes"), scale_strides=(strides,))
     yield from cast_groups.describe(GroupedJob(**vars(own), groups=groups), arch, aligned)
     decode = GroupedDequantizeJob(format, job.dtype, job.rows, job.columns, first, strides, groups)
     yield from cast_groups.describe_decode(decode, arch, aligned)

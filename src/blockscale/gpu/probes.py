@@ -48,8 +48,6 @@ _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
 _FORMATS = (*VARIANTS.values(), *FORMATS.values())
 _DRAWS = 8000
-#: So many of those are also tried as lists and as groups.
-_PIECE_DRAWS = 3000
 #: Below and above each threshold: whole tiles, then multiples of 16, of 8 and of nothing.
 _SHORT_BY = (0, 16, 8, 1)
 _ROWS = (1, 8, 16, 64, *(4096 - less for less in _SHORT_BY))
@@ -60,10 +58,9 @@ _DECODE_COLUMNS = [size - less for size in (32, 128, 512, 8192) for less in _SHO
 def launches(arch: int) -> Iterator[Launch]:
     for aligned in _FLAGS:
         draw = random.Random(2 + aligned)
-        for number, job in enumerate(_casts(random.Random(aligned))):
+        for job in _casts(random.Random(aligned)):
             yield from of_cast(job, arch, aligned)
-            if number < _PIECE_DRAWS:
-                yield from piece_probes.of_cast(job, arch, aligned, draw)
+            yield from piece_probes.of_cast(job, arch, aligned, draw)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
         for single in _swizzles():
             yield swizzle.describe(single, arch, aligned)

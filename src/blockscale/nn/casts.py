@@ -47,7 +47,7 @@ def cast(
     stochastic: bool = False,
 ) -> Casts:
     """`hadamard` applies to the transposed cast alone. With a `scale`, scaling is delayed."""
-    options: dict[str, Any] = {"layout": "swizzled" if format.has_byte_scales else "linear"}
+    options: dict[str, Any] = {"layout": gemm_layout(format)}
     if stochastic:
         options["rounding"] = "stochastic"
     seen, maxima = None, None

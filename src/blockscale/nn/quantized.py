@@ -12,6 +12,7 @@ from ..checks import check_dense, check_device
 from ..formats import Format, get_format
 from ..gemm.product import multiply
 from ..ops import dequantize, quantize, swizzle
+from ..ops.requests import gemm_layout
 from ..tensor import QuantizedTensor
 from .linear import as_matrix
 
@@ -116,7 +117,7 @@ def _forward(
 ) -> torch.Tensor:
     if activations is None:
         return F.linear(x.to(dtype), dequantize(weight, dtype), bias)
-    layout: Any = "swizzled" if activations.has_byte_scales else "linear"
+    layout = gemm_layout(activations)
     return multiply(
         quantize(x, activations, layout=layout, hadamard=weight.hadamard), weight, bias, dtype
     )

@@ -77,7 +77,8 @@ def _native(device: torch.device) -> Backend:
 def _triton_arch(device: torch.device) -> int:
     if importlib.util.find_spec("triton") is None:
         raise RuntimeError(
-            "blockscale's GPU kernels need Triton 3.6 or later, which is not installed"
+            "blockscale's GPU kernels need Triton 3.6 or later, which is not installed; "
+            "run pip install 'triton>=3.6', or install a CUDA build of torch, which brings it"
         )
     from ..gpu import launch
 

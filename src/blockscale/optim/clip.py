@@ -35,11 +35,11 @@ def clip_grad_norm_(
     grads = [grad for param in params if (grad := param.grad) is not None]
     if not grads:
         return torch.tensor(0.0)
-    whole = given = grads
+    whole = grads
+    local = shards.local(grads)
     order = float(norm_type)
-    if shards.any_in(grads):
+    if local is not grads:
         whole = [shards.placed_like(p.grad, p) for p in params if p.grad is not None]
-        grads = shards.local(grads)
 
     if order in (2, math.inf):
         total = shards.norm(whole, order)
@@ -51,7 +51,7 @@ def clip_grad_norm_(
             f"the gradients' norm of order {order} is non-finite, so they cannot be clipped; "
             "with error_if_nonfinite=False they are scaled all the same"
         )
-    multi_tensor.scale(grads, (max_norm / (total + CLIP_EPSILON)).clamp_(max=1.0).float())
-    if given is not grads:
-        torch.autograd.graph.increment_version(given)
+    multi_tensor.scale(local, (max_norm / (total + CLIP_EPSILON)).clamp_(max=1.0).float())
+    if local is not grads:
+        torch.autograd.graph.increment_version(grads)
     return total

@@ -11,6 +11,7 @@ import torch
 from ...formats import HADAMARD_POINTS, Format
 from ...layouts import Layout
 from ...ops import backends
+from ...ops.requests import gemm_layout
 from .timing import Call
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class Case(NamedTuple):
 
     @property
     def scale_layout(self) -> Layout:
-        return self.layout or ("swizzled" if self.format.has_byte_scales else "linear")
+        return self.layout or gemm_layout(self.format)
 
     @property
     def options(self) -> list[str]:
