@@ -226,7 +226,8 @@ def describe(job: QuantizeListJob, arch: int, aligned: Sequence[bool]) -> list[B
         given = largest.given + ("amax",) * _finds_maxima(largest)
         model = replace(largest, rows=rows, columns=columns, row_stride=columns, given=given)
         parts = cast_tiles.launches(model, arch, access.multiple > 1)
-        if access.multiple == 1:  # narrow accesses leave a pair no registers for the table's facts
+        # Narrow accesses leave a pair no registers for the table's facts.
+        if access.multiple == 1 or not (model.format.element.bits == 8 or access.in_words):
             parts = [(number,) for number in range(len(model.results))]
         for numbers in parts:
             batches.append(_batch(job, items, model, numbers, access, arch))
