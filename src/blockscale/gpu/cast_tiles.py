@@ -13,7 +13,7 @@ from .tiles import Tile, has_wide_rows
 FIRST_WAVE_ELEMENTS = 8 << 20
 
 
-def _is_wide(job: QuantizeJob, aligned: bool) -> bool:
+def is_wide(job: QuantizeJob, aligned: bool) -> bool:
     """Whether loads and stores take several elements."""
     lengths = [job.rows if result.transposed else job.columns for result in job.results]
     multiple = 8 if job.format.element.bits == 8 else 16
@@ -23,7 +23,7 @@ def _is_wide(job: QuantizeJob, aligned: bool) -> bool:
 def is_easy(job: QuantizeJob, arch: int, aligned: bool) -> bool:
     """Whether a thread can hold 64 elements. Narrow accesses each take registers for an address,
     and the portable codec takes more for values."""
-    return _is_wide(job, aligned) and arch >= 89
+    return is_wide(job, aligned) and arch >= 89
 
 
 def _decodes_large_squares(job: QuantizeJob) -> bool:
@@ -33,7 +33,7 @@ def _decodes_large_squares(job: QuantizeJob) -> bool:
 def oriented(job: QuantizeJob, aligned: bool) -> QuantizeJob:
     """In the order of memory, unless narrow stores of a transposed round trip would spill."""
     ordered = job.in_memory_order()
-    return job if _decodes_large_squares(job) and not _is_wide(ordered, aligned) else ordered
+    return job if _decodes_large_squares(job) and not is_wide(ordered, aligned) else ordered
 
 
 def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]]:
@@ -50,7 +50,7 @@ def launches(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if job.format.scale_rule == "4over6":  # a thread holds one block, and adds its errors in order
         return Tile(16, 128, 4, run=16 if job.results[0].axis else 1).reading(job, aligned, True)
-    if _decodes_large_squares(job) and not _is_wide(job, aligned):
+    if _decodes_large_squares(job) and not is_wide(job, aligned):
         return Tile(128, 128, 32, run=8).reading(job, aligned, deep=True)
     easy = is_easy(job, arch, aligned)
     if not job.is_rowwise:

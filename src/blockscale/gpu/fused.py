@@ -260,8 +260,9 @@ def _describe(
     tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
     # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
     both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
-    if len(numbers) > 1:  # four results spill if they are packed or their accesses narrow
-        both_halves &= job.format.element.bits == 8 and cast_tiles.is_easy(job, arch, aligned)
+    # That takes more registers, of which narrow accesses and packed pairs leave none.
+    is_packed_pair = len(numbers) > 1 and job.format.element.bits < 8
+    both_halves &= cast_tiles.is_wide(job, aligned) and not is_packed_pair
     if both_halves:
         grid = grid[0] // 2, *grid[1:]
     arguments: dict[str, Any] = dict.fromkeys(fused_kernel.arg_names)
