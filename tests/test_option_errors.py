@@ -20,7 +20,7 @@ NOT_SEARCHED = [format for format in FORMATS if format != "nvfp4_4over6"]
 @pytest.mark.parametrize(
     ("options", "takers"),
     [
-        ({"amax": 1.0}, [*NV, "fp8", "fp8_e5m2"]),
+        ({"amax": 1.0}, [*NV, "fp8", "fp8_e5m2", "fp8_row"]),
         ({"scale": 1.0}, ["fp8", "fp8_e5m2"]),
         ({"scale": 1.0, "amax_out": 0.0}, ["fp8", "fp8_e5m2"]),
         ({"layout": "swizzled"}, MX + NV),
@@ -33,6 +33,9 @@ def test_an_error_names_the_formats_that_take_the_option(options, takers):
     options = {k: scalar(v, "meta") if isinstance(v, float) else v for k, v in options.items()}
     for cast in (bs.quantize, bs.quantize_both if "layout" in options else bs.fake_quantize):
         for format in FORMATS:
+            if format == "fp8_row" and "amax" in options:  # which takes one for each row
+                cast(X.to("meta"), format, amax=torch.ones(len(X), device="meta"))
+                continue
             if format in takers:
                 cast(X.to("meta"), format, **options)
                 continue
@@ -155,7 +158,7 @@ def test_fp32_scales_must_not_overlap_each_other_or_be_swizzled():
     [
         ((X.double(),), TypeError, "x's dtype must be"),
         ((X, "columnwise"), TypeError, "hadamard must be True or False"),
-        ((X, False, "both"), ValueError, "direction must be 'rowwise' or 'columnwise'"),
+        ((X, False, "down"), ValueError, "direction must be 'rowwise', 'columnwise' or 'both'"),
     ],
 )
 def test_bad_amax(arguments, error, message):

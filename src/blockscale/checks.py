@@ -53,6 +53,11 @@ def check_not_negated(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} must not be a negated view; resolve_neg() gives a plain tensor")
 
 
+def check_directions(direction: object) -> None:
+    if direction not in ("rowwise", "columnwise", "both"):
+        raise ValueError(f"direction must be 'rowwise', 'columnwise' or 'both', got {direction!r}")
+
+
 def check_hadamard(hadamard: object, shape: Sequence[int], direction: str) -> None:
     if not isinstance(hadamard, int):
         raise TypeError(f"hadamard must be True or False, got {hadamard!r}")

@@ -17,7 +17,7 @@ from typing import Any, Literal
 
 import torch
 
-from .checks import check_input
+from .checks import check_directions, check_input
 from .formats import Format
 from .layouts import Layout
 from .ops import fused, options, requests
@@ -249,8 +249,7 @@ def _cast(
 ) -> Any:
     if unknown:
         raise TypeError(f"this fused cast takes no {next(iter(unknown))}=")
-    if direction not in ("rowwise", "columnwise", "both"):
-        raise ValueError(f"direction must be 'rowwise', 'columnwise' or 'both', got {direction!r}")
+    check_directions(direction)
     if transposed and direction == "rowwise":
         raise ValueError(
             "transposed=True applies to a columnwise result; give that direction, or 'both'"

@@ -9,6 +9,7 @@ import torch
 from ..checks import (
     check_dense,
     check_device,
+    check_directions,
     check_dtype,
     check_hadamard,
     check_input,
@@ -36,6 +37,7 @@ def amax(
     results of `quantize_both` would find, in one vector. `out` has as many elements as the result.
     """
     check_input(x)
+    check_directions(direction)
     check_hadamard(hadamard, x.shape, "columnwise" if direction == "both" else direction)
     options = bool(hadamard), direction, bool(per_line)
     if out is not None:
