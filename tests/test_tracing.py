@@ -243,7 +243,8 @@ def test_fake_tensors_of_every_format(format):
 
 def test_opcheck_with_options(no_kernels):
     ops, x = torch.ops.blockscale, sample((32, 69))
-    torch.library.opcheck(ops.amax, (x, True, "columnwise"))
+    torch.library.opcheck(ops.amax, (x, True, "columnwise", False))
+    torch.library.opcheck(ops.amax, (x, False, "both", True))
     buffers = pytree.tree_leaves(cast("both", x + 1, "nvfp4", hadamard=True))
     given = "amax second_amax seed", [scalar(9.0), scalar(7.0), scalar(1)], None
     torch.library.opcheck(ops.quantize_into, (x, buffers, "nvfp4", "linear", "both", True, *given))
