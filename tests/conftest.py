@@ -10,8 +10,28 @@ import torch
 from blockscale.testing import use_backend
 
 HAS_GPU = torch.cuda.is_available()
-if not HAS_GPU:
+INTERPRETS = not HAS_GPU and importlib.util.find_spec("triton") is not None
+
+
+def _start_the_interpreter():
+    """Triton patches its language anew at every call inside a kernel, which is half of the
+    interpreter's time. Once for each module is enough, as every launch renews the rest."""
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(function, *args, **kwargs):
+        if function.fn.__module__ in patched:
+            return function.rewrite()(*args, **kwargs)
+        patched.add(function.fn.__module__)
+        return patch_and_call(function, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
+if INTERPRETS:
+    _start_the_interpreter()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -33,7 +53,7 @@ def _backends():
         for arch in (89, 80):
             if arch < 10 * major + minor:
                 yield pytest.param(("triton", arch, "cuda"), id=f"sm{arch}", marks=pytest.mark.cuda)
-    elif importlib.util.find_spec("triton"):
+    elif INTERPRETS:
         yield pytest.param(("triton", None, "cpu"), id="interpreter")
 
 
