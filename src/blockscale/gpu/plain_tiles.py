@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..jobs import QuantizeJob
 from . import cast_tiles
-from .tiles import Tile, cover, has_wide_rows
+from .tiles import Tile, has_wide_rows
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
@@ -31,9 +31,8 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
     if is_pair and is_swizzled_fp8 and not transposes:
-        # For the masks ptxas would take 138, which leaves room for three programs instead of four.
-        is_whole = cover(usual, job.rows, job.columns, format, job.results)[0].whole
-        return usual if is_whole else replace(usual, registers=128)
+        # With masks ptxas would take 138, which leaves room for three programs instead of four.
+        return replace(usual, registers=128)
     return usual
 
 
