@@ -178,10 +178,11 @@ def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
     if not (is_plain and is_easy):
         return tile
     if not job.is_along_rows and job.columns > 64:
-        # One warp needs no shared memory. The limit pays only while few rows are masked.
+        # One warp needs no shared memory. Offered every register, ptxas takes 200 instead of 160,
+        # which pays only while few rows are masked.
         is_full = job.rows >= 256 * job.groups.count
         is_lean = format.block == (1, 32) and format.element.bits == 8 and job.dtype.itemsize == 2
-        registers = 128 if is_full and is_lean else None
+        registers = 255 if is_full and is_lean else None
         return Tile(32, 128, warps=1, run=8, registers=registers).reading(job, aligned, deep=True)
     if job.is_along_rows and format.block_lines == 1 and job.columns >= 2048:
         columns = 512 if job.columns % 1024 else 1024

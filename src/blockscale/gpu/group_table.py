@@ -99,7 +99,12 @@ def lay_out_kernel(
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    """A program writes one entry."""
+    """A program writes one entry.
+
+    A group's entries start at its number plus the whole tiles in the rows before it. So the
+    surplus ones lie between the groups, where their programs hide behind those that wait for
+    memory. At the end of the grid they would all be launched while memory is idle.
+    """
     program, zero = tl.program_id(0), tl.cast(0, tl.int32)
     if ARCH >= 90:  # or they would queue up behind the cast's first tiles
         if (program == 0) & (count > 0):
@@ -115,7 +120,7 @@ def lay_out_kernel(
     if maxima_ptr is not None:
         _zero(maxima_ptr, 1, maxima_size, 0, None, 128)
 
-    rows, down = tl.cast(rows, tl.int32), program
+    rows, tile_shift = tl.cast(rows, tl.int32), tl.cast(tile_shift, tl.int32)
     number, first_row, scale_row, size, passed, room = zero, zero, zero, zero, zero, rows
     runs = zero
     while passed < count:
@@ -124,23 +129,23 @@ def lay_out_kernel(
         is_group = group < count
         if copy_ptr is not None:
             tl.store(copy_ptr + group, sizes, mask=is_group & (program == 0))
-        heights = tl.maximum(_ceiling(sizes, tile_shift), tl.cast(least_tiles, tl.int32))
         scales = tl.maximum(_ceiling(sizes, side_shift), tl.cast(least_scale_rows, tl.int32))
         scales = _ceiling(scales, padding_shift)
         runs += tl.sum(scales)
         scales <<= tl.cast(padding_shift, tl.int32)
-        ends = tl.cumsum(heights)
-        is_open = is_group & (number == passed)
-        before = is_open & (ends <= down)
-        size += tl.sum(tl.where(is_open & ~before & (ends - heights <= down), sizes, 0))
+        ends = rows - room + tl.cumsum(sizes)
+        before = is_group & ((ends >> tile_shift) + group < program)
+        has_begun = ((ends - sizes) >> tile_shift) + group <= program
+        size += tl.sum(tl.where(has_begun & ~before, sizes, 0))
         number += tl.sum(before.to(tl.int32))
         first_row += tl.sum(tl.where(before, sizes, 0))
         scale_row += tl.sum(tl.where(before, scales, 0))
-        down -= tl.sum(tl.where(before, heights, 0))
         room -= tl.sum(sizes)
         passed += TILE.rows
+    down, least = program - number - (first_row >> tile_shift), tl.cast(least_tiles, tl.int32)
     if number == count:
-        size, number = room, tl.where(down < _ceiling(room, tile_shift), REST, SURPLUS)
+        number, size, least = zero + REST, room, zero
+    number = tl.where(down < tl.maximum(_ceiling(size, tile_shift), least), number, SURPLUS)
     entry = tl.where(field == 0, number, tl.where(field == 1, first_row, scale_row))
     tl.store(entry_ptr, tl.where(field < 3, entry, tl.where(field == 3, down, size)))
     if scales_ptr is not None:
