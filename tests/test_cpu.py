@@ -188,6 +188,12 @@ def test_nothing_is_read_past_the_end_of_a_buffer():
     run_python(BEFORE_A_CLOSED_PAGE)
 
 
+@pytest.mark.parametrize(("switch", "enabled"), [("enable", "True"), ("disable", "False")])
+def test_import_leaves_the_garbage_collector_as_it_was(switch, enabled):
+    code = f"import gc; gc.{switch}(); import blockscale; print(gc.isenabled())"
+    assert run_python(code) == enabled
+
+
 def test_import_loads_no_compiler_and_leaves_the_gpu_alone():
     code = (
         "import sys, torch, blockscale.testing;"
