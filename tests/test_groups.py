@@ -100,6 +100,18 @@ def test_every_format(shape_device, format, direction):
     check(x, [5, 0, 135, 33, 0], format, dtype=torch.int64, direction=direction, layout=turn.layout)
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("start", [0, 1, 63])
+def test_groups_that_start_and_end_around_the_edge_of_a_tile(
+    shape_device, start, direction, format
+):
+    """Both ends decide a group's entries of the table. The rest is whole tiles, or a row more."""
+    sizes = [start, 64, 0, 65, 63, 1, 63]
+    x = sample((sum(sizes) + 64 + start % 2, 160), device=shape_device)
+    check(x, sizes, format, direction=direction, layout="swizzled")
+
+
 def check_many(device, format, direction, count):
     sizes = (torch.rand(count) ** 8 * 40).int().tolist()
     x = sample((sum(sizes) + 3, 32), device=device)
