@@ -139,8 +139,10 @@ def build(recipe: str, device: torch.device, options: argparse.Namespace) -> nn.
         return nn.parallel.DistributedDataParallel(model)
     from torch.distributed.fsdp import fully_shard
 
+    # Without a mesh, FSDP takes the machine's GPU whichever device was asked for.
+    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
     return model
 
 

@@ -65,6 +65,14 @@ def test_curves_trained_apart_are_plotted_together(example, tmp_path):
         example("--load", *files)
 
 
+def test_fsdp_stays_on_the_cpu_of_a_machine_with_a_gpu(one_rank, monkeypatch):
+    monkeypatch.setattr(torch._C, "_get_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(sys, "argv", [str(SCRIPT), *SMALL.split(), "--fsdp"])
+    script = runpy.run_path(str(SCRIPT))
+    model = script["build"]("bf16", torch.device("cpu"), script["parse"]())
+    assert {weight.device_mesh.device_type for weight in model.parameters()} == {"cpu"}
+
+
 def test_the_baseline_starts_from_the_same_weights():
     script, states = runpy.run_path(str(SCRIPT)), []
     for mlp in (script["PlainMLP"], bs.nn.GatedMLP):
