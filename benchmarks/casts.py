@@ -5,8 +5,8 @@ import json
 import torch
 
 import blockscale as bs
-from blockscale.cli.bench import casts, figures
-from blockscale.cli.bench.cases import Case
+from blockscale.bench import casts, figures
+from blockscale.bench.cases import Case
 
 MXFP8 = bs.get_format("mxfp8")
 USUAL = (4096, 7168)

@@ -20,8 +20,8 @@ import torch
 from huggingface_hub import snapshot_download
 
 import blockscale as bs
-from blockscale.checkpoint.container import Spec
-from blockscale.checkpoint.source import open_source
+from blockscale.checkpoint.files.container import Spec
+from blockscale.checkpoint.files.source import open_source
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 #: Each format's weight-only scheme in llm-compressor, and our rules.
@@ -39,7 +39,7 @@ from llmcompressor import model_free_ptq
 ignore = ["lm_head", "model.embed_tokens"]
 model_free_ptq(*sys.argv[1:3], scheme=sys.argv[3], ignore=ignore, max_workers=2, device="cpu")
 """
-OPEN = "import sys, blockscale.checkpoint.source as s; s.open_source(sys.argv[1])"
+OPEN = "import sys, blockscale.checkpoint.files.source as s; s.open_source(sys.argv[1])"
 WINDOWS, WINDOW = 16, 512
 #: Forks from a small process, because a child's peak starts at its parent's size.
 PEAK = """

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import torch
 
 import blockscale as bs
-from blockscale.checkpoint.source import open_source
+from blockscale.checkpoint.files.source import open_source
 from blockscale.formats import FORMATS, VARIANTS
 
 #: The other scale rules, and the transform.

@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 
 import blockscale as bs
+from blockscale.bench import casts, figures, peers
+from blockscale.bench.cases import Case
 from blockscale.cli import common
-from blockscale.cli.bench import casts, figures, peers
-from blockscale.cli.bench.cases import Case
 from blockscale.formats import FORMATS
 
 SHAPE = (4096, 7168)

@@ -11,9 +11,9 @@ import sys
 import torch
 
 import blockscale as bs
-from blockscale.cli.bench.cases import Case
-from blockscale.cli.bench.figures import describe, kernel_figures
-from blockscale.cli.bench.fused import FUNCTIONS
+from blockscale.bench.cases import Case
+from blockscale.bench.figures import describe, kernel_figures
+from blockscale.bench.fused import FUNCTIONS
 
 CASES = [
     Case(operation, (4096, 7168), bs.get_format("mxfp8"), function=function)

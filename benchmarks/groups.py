@@ -8,8 +8,8 @@ import json
 import torch
 
 import blockscale as bs
-from blockscale.cli.bench.cases import Case
-from blockscale.cli.bench.figures import describe, host_figures, kernel_figures
+from blockscale.bench.cases import Case
+from blockscale.bench.figures import describe, host_figures, kernel_figures
 
 MXFP8, ROWS, COLUMNS = bs.get_format("mxfp8"), 4096, 7168
 CASES = []

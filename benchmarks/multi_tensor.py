@@ -10,8 +10,8 @@ import torch
 
 import blockscale as bs
 import blockscale.testing
-from blockscale.cli.bench import figures, multi_tensor, timing
-from blockscale.cli.bench.cases import Case
+from blockscale.bench import figures, multi_tensor, timing
+from blockscale.bench.cases import Case
 
 WIDTH = 768
 BLOCK = [n * WIDTH for n in (1, 1, 3 * WIDTH, 3, WIDTH, 1, 1, 1, 4 * WIDTH, 4, 4 * WIDTH, 1)]

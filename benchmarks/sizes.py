@@ -5,8 +5,8 @@ import json
 import torch
 
 import blockscale as bs
-from blockscale.cli.bench.cases import Case
-from blockscale.cli.bench.figures import describe, kernel_figures
+from blockscale.bench.cases import Case
+from blockscale.bench.figures import describe, kernel_figures
 
 KINDS = (("mxfp8", "rowwise"), ("nvfp4", "rowwise"), ("mxfp8", "both-transposed"))
 CASES = [

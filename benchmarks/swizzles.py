@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 import blockscale as bs
-from blockscale.cli.bench import figures, swizzles
-from blockscale.cli.bench.cases import Case
+from blockscale.bench import figures, swizzles
+from blockscale.bench.cases import Case
 
 MXFP8 = bs.get_format("mxfp8")
 SINGLES = (

@@ -6,7 +6,7 @@ import torch
 
 import blockscale as bs
 import blockscale.te as te
-from blockscale.cli.bench import timing
+from blockscale.bench import timing
 
 E4M3, DEVICE = te.DType.kFloat8E4M3, torch.device("cuda", 0)
 PAIR = functools.partial(bs.quantize_both, layout="linear")

@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from blockscale.checkpoint import ConversionWarning, convert
-from blockscale.checkpoint.fusion import fused_groups
+from blockscale.checkpoint.conversion.fusion import fused_groups
 from blockscale.checkpoint.loaders import vllm as loader
 
 #: The model types of those of vLLM's modules that have groups of their own and another name.

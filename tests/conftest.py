@@ -91,6 +91,17 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """By default a test runs on the backends that users get, and in the interpreter if it asks."""
+    for item in items:
+        backends = set(item.callspec.id.split("-")) if hasattr(item, "callspec") else set()
+        if item.get_closest_marker("interpreted"):
+            backends.discard("interpreter")
+        if backends & {"reference", "interpreter", "sm89", "sm80"}:
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")

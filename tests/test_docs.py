@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint_helpers import SAMPLES, convert
 
 import blockscale as bs
+from tests.support.checkpoints import SAMPLES, convert
 
 ROOT = Path(__file__).parents[1]
 #: What no CPU can stand in for.

@@ -7,12 +7,12 @@ import pickle
 
 import pytest
 import torch
-from helpers import DATA, LAYOUTS, check_results, guarded, sample
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
 from blockscale.formats import VARIANTS
 from blockscale.testing import assert_same_bytes, reference_quantize
+from tests.support.helpers import DATA, LAYOUTS, check_results, guarded, sample
 
 
 @pytest.mark.parametrize(

@@ -3,27 +3,25 @@
 The public interface is the `__all__` of this module, of the modules in that, and of `testing`.
 """
 
-from . import startup
-
-with startup.collector_paused():
-    from . import checkpoint, fused, multi_tensor, nn, optim
-    from .formats import Format, get_format
-    from .gemm import matmul, matmul_path
-    from .ops import (
-        amax,
-        dequantize,
-        empty,
-        fake_quantize,
-        group_offsets,
-        quantize,
-        quantize_both,
-        quantize_grouped,
-        swizzle,
-        swizzle_scales,
-        unswizzle,
-        unswizzle_scales,
-    )
-    from .tensor import QuantizedTensor
+from . import checkpoint, fused, multi_tensor, nn, optim
+from .formats import Format, get_format
+from .ops import (
+    amax,
+    dequantize,
+    empty,
+    fake_quantize,
+    group_offsets,
+    matmul,
+    matmul_path,
+    quantize,
+    quantize_both,
+    quantize_grouped,
+    swizzle,
+    swizzle_scales,
+    unswizzle,
+    unswizzle_scales,
+)
+from .tensor import QuantizedTensor
 
 __version__ = "0.1.0"
 

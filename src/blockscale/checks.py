@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from .formats import FLOAT_DTYPES, HADAMARD_POINTS, Format, check_takes
-from .layouts import SWIZZLE_OUTER, BufferSpec, Grouping, block_axis, matrix_shape
+from .layouts import DIRECTIONS, SWIZZLE_OUTER, BufferSpec, Grouping, matrix_shape
 
 #: Kernels count the rows of groups, with their padding, in 32 bits.
 _MAX_GROUPED_ROWS = 2**31 - 256
@@ -53,19 +53,14 @@ def check_not_negated(name: str, tensor: torch.Tensor) -> None:
         raise ValueError(f"{name} must not be a negated view; resolve_neg() gives a plain tensor")
 
 
-def check_directions(direction: object) -> None:
-    if direction not in ("rowwise", "columnwise", "both"):
-        raise ValueError(f"direction must be 'rowwise', 'columnwise' or 'both', got {direction!r}")
-
-
-def check_hadamard(hadamard: object, shape: Sequence[int], direction: str) -> None:
+def check_hadamard(hadamard: object, shape: Sequence[int], axis: int) -> None:
     if not isinstance(hadamard, int):
         raise TypeError(f"hadamard must be True or False, got {hadamard!r}")
-    length = matrix_shape(shape)[block_axis(direction)]
+    length = matrix_shape(shape)[axis]
     if hadamard and length % HADAMARD_POINTS != 0:
         raise ValueError(
             f"hadamard=True needs a multiple of {HADAMARD_POINTS} elements along the blocks, got "
-            f"{length} for {direction} blocks of shape {tuple(shape)}; pad it with zeros"
+            f"{length} for {DIRECTIONS[axis]} blocks of shape {tuple(shape)}; pad it with zeros"
         )
 
 

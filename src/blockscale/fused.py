@@ -16,12 +16,16 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from typing_extensions import Unpack
 
-from .checks import check_directions, check_input
+from .checks import check_input
 from .formats import Format
-from .layouts import Layout
-from .ops import fused, options, requests
-from .ops.options import Rounding
+from .jobs.casts import Function, FunctionName, Inputs, present
+from .layouts import Layout, block_axes
+from .ops.casts import fused, requests
+from .ops.casts.fused import TensorInputs
+from .ops.casts.options import OptionKeywords, Rounding, gather
+from .ops.casts.requests import Request
 from .tensor import QuantizedTensor
 
 __all__ = [
@@ -44,9 +48,18 @@ _Approximate = Literal["none", "tanh"]
 _Up = torch.Tensor | _Format
 
 
-def silu(x: torch.Tensor, format: _Format, *, return_output: bool = False, **cast: Any) -> Any:
+class CastKeywords(OptionKeywords, total=False):
+    direction: Literal["rowwise", "columnwise", "both"]
+    layout: Layout | None
+    transposed: bool
+    out: QuantizedTensor | Sequence[QuantizedTensor] | None
+
+
+def silu(
+    x: torch.Tensor, format: _Format, *, return_output: bool = False, **cast: Unpack[CastKeywords]
+) -> Any:
     """The cast of `F.silu(x)`."""
-    return _cast("silu", {"x": x}, format, {"values_out": return_output}, **cast)
+    return _cast(Function("silu", values=return_output), Inputs(x), format, **cast)
 
 
 def gelu(
@@ -55,10 +68,10 @@ def gelu(
     *,
     approximate: _Approximate = "none",
     return_output: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of `F.gelu(x, approximate=approximate)`."""
-    return _cast(_gelu(approximate), {"x": x}, format, {"values_out": return_output}, **cast)
+    return _cast(Function(_gelu(approximate), values=return_output), Inputs(x), format, **cast)
 
 
 def swiglu(
@@ -67,14 +80,14 @@ def swiglu(
     format: _Format | None = None,
     *,
     return_output: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of `F.silu(gate) * up`.
 
     `swiglu(x, format)` takes the halves of x's last axis, the gate first, and
     `swiglu(gate, up, format)` two tensors.
     """
-    return _cast("silu", *_gated(x, up, format), {"values_out": return_output}, **cast)
+    return _cast(Function("silu", values=return_output), *_gated(x, up, format), **cast)
 
 
 def geglu(
@@ -84,10 +97,10 @@ def geglu(
     *,
     approximate: _Approximate = "none",
     return_output: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of `F.gelu(gate) * up`, whose inputs are as in `swiglu`."""
-    return _cast(_gelu(approximate), *_gated(x, up, format), {"values_out": return_output}, **cast)
+    return _cast(Function(_gelu(approximate), values=return_output), *_gated(x, up, format), **cast)
 
 
 def rms_norm(
@@ -98,11 +111,11 @@ def rms_norm(
     eps: float = 1e-5,
     return_output: bool = False,
     return_stats: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of the RMS norm over x's last axis. Its statistic is each row's fp32 `rstd`."""
-    wanted = {"values_out": return_output, "rstd_out": return_stats}
-    return _cast("rms_norm", {"x": x, "weight": weight}, format, wanted, eps, **cast)
+    function = Function("rms_norm", eps, values=return_output, statistics=return_stats)
+    return _cast(function, Inputs(x, weight=weight), format, **cast)
 
 
 def layer_norm(
@@ -114,19 +127,17 @@ def layer_norm(
     eps: float = 1e-5,
     return_output: bool = False,
     return_stats: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of the layer norm over x's last axis. Its statistics are `mean` and `rstd`."""
-    wanted = {"values_out": return_output, "mean_out": return_stats, "rstd_out": return_stats}
-    return _cast(
-        "layer_norm", {"x": x, "weight": weight, "bias": bias}, format, wanted, eps, **cast
-    )
+    function = Function("layer_norm", eps, values=return_output, statistics=return_stats)
+    return _cast(function, Inputs(x, weight=weight, bias=bias), format, **cast)
 
 
-def bias_backward(grad: torch.Tensor, format: _Format, **cast: Any) -> Any:
+def bias_backward(grad: torch.Tensor, format: _Format, **cast: Unpack[CastKeywords]) -> Any:
     """The cast of `grad`, and its fp32 column sums, which are the gradient of a bias."""
     check_input(grad, "grad")
-    return _cast("identity", {"x": grad}, format, {"sums_out": True}, **cast)
+    return _cast(Function(sums=True), Inputs(grad), format, **cast)
 
 
 def silu_backward(
@@ -136,10 +147,10 @@ def silu_backward(
     *,
     return_output: bool = False,
     return_bias_grad: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of x's gradient, from that of `silu(x)`. The bias's is its column sums."""
-    return _backward("silu", grad, {"x": x}, format, return_output, return_bias_grad, cast)
+    return _backward("silu", grad, Inputs(x), format, return_output, return_bias_grad, cast)
 
 
 def gelu_backward(
@@ -150,11 +161,11 @@ def gelu_backward(
     approximate: _Approximate = "none",
     return_output: bool = False,
     return_bias_grad: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `silu_backward`, for `gelu`."""
     return _backward(
-        _gelu(approximate), grad, {"x": x}, format, return_output, return_bias_grad, cast
+        _gelu(approximate), grad, Inputs(x), format, return_output, return_bias_grad, cast
     )
 
 
@@ -166,7 +177,7 @@ def swiglu_backward(
     *,
     return_output: bool = False,
     return_bias_grad: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `silu_backward`, for `swiglu`. The gradients of the gate and of `up` are one matrix."""
     return _backward("silu", grad, *_gated(x, up, format), return_output, return_bias_grad, cast)
@@ -181,7 +192,7 @@ def geglu_backward(
     approximate: _Approximate = "none",
     return_output: bool = False,
     return_bias_grad: bool = False,
-    **cast: Any,
+    **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `swiglu_backward`, for `geglu`."""
     inputs, format = _gated(x, up, format)
@@ -190,13 +201,13 @@ def geglu_backward(
     )
 
 
-def _gelu(approximate: str) -> str:
+def _gelu(approximate: str) -> FunctionName:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
     return "gelu_tanh" if approximate == "tanh" else "gelu"
 
 
-def _gated(x: torch.Tensor, up: Any, format: Any) -> tuple[dict[str, Any], Any]:
+def _gated(x: torch.Tensor, up: Any, format: Any) -> tuple[TensorInputs, Any]:
     if format is None and not isinstance(up, torch.Tensor):
         up, format = None, up
     if up is None:
@@ -207,30 +218,28 @@ def _gated(x: torch.Tensor, up: Any, format: Any) -> tuple[dict[str, Any], Any]:
                 f"width {x.shape[-1]}"
             )
         x, up = x.detach().split([x.shape[-1] // 2] * 2, dim=-1)
-    return {"x": x, "up": up}, format
+    return Inputs(x, up), format
 
 
 def _backward(
-    function: str,
+    name: FunctionName,
     grad: torch.Tensor,
-    inputs: dict[str, Any],
+    inputs: TensorInputs,
     format: _Format,
     output: bool,
     sums: bool,
-    cast: dict[str, Any],
+    cast: CastKeywords,
 ) -> Any:
     if grad is None:
         raise TypeError("grad must be a torch.Tensor, got None")
-    wanted = {"values_out": output, "sums_out": sums}
-    return _cast(function, inputs | {"grad": grad}, format, wanted, **cast)
+    function = Function(name, values=output, sums=sums)
+    return _cast(function, Inputs(inputs.x, inputs.up, grad), format, **cast)
 
 
 def _cast(
-    function: str,
-    inputs: dict[str, Any],
+    function: Function,
+    inputs: TensorInputs,
     format: _Format,
-    wanted: dict[str, bool],
-    eps: float = 0.0,
     /,
     *,
     direction: Literal["rowwise", "columnwise", "both"] = "rowwise",
@@ -249,22 +258,20 @@ def _cast(
 ) -> Any:
     if unknown:
         raise TypeError(f"this fused cast takes no {next(iter(unknown))}=")
-    check_directions(direction)
+    axes = block_axes(direction)
     if transposed and direction == "rowwise":
         raise ValueError(
             "transposed=True applies to a columnwise result; give that direction, or 'both'"
         )
     is_pair = direction == "both"
-    results = ("both_transposed" if is_pair else "transposed") if transposed else direction
     if layout is None:
         layout = requests.gemm_layout(format) if is_pair else "linear"
     if is_pair and out is not None:
         requests.check_pair(out)
     outs: Any = out if is_pair or out is None else (out,)
 
-    given = options.gather(inputs["x"], amax, scale, amax_out, rounding, seed, generator, skip)
-    present = {name: tensor for name, tensor in inputs.items() if tensor is not None or name == "x"}
-    described = fused.Function(function, tuple([name for name in wanted if wanted[name]]), eps)
-    casts, outputs = fused.run(described, present, (format, layout, results, hadamard), outs, given)
-    result = tuple(casts) if is_pair else casts[0]
-    return (result, *outputs.values()) if outputs else result
+    request = Request(format, layout, axes, bool(transposed), hadamard)
+    options = gather(inputs.x, amax, scale, amax_out, rounding, seed, generator, skip)
+    casts, outputs = fused.cast(function, inputs, request, outs, options)
+    result, further = tuple(casts) if is_pair else casts[0], present(outputs)
+    return (result, *further) if further else result

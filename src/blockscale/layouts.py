@@ -13,6 +13,8 @@ import torch
 from .formats import WHOLE, Element, Format, check_takes
 
 Direction = Literal["rowwise", "columnwise"]
+#: By the axis along which blocks run.
+DIRECTIONS: tuple[Direction, Direction] = ("columnwise", "rowwise")
 Layout = Literal["linear", "swizzled"]
 
 #: A swizzle tile holds 4 consecutive blocks (inner) of 128 rows of the GEMM operand (outer).
@@ -99,10 +101,20 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def block_axis(direction: str) -> int:
-    """The axis of the `[M, K]` matrix along which blocks run."""
-    if direction not in ("rowwise", "columnwise"):
+    """The axis of the `[M, K]` matrix along which blocks run. Below the public functions, this is
+    the one spelling of a direction."""
+    if direction == "rowwise":
+        return 1
+    if direction != "columnwise":
         raise ValueError(f"direction must be 'rowwise' or 'columnwise', got {direction!r}")
-    return 1 if direction == "rowwise" else 0
+    return 0
+
+
+def block_axes(direction: str) -> tuple[int, ...]:
+    """The same for each result of a call that also takes "both"."""
+    if direction not in ("rowwise", "columnwise", "both"):
+        raise ValueError(f"direction must be 'rowwise', 'columnwise' or 'both', got {direction!r}")
+    return (1, 0) if direction == "both" else (1,) if direction == "rowwise" else (0,)
 
 
 def scale_extents(format: Format, rows: int, columns: int, axis: int) -> tuple[int, int]:
@@ -151,12 +163,11 @@ def grouped_swizzled_size(rows: int, columns: int, axis: int, groups: int) -> in
 def buffer_specs(
     format: Format,
     shape: Sequence[int],
-    direction: str,
+    axis: int,
     layout: str,
     groups: Grouping | None = None,
 ) -> dict[str, BufferSpec]:
     """Every buffer of a quantized tensor, by name, in the order in which they are held."""
-    axis = block_axis(direction)
     check_layout(format, layout)
     rows, columns = matrix_shape(shape)
     packed = (*shape[:-1], packed_length(format.element, columns))

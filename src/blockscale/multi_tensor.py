@@ -15,8 +15,8 @@ import torch
 
 from .checks import check_dense
 from .formats import Format, check_takes, get_format
-from .ops.flat_checks import Lists
-from .ops.flat_lists import check_lengths, run
+from .ops.multi_tensor.calls import check_lengths, run
+from .ops.multi_tensor.checks import Lists
 
 __all__ = ["adam", "norm", "norms", "scale", "sgd", "update_scales"]
 

@@ -20,13 +20,26 @@ from .checks import (
     checked_shape,
 )
 from .formats import Format, check_takes, get_format
-from .layouts import BufferSpec, Direction, Grouping, Layout, buffer_specs, span
+from .layouts import (
+    DIRECTIONS,
+    BufferSpec,
+    Direction,
+    Grouping,
+    Layout,
+    block_axis,
+    buffer_specs,
+    check_layout,
+    span,
+)
 
 _PICKLE_VERSION = 1
 
 
 class Encoding(NamedTuple):
-    """All of a quantized tensor but its buffers. With no shape in it, it suits dynamic ones."""
+    """All of a quantized tensor but its buffers. With no shape in it, it suits dynamic ones.
+
+    Pickled layers hold its fields in this order.
+    """
 
     format: Format
     direction: Direction
@@ -42,7 +55,7 @@ class Encoding(NamedTuple):
         cls,
         shape: Sequence[int],
         format: Format | str,
-        direction: Direction,
+        axis: int,
         layout: Layout,
         dtype: torch.dtype,
         hadamard: bool = False,
@@ -51,22 +64,26 @@ class Encoding(NamedTuple):
         """For a tensor of `shape`. It checks that the rest fit that shape and each other."""
         format = get_format(format)
         check_float_dtype("dtype", dtype)
-        buffer_specs(format, shape, direction, layout)
-        if hadamard and groups is not None and direction == "columnwise":
+        check_layout(format, layout)
+        if hadamard and groups is not None and axis == 0:
             raise ValueError(
                 "hadamard=True needs rowwise blocks when there are groups: down the columns it "
                 "needs sizes that are multiples of 16, and the host cannot see them"
             )
-        check_hadamard(hadamard, shape, direction)
+        check_hadamard(hadamard, shape, axis)
         if hadamard:
             check_not_searched(format, "hadamard=True")
         unused = 0
         while (shape[-1] + unused) % format.element.group != 0:  # an int, even of a symbolic size
             unused += 1
-        return cls(format, direction, layout, dtype, bool(hadamard), unused, groups)
+        return cls(format, DIRECTIONS[axis], layout, dtype, bool(hadamard), unused, groups)
+
+    @property
+    def axis(self) -> int:
+        return block_axis(self.direction)
 
     def specs(self, shape: Sequence[int]) -> dict[str, BufferSpec]:
-        return buffer_specs(self.format, shape, self.direction, self.layout, self.groups)
+        return buffer_specs(self.format, shape, self.axis, self.layout, self.groups)
 
     @property
     def buffer_names(self) -> tuple[str, ...]:
@@ -93,6 +110,7 @@ class QuantizedTensor:
     def __init__(self, encoding: Encoding, buffers: tuple[torch.Tensor, ...]) -> None:
         # Unchecked, because pytree leaves can be anything. Operations check what they use.
         self._encoding = encoding
+        #: In the order of `encoding.buffer_names`, which is also that of a job's tensors.
         self._buffers = buffers
         self._signature: Hashable = None
 
@@ -130,7 +148,9 @@ class QuantizedTensor:
         groups = checked_grouping(group_sizes, data.device, shape)
         if group_sizes is not None:
             given["group_sizes"] = group_sizes
-        encoding = Encoding.of(shape, format, direction, layout, dtype, hadamard, groups)
+        encoding = Encoding.of(
+            shape, format, block_axis(direction), layout, dtype, hadamard, groups
+        )
         buffers = []
         for name, spec in encoding.specs(shape).items():
             # An alias, so that resizing the caller's tensor cannot undo these checks.
@@ -144,14 +164,27 @@ class QuantizedTensor:
         return cls(encoding, tuple(buffers))
 
     @property
+    def _raw_data(self) -> torch.Tensor:
+        """`data` as it is held, which takes no view."""
+        return self._buffers[0]
+
+    @property
+    def _raw_scales(self) -> torch.Tensor:
+        return self._buffers[1]
+
+    def _with_scales(self, scales: torch.Tensor, encoding: Encoding) -> QuantizedTensor:
+        data, _, *further = self._buffers
+        return QuantizedTensor(encoding, (data, scales, *further))
+
+    @property
     def data(self) -> torch.Tensor:
         """The element codes, as a view in torch's dtype for them."""
-        return self._buffers[0].view(self._encoding.format.element.dtype)
+        return self._raw_data.view(self._encoding.format.element.dtype)
 
     @property
     def scales(self) -> torch.Tensor:
         """The block scales, as a view in torch's dtype for them. They multiply on decode."""
-        return self._buffers[1].view(self._encoding.format.scale_dtype)
+        return self._raw_scales.view(self._encoding.format.scale_dtype)
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
@@ -183,7 +216,7 @@ class QuantizedTensor:
     @property
     def shape(self) -> torch.Size:
         """The shape of the tensor that was cast."""
-        return _unpacked(self._buffers[0].shape, self._encoding.format, self._encoding.unused)
+        return _unpacked(self._raw_data.shape, self._encoding.format, self._encoding.unused)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -192,7 +225,7 @@ class QuantizedTensor:
 
     @property
     def device(self) -> torch.device:
-        return self._buffers[0].device
+        return self._raw_data.device
 
     @property
     def nbytes(self) -> int:
@@ -225,7 +258,7 @@ class QuantizedTensor:
 
     def _check(self, name: str) -> None:
         """Raise unless the buffers fit each other. A `tree_map` may have replaced them."""
-        check_dense(f"{name}.data", self._buffers[0])
+        check_dense(f"{name}.data", self._raw_data)
         specs = self._encoding.specs(checked_shape(self.shape))
         for (part, spec), buffer in zip(specs.items(), self._buffers, strict=True):
             check_buffer(f"{name}.{part}", buffer, spec, self.device)
@@ -243,7 +276,7 @@ class QuantizedTensor:
     def _parts(self) -> dict[str, torch.Tensor]:
         return dict(zip(self._encoding.buffer_names, self._buffers, strict=True))
 
-    def _sign(self) -> Hashable:
+    def _read_signature(self) -> Hashable:
         """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
         facts: list[Hashable] = [self.format.name, *self._encoding[1:]]
         for buffer in self._buffers:
@@ -285,7 +318,7 @@ class QuantizedTensor:
             fields += ", hadamard"
         if self._encoding.groups is not None:
             fields += f", groups={self._encoding.groups[0]}"
-        if isinstance(self._buffers[0], torch.Tensor):
+        if isinstance(self._raw_data, torch.Tensor):
             fields += f", shape={tuple(self.shape)}, device={self.device}"
         return f"QuantizedTensor({fields})"
 

@@ -1,7 +1,7 @@
 """Quantized checkpoints: blockscale's own files, and the dialects of other tools."""
 
-from .container import CheckpointError
-from .conversion import ConversionWarning, convert
+from .conversion.pipeline import ConversionWarning, convert
+from .files.container import CheckpointError
 from .model import load
 from .native import save
 

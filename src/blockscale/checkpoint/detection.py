@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 
-from .container import CheckpointError
 from .dialects import DIALECTS
 from .dialects.base import Context, Declaration, Dialect, Json, Unsupported
 from .dialects.deepseek import DEEPSEEK
 from .dialects.inkling2 import INKLING2
 from .dialects.modelopt import CONFIG_FILE, MODELOPT
-from .source import Source
+from .files.container import CheckpointError
+from .files.source import Source
 
 #: The config of a model in Mistral's own layout.
 PARAMS_FILE = "params.json"

@@ -12,8 +12,8 @@ import torch
 
 from ..formats import Format
 from ..tensor import QuantizedTensor
-from .container import StoredTensor
 from .dialects.base import Activations, module_of
+from .files.container import StoredTensor
 from .storage import Part
 from .weights import SavedWeight, Scalar, Weight, swapped
 

@@ -10,16 +10,17 @@ from dataclasses import dataclass
 import torch
 
 from ..tensor import QuantizedTensor
-from . import native, roles
+from . import native
 from .cache_scales import cache_scale_keys
-from .container import FLOATS, CheckpointError, StoredTensor
+from .conversion import roles
 from .detection import detect
 from .dialects import DIALECTS
 from .dialects.base import Dialect, Json, Tensors, Unsupported
 from .dialects.modelopt import MODELOPT
+from .files.container import FLOATS, CheckpointError, StoredTensor
+from .files.source import PathLike, Source, natural_order, open_source
 from .ranks import split_ranks
 from .resolve import Resolved, holds_codes, resolve
-from .source import PathLike, Source, natural_order, open_source
 from .weights import PackedWeight, SavedWeight, Weight, decoded, swapped
 
 

@@ -10,10 +10,11 @@ import torch
 
 from ..checks import check_dense, checked_shape
 from ..formats import get_format
+from ..layouts import block_axis
 from ..tensor import Encoding, QuantizedTensor
-from .container import DTYPE_NAMES, CheckpointError, Spec, Writer, check_count, dtype_name
-from .source import PathLike, Source
-from .staging import staged
+from .files.container import DTYPE_NAMES, CheckpointError, Spec, Writer, check_count, dtype_name
+from .files.source import PathLike, Source
+from .files.staging import staged
 from .storage import Part
 from .weights import SavedWeight
 
@@ -101,7 +102,9 @@ def _weight(source: Source, name: str, described: dict[str, Any]) -> SavedWeight
         "dtype": getattr(torch, described["dtype"]),
     }
     parts: dict[Part, Any] = {}
-    for part, buffer in Encoding.of(**fields).specs(fields["shape"]).items():
+    options = {key: value for key, value in fields.items() if key != "direction"}
+    encoding = Encoding.of(**options, axis=block_axis(fields["direction"]))
+    for part, buffer in encoding.specs(fields["shape"]).items():
         stored, spec = (
             source.tensors.get(f"{name}.{part}"),
             Spec(DTYPE_NAMES[buffer.dtype], buffer.shape),

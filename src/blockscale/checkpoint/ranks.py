@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..formats import Format
-from .container import CheckpointError
 from .dialects.base import Activations, Ranks
+from .files.container import CheckpointError
 from .weights import PackedWeight, Weight
 
 

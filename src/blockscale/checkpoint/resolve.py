@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from .container import FLOATS, CheckpointError, Spec, StoredTensor
 from .dialects.base import Claim, Dialect, Tensors, Unsupported
+from .files.container import FLOATS, CheckpointError, Spec, StoredTensor
 from .storage import Part, Shape, Storage
 from .weights import PackedWeight, Weight, swapped
 

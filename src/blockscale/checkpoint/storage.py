@@ -14,7 +14,7 @@ from ..formats import FORMATS, WHOLE, Format
 from ..layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv, packed_length, scale_extents
 from ..ops import unswizzle_scales
 from ..tensor import QuantizedTensor
-from .container import DTYPE_NAMES, DTYPES, FLOATS, Spec, StoredTensor
+from .files.container import DTYPE_NAMES, DTYPES, FLOATS, Spec, StoredTensor
 
 Part = Literal["data", "scales", "tensor_scale", "input_scale", "denominator"]
 Shape = tuple[int, ...]

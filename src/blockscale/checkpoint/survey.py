@@ -11,11 +11,11 @@ import torch
 
 from ..formats import Format
 from ..ops import dequantize, empty, quantize
-from .container import CheckpointError, dtype_name
+from .conversion.fusion import fused_groups, unequal_scales
+from .conversion.transfer import largest
 from .error import Error
-from .fusion import fused_groups, unequal_scales
+from .files.container import CheckpointError, dtype_name
 from .model import Model
-from .transfer import largest
 from .weights import Weight
 
 #: The key of the stored weights' own error, among those of formats.

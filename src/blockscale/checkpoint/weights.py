@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from ..formats import Format
-from ..layouts import SWIZZLE_OUTER, buffer_specs, matrix_shape, packed_length
+from ..layouts import SWIZZLE_OUTER, block_axis, buffer_specs, matrix_shape, packed_length
 from ..ops import dequantize, unswizzle
 from ..tensor import QuantizedTensor
-from .container import DTYPES, FLOATS, StoredTensor
 from .dialects.base import Activations
+from .files.container import DTYPES, FLOATS, StoredTensor
 from .storage import Part, Shape, Storage
 
 #: Elements of a slab. On a CPU its copies stay in cache, and on a GPU they outlast their launches.
@@ -244,7 +244,9 @@ class SavedWeight(Weight):
     def load(self, device: torch.device) -> QuantizedTensor:
         buffers: dict[str, Any] = {part: stored.load() for part, stored in self.parts.items()}
         if not self.format.has_byte_scales:  # a file has no room for the gaps that cuBLAS wants
-            specs = buffer_specs(self.format, self.shape, self.fields["direction"], "linear")
+            specs = buffer_specs(
+                self.format, self.shape, block_axis(self.fields["direction"]), "linear"
+            )
             spaced = buffers["scales"].new_empty_strided(*specs["scales"][:2])
             buffers["scales"] = spaced.copy_(buffers["scales"])
         return QuantizedTensor.from_buffers(**buffers, **self.fields).to(device)

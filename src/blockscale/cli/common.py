@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ..formats import FORMATS, Format, get_format
-from ..ops import backends
+from ..ops.planning import backends
 
 _T = TypeVar("_T")
 

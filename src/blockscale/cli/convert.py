@@ -14,9 +14,9 @@ from rich import progress
 from rich.console import Console
 
 from ..checkpoint import ConversionWarning, convert
+from ..checkpoint.conversion.output import Progress
 from ..checkpoint.dialects import WRITTEN
 from ..checkpoint.loaders import LOADERS
-from ..checkpoint.output import Progress
 from . import common
 
 _DONE = {

@@ -8,7 +8,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ..checkpoint.source import natural_order
+from ..checkpoint.files.source import natural_order
 from .common import printable
 
 _MOST_LABELS = 48

@@ -17,22 +17,23 @@ from . import common
 def audit_resources(every_tile: bool, archs: Sequence[int]) -> dict[str, Any]:
     if importlib.util.find_spec("triton") is None:
         raise ValueError("--resources compiles the GPU kernels, so it needs Triton 3.6 or later")
-    from ..gpu import releases
+    from ..gpu.runtime import releases
 
     releases.check()
-    from ..gpu import audit, launch
+    from ..gpu.audit import checks
+    from ..gpu.runtime import launch
 
-    if unknown := set(archs) - set(audit.SHARED_KIB):
-        raise ValueError(f"--arch must be one of {[*audit.SHARED_KIB]}, got {min(unknown)}")
+    if unknown := set(archs) - set(checks.SHARED_KIB):
+        raise ValueError(f"--arch must be one of {[*checks.SHARED_KIB]}, got {min(unknown)}")
     if launch.INTERPRETED:
         raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
-    archs = sorted(set(archs) or audit.SHARED_KIB)
+    archs = sorted(set(archs) or checks.SHARED_KIB)
     # Threads suffice: the compiler's passes and ptxas run outside the GIL.
     with launch.throwaway_cache(), ThreadPoolExecutor(os.cpu_count()) as pool:
         futures = [
-            pool.submit(audit.check, variant, arch)
+            pool.submit(checks.check, variant, arch)
             for arch in archs
-            for variant in audit.select(arch, every_tile)
+            for variant in checks.select(arch, every_tile)
         ]
         try:
             findings = [future.result() for future in common.progress(futures, "Compiling")]
@@ -42,9 +43,9 @@ def audit_resources(every_tile: bool, archs: Sequence[int]) -> dict[str, Any]:
     rows = defaultdict(list)
     failures = []
     for variant, arch, used, faults in findings:
-        name, tile = variant.function.fn.__name__, audit.tile_of(variant)
+        name, tile = variant.function.fn.__name__, checks.tile_of(variant)
         rows[name, arch, tile if every_tile else None].append(used)
-        settings = ", ".join(f"{key}={value}" for key, value in audit.options(variant).items())
+        settings = ", ".join(f"{key}={value}" for key, value in checks.options(variant).items())
         failures += [{"check": f"{name} on sm_{arch} ({settings})", "error": f} for f in faults]
     return {
         "triton": releases.version(),

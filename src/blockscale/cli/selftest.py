@@ -8,8 +8,8 @@ import torch
 import typer
 
 from ..formats import FORMATS, Format
+from ..selftest import casts, fused, multi_tensor, pieces, swizzles
 from . import common
-from .checks import casts, fused, multi_tensor, pieces, swizzles
 from .resources import audit_resources, print_resources
 
 

@@ -9,15 +9,18 @@ from dataclasses import replace
 import torch
 
 from ..formats import WHOLE
-from ..jobs import Addresses, AmaxJob, Kernel
-from . import codec, memory, panels
-from .blocks import Blocks, Table, for_bands
-from .control import repeat
-from .operands import Address, Panel, Rows
-from .panels import View
-from .program import Program, Shape
-from .scaling import Ranking
-from .vector import Value
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import AmaxJob
+from .math import codec
+from .math.scaling import Ranking
+from .runtime.operands import Address, Panel, Rows
+from .runtime.program import Program, Shape
+from .simd import memory
+from .simd.control import repeat
+from .simd.vector import Value
+from .steps import panels
+from .steps.blocks import Blocks, Table, for_bands
+from .steps.panels import View
 
 
 def raise_maxima(

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from .. import reference
-from ..jobs import Addresses, FusedJob, Kernel, ScaleJob
-from . import subnormals
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import FusedJob
+from ..jobs.multi_tensor import ScaleJob
+from .runtime import subnormals
 
 
 def plan_fused(job: FusedJob) -> Kernel:

@@ -7,16 +7,19 @@ from collections.abc import Sequence
 import torch
 
 from ..formats import Element, Format
-from ..jobs import Addresses, DequantizeJob, Kernel
-from . import buffers, codec, hadamard, memory, panels, scaling
-from .blocks import Blocks, Table, for_bands
-from .buffers import Buffers
-from .control import Count
-from .operands import HERE, NEXT, Address, Panel, Rows, Window
-from .panels import View
-from .program import Program, Shape
-from .scale_index import Scales
-from .vector import LANES, Value
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import DequantizeJob
+from .math import codec, scaling
+from .runtime.operands import HERE, NEXT, Address, Panel, Rows, Window
+from .runtime.program import Program, Shape
+from .simd import memory
+from .simd.control import Count
+from .simd.vector import LANES, Value
+from .steps import buffers, hadamard, panels
+from .steps.blocks import Blocks, Table, for_bands
+from .steps.buffers import Buffers
+from .steps.panels import View
+from .steps.scale_index import Scales
 
 
 def decode(

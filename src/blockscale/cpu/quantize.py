@@ -7,24 +7,26 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import Addresses, Blocking, Kernel, QuantizeJob
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import Blocking, QuantizeJob
 from ..layouts import scale_extents, swizzled_extents
-from . import buffers, cast, codec, panels, philox
 from .amax import add_amax
-from .blocks import Table
 from .dequantize import add_decode, output_view
-from .operands import Address, Window
-from .panels import View
-from .program import Program, Shape
+from .math import codec
+from .runtime.operands import Address, Window
+from .runtime.program import Program, Shape
+from .steps import buffers, cast, panels, philox
+from .steps.blocks import Table
+from .steps.panels import View
 
 
-def _given(place: int | None) -> Address | None:
+def _address(place: int | None) -> Address | None:
     return None if place is None else Address.of_tensor(place)
 
 
 def _panel(job: QuantizeJob, matrix: Shape) -> Shape:
     panel = panels.shape_for(matrix, job.dtype, job.results, job.format)
-    finds_maxima_of_rows = job.format.is_one_block_a_line and "amax" not in job.given
+    finds_maxima_of_rows = job.format.is_one_block_a_line and job.lacks_maxima
     return panel._replace(columns=matrix.columns) if finds_maxima_of_rows else panel
 
 
@@ -48,7 +50,7 @@ def _add_noise(program: Program, view: View, seed: Address, number: int, origin:
 
 def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> None:
     format, result, first = job.format, job.results[number], 1 + job.buffer_count * number
-    axis, seed = buffers.step_axis(format, view.axis), _given(job.place("seed"))
+    axis, seed = buffers.step_axis(format, view.axis), _address(job.places.seed)
     if result.layout is None:
         target = buffers.in_scratch(program, format, view.panel, axis)
     else:
@@ -62,8 +64,8 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         source=view.window,
         ahead=view.ahead,
         noise=seed and _add_noise(program, view, seed, number, job.noise_start),
-        amax=_given(job.amax_place(number)),
-        scale=_given(job.place("scale")),
+        amax=_address(job.amax_place(number)),
+        scale=_address(job.places.scale),
         cap=codec.bits_of(format.scale_cap(job.dtype)),
         table=Table.reserve(program, view.panel, axis, cast.table_arrays(format)),
         **target._asdict(),
@@ -84,9 +86,9 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
     plain = panels.plain_view(program, job)
     for number, view in enumerate(panels.views(program, job, plain)):
         _add_result(program, job, number, view)
-    if amax_out := _given(job.place("amax_out")):
+    if amax_out := _address(job.places.amax_out):
         add_amax(program, plain, amax_out)
-    run, skip = program.finish(), job.place("skip")
+    run, skip = program.finish(), job.places.skip
     padded = [2 + job.buffer_count * i for i, r in enumerate(job.results) if _has_padding(job, r)]
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:

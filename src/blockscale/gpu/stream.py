@@ -18,7 +18,7 @@ import triton.language as tl
 from ..jobs import Kernel
 from ..layouts import cdiv
 from . import ptx
-from .launch import Launch, Pointer, bind
+from .runtime.launch import Launch, Pointer, bind
 
 
 class Traffic(NamedTuple):

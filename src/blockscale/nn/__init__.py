@@ -1,14 +1,14 @@
 """Layers that train and serve in the block-scaled formats."""
 
-from .caching import cached_weights
-from .conversion import convert
 from .gated import GatedMLP
-from .histories import load_scaling_state_dict, scaling_state_dict
 from .linear import Linear
-from .loading import load_quantized
+from .models.caching import cached_weights
+from .models.conversion import convert
+from .models.histories import load_scaling_state_dict, scaling_state_dict
+from .models.loading import load_quantized
+from .models.summaries import summary
 from .quantized import QuantizedLinear
 from .recipes import Recipe, get_recipe
-from .summaries import summary
 
 __all__ = [
     "GatedMLP",

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from .. import multi_tensor
-from ..ops import plans
-from .casts import largest_of_ranks
+from ..ops.planning import plans
 from .recipes import Recipe
+from .step.casts import largest_of_ranks
 
 
 class Scaling:

@@ -12,10 +12,10 @@ from torch.nn.modules import module as torch_module
 
 from ..checks import check_device, is_dtensor
 from ..formats import HADAMARD_POINTS
-from .gated_function import Operands, Options, gated_mlp
 from .layer import as_matrix
 from .linear import Linear
 from .recipes import Recipe, get_recipe
+from .step.gated_function import Operands, Options, gated_mlp
 
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 _NOT_PARALLEL = (

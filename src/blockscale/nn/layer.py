@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from ..checks import check_device, check_input, is_dtensor
 from ..formats import HADAMARD_POINTS
 from ..layouts import matrix_shape
-from . import function, parallel
-from .casts import Split
 from .delayed import Scaling
 from .recipes import Recipe, get_recipe
-from .recomputation import as_in_first_run
-from .weight_cache import WeightCache
+from .step import function, parallel
+from .step.casts import Split
+from .step.recomputation import as_in_first_run
+from .step.weight_cache import WeightCache
 
 
 class RecipeLayer(torch.nn.Module):

@@ -11,9 +11,9 @@ from torch.autograd.function import once_differentiable
 
 from ..checks import check_dense, check_device
 from ..formats import Format, get_format
-from ..gemm.product import multiply
 from ..ops import dequantize, quantize, swizzle
-from ..ops.requests import gemm_layout
+from ..ops.casts.requests import gemm_layout
+from ..ops.gemm.product import multiply
 from ..tensor import QuantizedTensor
 from .layer import as_matrix
 
@@ -101,7 +101,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _FORMAT + self._describe()] = self.weight._buffers[0].new_zeros(1)
+        destination[prefix + _FORMAT + self._describe()] = self.weight._raw_data.new_zeros(1)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
         if misfit := self._misfit(state_dict, prefix):

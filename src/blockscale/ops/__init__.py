@@ -1,13 +1,15 @@
 """The public functions: they check, allocate, and hand a job to a backend."""
 
-from .allocate import empty
-from .amax import amax
-from .dequantize import dequantize
-from .fake_quantize import fake_quantize
-from .groups import group_offsets
-from .quantize import quantize, quantize_both, quantize_grouped
-from .swizzle import swizzle, unswizzle
-from .swizzle_scales import swizzle_scales, unswizzle_scales
+from .casts.allocate import empty
+from .casts.amax import amax
+from .casts.dequantize import dequantize
+from .casts.fake_quantize import fake_quantize
+from .casts.groups import group_offsets
+from .casts.quantize import quantize, quantize_both, quantize_grouped
+from .gemm.paths import matmul_path
+from .gemm.product import matmul
+from .swizzles.scales import swizzle_scales, unswizzle_scales
+from .swizzles.tensors import swizzle, unswizzle
 
 __all__ = [
     "amax",
@@ -15,6 +17,8 @@ __all__ = [
     "empty",
     "fake_quantize",
     "group_offsets",
+    "matmul",
+    "matmul_path",
     "quantize",
     "quantize_both",
     "quantize_grouped",

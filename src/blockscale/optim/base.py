@@ -12,8 +12,9 @@ from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from ..checks import check_dense, check_device, check_dtype, check_flag, check_scalar
+from ..distributed import shards
 from ..formats import FLOAT_DTYPES
-from . import masters, options, shards
+from . import masters, options
 from .masters import MASTER
 from .options import Group
 from .saved import MOMENTS, STEP, State, converted, restore

@@ -10,8 +10,8 @@ from types import GeneratorType
 import torch
 
 from .. import multi_tensor
-from ..jobs import CLIP_EPSILON
-from . import shards
+from ..distributed import shards
+from ..jobs.multi_tensor import CLIP_EPSILON
 
 
 @torch.no_grad()

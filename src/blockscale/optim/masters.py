@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import torch
 
-from . import shards
+from ..distributed import shards
 
 MASTER = "master_param"
 _LARGEST_REMAINDER = torch.iinfo(torch.int16).max

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..checks import check_scalar
-from ..ops.flat_lists import all_or_nothing
+from ..ops.multi_tensor.calls import all_or_nothing
 from . import masters
 from .masters import MASTER
 from .options import Group

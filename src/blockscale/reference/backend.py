@@ -6,15 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import (
-    Addresses,
-    AmaxJob,
-    DequantizeJob,
-    Kernel,
-    QuantizeJob,
-    SwizzleJob,
-    SwizzleListJob,
-)
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import AmaxJob, DequantizeJob, Options, QuantizeJob
+from ..jobs.swizzles import SwizzleJob, SwizzleListJob
 from ..layouts import buffer_specs
 from . import codec, philox
 from .casts import dequantize, find_amax, quantize
@@ -33,22 +27,22 @@ def plan_amax(job: AmaxJob) -> Kernel:
 
 
 def _result(
-    job: QuantizeJob, number: int, matrix: torch.Tensor, given: dict[str, torch.Tensor]
+    job: QuantizeJob, number: int, matrix: torch.Tensor, options: Options[torch.Tensor]
 ) -> list[torch.Tensor]:
     """What the buffers of one result must hold."""
     result = job.results[number]
     source, axis = (matrix.T, 1 - result.axis) if result.transposed else (matrix, result.axis)
     rows, columns = source.shape
     noise = None
-    if "seed" in given:
-        noise = philox.noise(given["seed"], rows, columns, number, job.noise_start)
+    if options.seed is not None:
+        noise = philox.noise(options.seed, rows, columns, number, job.noise_start)
     parts = quantize(
         source,
         job.format,
         axis,
         transform=result.hadamard,
-        amax=given.get("second_amax" if number else "amax", given.get("amax")),
-        scale=given.get("scale"),
+        amax=options.second_amax if number and options.second_amax is not None else options.amax,
+        scale=options.scale,
         noise=noise,
     )
     if result.layout is None:
@@ -58,22 +52,20 @@ def _result(
 
 
 def plan_quantize(job: QuantizeJob) -> Kernel:
-    end = 1 + job.buffer_count * len(job.results)
-
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         matrix = tensors[0].detach().reshape(job.rows, job.columns)
-        buffers, given = list(tensors[1:end]), dict(zip(job.given, tensors[end:], strict=True))
+        buffers, options = list(tensors[1 : job.options_start]), job.options_of(tensors)
         values = [
-            v for number in range(len(job.results)) for v in _result(job, number, matrix, given)
+            v for number in range(len(job.results)) for v in _result(job, number, matrix, options)
         ]
-        if "amax_out" in given:
-            buffers.append(given["amax_out"])
-            values.append(torch.maximum(given["amax_out"].detach(), find_amax(matrix)))
+        if options.amax_out is not None:
+            buffers.append(options.amax_out)
+            values.append(torch.maximum(options.amax_out.detach(), find_amax(matrix)))
 
         for buffer, value in zip(buffers, values, strict=True):
             value = value.view(buffer.shape)
-            if "skip" in given:
-                value = torch.where(given["skip"].reshape(()) != 0, buffer.detach(), value)
+            if options.skip is not None:
+                value = torch.where(options.skip.reshape(()) != 0, buffer.detach(), value)
             buffer.data.copy_(value)  # `.data`: versions and inference mode are the caller's
 
     return run
@@ -81,7 +73,7 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
 
 def plan_dequantize(job: DequantizeJob) -> Kernel:
     shape, axis = (job.rows, job.columns), job.blocking.axis
-    linear = buffer_specs(job.format, shape, "rowwise" if axis else "columnwise", "linear")
+    linear = buffer_specs(job.format, shape, axis, "linear")
 
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         data, scales, *further, out = tensors

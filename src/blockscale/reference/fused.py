@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..jobs import Addresses, FusedJob, Kernel
+from ..jobs import Addresses, Kernel
+from ..jobs.casts import Function, FusedJob, Inputs, Outputs, filled
 
 _TANH_LINEAR, _TANH_CUBIC = 2 * 0.7978845608028654, 2 * 0.7978845608028654 * 0.044715
 _DENSITY_AT_ZERO = 0.3989422804014327
@@ -27,8 +28,9 @@ def _slope(x: torch.Tensor, gate: torch.Tensor, function: str) -> torch.Tensor:
     return gate + x * (gate * (1 - gate) * inner)
 
 
-def _activate(x: torch.Tensor, function: str, given: dict[str, torch.Tensor]) -> torch.Tensor:
-    gate, up, grad = _gate(x, function), given.get("up"), given.get("grad")
+def _activate(function: str, inputs: Inputs[torch.Tensor]) -> torch.Tensor:
+    x, up, grad = inputs.x.float(), inputs.up, inputs.grad
+    gate = _gate(x, function)
     if grad is None:
         return x * gate if up is None else x * gate * up
     if up is None:
@@ -36,36 +38,36 @@ def _activate(x: torch.Tensor, function: str, given: dict[str, torch.Tensor]) ->
     return torch.cat([grad * (up * _slope(x, gate, function)), grad * (x * gate)], dim=1)
 
 
-def _normalize(
-    x: torch.Tensor, job: FusedJob, given: dict[str, torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    found = {}
-    if job.function == "layer_norm":
-        found["mean_out"] = x.mean(1, keepdim=True)
-        x = x - found["mean_out"]
-    found["rstd_out"] = (x.square().mean(1, keepdim=True) + job.eps).rsqrt()
-    x = x * found["rstd_out"]
-    if "weight" in given:
-        x = x * given["weight"]
-    return found | {"values_out": x + given["bias"] if "bias" in given else x}
+def _normalize(function: Function, inputs: Inputs[torch.Tensor]) -> Outputs[torch.Tensor]:
+    x, mean = inputs.x.float(), None
+    if function.name == "layer_norm":
+        mean = x.mean(1, keepdim=True)
+        x = x - mean
+    rstd = (x.square().mean(1, keepdim=True) + function.eps).rsqrt()
+    x = x * rstd
+    if inputs.weight is not None:
+        x = x * inputs.weight
+    return Outputs(x if inputs.bias is None else x + inputs.bias, mean=mean, rstd=rstd)
 
 
 def plan_fused(job: FusedJob) -> Kernel:
     """For a job without results."""
+    function = job.function
 
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        x, *further = (tensor.data for tensor in tensors)
-        given = dict(zip(job.given, further, strict=True))
-        if job.is_norm:
-            found = _normalize(x.float(), job, given)
-        elif job.function == "identity":
-            found = {"values_out": x}
+        remaining = (tensor.data for tensor in tensors)
+        inputs, outputs = filled(job.inputs, remaining), filled(function.outputs, remaining)
+        if function.is_norm:
+            found = _normalize(function, inputs)
         else:
-            found = {"values_out": _activate(x.float(), job.function, given)}
-        for name in found.keys() & given.keys():
-            given[name].copy_(found[name].reshape(given[name].shape))
-        if "sums_out" in given:
-            values = given.get("values_out", x).view(job.rows, job.columns)
-            torch.sum(values, 0, dtype=torch.float32, out=given["sums_out"])
+            found = Outputs(
+                None if function.name == "identity" else _activate(function.name, inputs)
+            )
+        for output, value in zip(outputs, found, strict=True):
+            if output is not None and value is not None:
+                output.copy_(value.reshape(output.shape))
+        if function.sums:
+            values = outputs.values if function.values else inputs.x
+            torch.sum(values.view(job.rows, job.columns), 0, dtype=torch.float32, out=outputs.sums)
 
     return run

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from ..jobs import (
+from ..jobs import Addresses, Kernel
+from ..jobs.multi_tensor import (
     CLIP_EPSILON,
     UPDATE_STREAM,
     AdamJob,
-    Addresses,
     HistoryJob,
-    Kernel,
     MultiTensorJob,
     NormJob,
     ScaleJob,

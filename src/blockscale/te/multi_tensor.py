@@ -14,9 +14,9 @@ import torch
 
 from .. import multi_tensor
 from ..checks import check_dense, check_device, check_dtype
+from ..distributed import shards
 from ..formats import E4M3
-from ..ops.flat_lists import check_lengths
-from ..optim import shards
+from ..ops.multi_tensor.calls import check_lengths
 
 __all__ = [
     "MultiTensorApply",

@@ -10,8 +10,8 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from ..checks import check_dense, check_device, check_dtype
+from ..distributed import shards
 from ..formats import FLOAT_DTYPES
-from ..optim import shards
 from ..optim.options import Group
 from ..optim.saved import State, copy_like
 from ..optim.stepping import NewState, WholeStepOptimizer, check_range, is_capturing

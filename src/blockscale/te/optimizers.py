@@ -15,7 +15,8 @@ from torch.amp.grad_scaler import OptState
 from torch.optim.optimizer import ParamsT
 
 from .. import multi_tensor
-from ..optim import masters, shards
+from ..distributed import shards
+from ..optim import masters
 from ..optim.masters import MASTER
 from ..optim.options import Group
 from ..optim.saved import State

@@ -12,10 +12,11 @@ import torch
 from .. import ops, tensor
 from ..checks import check_device, check_flag, check_float_dtype, check_hadamard, check_input
 from ..formats import Format
-from ..ops.options import Given
-from ..ops.plans import PLAIN_TYPES
-from ..ops.quantize import run as run_cast
-from ..ops.requests import Request
+from ..layouts import DIRECTIONS
+from ..ops.casts.options import TensorOptions, gather
+from ..ops.casts.quantize import cast as run_cast
+from ..ops.casts.requests import Request
+from ..ops.planning.plans import PLAIN_TYPES
 from . import edits
 from .places import Place, as_matrix
 from .storage import QuantizedTensorStorage
@@ -76,9 +77,11 @@ class Quantizer:
     def _maxima(self, dst: Any) -> Any:
         return None
 
-    def _given(self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None) -> Given:
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> TensorOptions:
         """For the cast of `x`, after any pass that must come before it."""
-        return {} if skip is None else {"skip": skip}
+        return gather(x, skip=skip)
 
     def set_usage(self, *, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
         if rowwise is not None:
@@ -220,9 +223,9 @@ class Quantizer:
                 targets = self._prepare(src, dst)
             if targets.is_scalar:
                 src = src.detach().view(1)
-            given = self._given(src, targets, noop_flag)
+            options = self._options(src, targets, noop_flag)
             x = _transposed(src) if targets.transposes else src
-            run_cast(x, targets.request, targets.views, given)
+            run_cast(x, targets.request, targets.views, options)
         except Exception:
             if before is not None:  # `_prepare` replaces buffers, and writes into no old one
                 vars(dst).clear()
@@ -251,14 +254,14 @@ class Quantizer:
     @staticmethod
     def _cast_list(xs: Sequence[torch.Tensor], each: Sequence[Targets]) -> None:
         """Into targets with one request, which needs no further options."""
-        format, layout, results, _ = each[0].request
+        format, layout, axes, transposed, _ = each[0].request
         if len(each[0].views) == 2:
-            pairs, transposed = [own.views for own in each], results == "both_transposed"
+            pairs = [own.views for own in each]
             ops.quantize_both(list(xs), format, layout=layout, transposed=transposed, out=pairs)
         else:
             sources = [_transposed(x) if each[0].transposes else x for x in xs]
             views = [own.views[0] for own in each]
-            ops.quantize(sources, format, direction=results, layout=layout, out=views)
+            ops.quantize(sources, format, direction=DIRECTIONS[axes[0]], layout=layout, out=views)
 
     def _state(self, dst: Any) -> tuple[Any, ...]:
         """Users may replace any attribute of either object."""
@@ -271,9 +274,12 @@ class Quantizer:
         views = [dst._view(own, format, src.dtype) for own in self._directions()]
         buffers = [own for own in dst._read_state(dst) if isinstance(own, torch.Tensor)]
         addresses = [*map(_address, buffers)]
-        both = "both_transposed" if dst._TRANSPOSES else "both"
-        results = both if len(views) == 2 else views[0].direction
-        request = format.name, views[0].layout, results, views[-1].hadamard
+        is_pair = len(views) == 2
+        axes, transposed = (
+            (1, 0) if is_pair else (views[0]._encoding.axis,),
+            is_pair and dst._TRANSPOSES,
+        )
+        request = Request(format.name, views[0].layout, axes, transposed, views[-1].hadamard)
         transposes = dst._TRANSPOSES and not self.rowwise_usage
         source, state = (src.shape, src.dtype), self._state(dst)
         targets = Targets(
@@ -289,7 +295,7 @@ class Quantizer:
             raise ValueError(f"dst has blocks of {dst._format().block}, and not of {format.block}")
         directions, settings = self._directions(), self._settings()
         if settings.get("_with_rht"):
-            check_hadamard(True, src.shape or (1,), "columnwise")
+            check_hadamard(True, src.shape or (1,), axis=0)
         vars(dst).update(settings, _quantizer=self if self is dst._quantizer else self.copy())
         dst._set_swizzled(self._swizzles(format))
         for columnwise in directions:

@@ -11,9 +11,10 @@ import torch
 from .. import ops
 from ..checks import check_scalar
 from ..formats import Format, get_format
+from ..jobs.casts import Options
 from ..layouts import matrix_shape
-from ..ops.options import Given, Rounding, gather
-from ..ops.plans import is_eager
+from ..ops.casts.options import Rounding, TensorOptions, gather
+from ..ops.planning.plans import is_eager
 from . import storages, tensors
 from .dtypes import DType, fp8_name, refuse
 from .quantizer import LOST_GROUP, Quantizer, Targets
@@ -177,16 +178,17 @@ class NVFP4Quantizer(_BlockQuantizer):
         is_pair = is_pair and last.storage_offset() == first.storage_offset() + 1
         return [first, last], first.as_strided((2,), (1,)) if is_pair else None
 
-    def _given(self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None) -> Given:
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> TensorOptions:
         if self.with_rht and not self.with_post_rht_amax:
             raise ValueError("with_rht=True needs with_post_rht_amax=True")
         kept, span = targets.maxima
         in_place = span is not None and skip is None
         if in_place and not self.with_amax_reduction and is_eager(x) and x.numel():
-            given = {"maxima_out": span}  # the cast's own pass saves a second call
-            if self.stochastic_rounding:
-                return gather(x, None, None, None, "stochastic", None, None) | given
-            return given
+            # The cast's own pass saves a second call.
+            seed = gather(x, rounding="stochastic").seed if self.stochastic_rounding else None
+            return Options(seed=seed, maxima_out=span)
 
         transforms = self._transforms()
         direction: Any = "both" if transforms and self.rowwise_usage else "columnwise"
@@ -230,8 +232,10 @@ class Float8Quantizer(_TensorQuantizer):
         self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
         super().__init__(rowwise=rowwise, columnwise=columnwise)
 
-    def _given(self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None) -> Given:
-        return gather(x, None, self.scale, self.amax, "nearest", None, None, skip)
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> TensorOptions:
+        return gather(x, scale=self.scale, amax_out=self.amax, skip=skip)
 
 
 class Float8CurrentScalingQuantizer(_TensorQuantizer):
@@ -263,12 +267,14 @@ class Float8CurrentScalingQuantizer(_TensorQuantizer):
     def _format(self) -> Format:
         return get_format(fp8_name("fp8", self.dtype) + ":pow2" * bool(self.force_pow_2_scales))
 
-    def _given(self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None) -> Given:
+    def _options(
+        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
+    ) -> TensorOptions:
         if not (self.with_amax_reduction or self.amax_epsilon):
-            return {} if skip is None else {"skip": skip}
+            return gather(x, skip=skip)
         found = ops.amax(x)
         if self.with_amax_reduction:
             _reduce(found, self.amax_reduction_group)
         if self.amax_epsilon:
             found.clamp_(min=self.amax_epsilon)
-        return gather(x, found, None, None, "nearest", None, None, skip)
+        return gather(x, found, skip=skip)

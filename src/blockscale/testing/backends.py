@@ -11,8 +11,8 @@ from .. import reference
 from ..checks import check_input
 from ..formats import Format
 from ..layouts import Direction, Layout, block_axis, buffer_specs, matrix_shape
-from ..ops import backends, lists, plans
-from ..ops.allocate import allocate
+from ..ops.casts.allocate import allocate
+from ..ops.planning import backends, list_plans, plans
 from ..reference import casts, codec, philox
 from ..tensor import Encoding, QuantizedTensor
 
@@ -37,7 +37,7 @@ def use_backend(name: str, *, arch: int | None = None) -> Iterator[None]:
 
 
 def _forget_plans() -> None:
-    for cache in (plans.cache, lists.by_signature, lists.by_outline, lists.checked):
+    for cache in (plans.cache, list_plans.by_signature, list_plans.by_outline, list_plans.checked):
         cache.clear()
 
 
@@ -59,8 +59,8 @@ def reference_quantize(
     which takes other random bits.
     """
     check_input(x)
-    encoding = Encoding.of(x.shape, format, direction, layout, x.dtype, hadamard)
     shape, axis = matrix_shape(x.shape), block_axis(direction)
+    encoding = Encoding.of(x.shape, format, axis, layout, x.dtype, hadamard)
     codes, scales, *further = reference.quantize(
         x.reshape(shape),
         encoding.format,
@@ -83,14 +83,14 @@ def linear_parts(q: QuantizedTensor) -> casts.Parts:
     """A matrix with a `uint8` for each code, the scales in linear order, and any tensor scale."""
     data, scales, *further = q._buffers
     shape = matrix_shape(q.shape)
-    linear = buffer_specs(q.format, shape, q.direction, "linear")
+    linear = buffer_specs(q.format, shape, q._encoding.axis, "linear")
     if q.layout == "swizzled":
-        scales = reference.unswizzle(scales, linear["scales"].shape, block_axis(q.direction))
+        scales = reference.unswizzle(scales, linear["scales"].shape, q._encoding.axis)
     codes = codec.unpack(data.view(linear["data"].shape), q.format.element, shape[1])
     return codes, scales, *further
 
 
 def reference_dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     """What `dequantize` must return."""
-    parts, axis = linear_parts(q), block_axis(q.direction)
+    parts, axis = linear_parts(q), q._encoding.axis
     return reference.dequantize(parts, q.format, axis, dtype or q.dtype, q.hadamard).view(q.shape)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from ..layouts import block_axis
 from ..tensor import QuantizedTensor
 from .backends import linear_parts
 from .tensor import TestTensor
@@ -95,7 +94,7 @@ def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
     if not all(equal[2:]):
         got, wanted = (_scale_text(q._buffers[2]) for q in (actual, expected))
         raise AssertionError(f"tensor_scale is {got}, expected {wanted}")
-    format, axis = actual.format, block_axis(actual.direction)
+    format, axis = actual.format, actual._encoding.axis
     sides = [[part.movedim(axis, 1) for part in linear_parts(q)[:2]] for q in (actual, expected)]
     (codes, scales), (wanted_codes, wanted_scales) = sides
     # How many lines and elements of them one stored scale stands for.

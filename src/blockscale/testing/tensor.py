@@ -52,7 +52,7 @@ class TestTensor:
             else {"": (direction, hadamard)}
         )
         self._encodings = {
-            prefix: Encoding.of(self._shape, format, own, layout, dtype, transformed)
+            prefix: Encoding.of(self._shape, format, block_axis(own), layout, dtype, transformed)
             for prefix, (own, transformed) in sides.items()
         }
         self._specs: dict[str, BufferSpec] = {}
@@ -170,5 +170,5 @@ def _random_buffers(
         if format.is_one_block:
             buffers |= {"amax": scales * element.max, "scale": 1 / scales}
     if encoding.layout == "swizzled":
-        scales = reference.swizzle(scales, block_axis(encoding.direction))
+        scales = reference.swizzle(scales, encoding.axis)
     return buffers | {"scales": scales}

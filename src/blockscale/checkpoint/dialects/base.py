@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
-from ..container import StoredTensor
+from ..files.container import StoredTensor
 from ..storage import Storage
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ..container import StoredTensor
+from ..files.container import StoredTensor
 from ..storage import Companion, Shape, Storage
 from .base import (
     Claim,

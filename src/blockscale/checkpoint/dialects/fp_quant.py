@@ -6,7 +6,7 @@ import dataclasses
 
 import torch
 
-from ..container import StoredTensor
+from ..files.container import StoredTensor
 from ..storage import Companion, Shape, Storage
 from .base import Claim, Context, Declaration, Dialect, Json, Unsupported, unless_ignored
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 
 from ...formats import WHOLE
-from ..stacking import stacked
+from ..files.stacking import stacked
 from ..storage import Storage
 from .base import (
     Activations,

@@ -1,0 +1,1 @@
+"""What `blockscale bench` times: each operation beside the memory roof and its peers."""

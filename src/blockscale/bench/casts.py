@@ -1,0 +1,175 @@
+"""Casts and decodes, on rotating buffers so that the cache is cold."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..layouts import Direction
+from ..ops import amax, dequantize, quantize, quantize_both
+from ..reference import codec
+from ..tensor import QuantizedTensor
+from ..testing import assert_same_bytes
+from . import cases, peers, verify
+from .cases import LAPS, Case, Contest, HostCalls, Rival, copy_roof, streams
+from .timing import Call
+
+#: The results of each cast.
+CASTS = {
+    "rowwise": ("rowwise",),
+    "columnwise": ("columnwise",),
+    "both": ("rowwise", "columnwise"),
+    "transposed": ("transposed",),
+    "both-transposed": ("rowwise", "transposed"),
+}
+_DECODES = {"dequantize": ("rowwise",), "dequantize-columnwise": ("columnwise",)}
+OPERATIONS = (*CASTS, *_DECODES)
+TAKES_LISTS = TAKES_GROUPS = False
+HAS_FORMAT = True
+OPTIONS = cases.OPTIONS
+
+
+def contest(case: Case, device: torch.device) -> Contest:
+    workloads, laps = [_Workload(case, device) for _ in range(case.rotation)], LAPS[device.type]
+    first = workloads[0]
+    first.check()
+
+    def peer() -> Rival | None:
+        calls = _peer_calls(workloads) if peers.installed() else None
+        return None if calls is None else Rival(calls * laps, _agrees(first, calls[0]))
+
+    roofs, roof_bytes = zip(*(workload.roofs() for workload in workloads), strict=True)
+    return Contest(
+        [workload.call for workload in workloads] * laps,
+        first.nbytes,
+        [list(calls) * laps for calls in zip(*roofs, strict=True)],
+        roof_bytes[0],
+        peer,
+        (case.shape, first.bits, len(first.results)),
+    )
+
+
+def host_calls(case: Case, device: torch.device) -> HostCalls:
+    tiny = _Workload(case.tiny(device), device)
+    return HostCalls(tiny.call, tiny.allocating)
+
+
+class _Workload:
+    """One random input of a case, and outputs for it."""
+
+    def __init__(self, case: Case, device: torch.device) -> None:
+        self.case, self.decodes = case, case.operation in _DECODES
+        self.results = (CASTS | _DECODES)[case.operation]
+        self.x = torch.randn(case.shape, dtype=case.dtype, device=device)
+        self.options = self._options()
+        if len(self.results) == 2:
+            cast: Any = functools.partial(
+                quantize_both, self.x, transposed="transposed" in self.results
+            )
+        else:
+            source, direction = self._source(self.results[0])
+            cast = functools.partial(quantize, source, direction=direction)
+        self.allocating: functools.partial[Any] = functools.partial(
+            cast, case.format.name, layout=case.scale_layout, **self.options
+        )
+        out = self.allocating()
+        self.quantized: tuple[QuantizedTensor, ...] = out if isinstance(out, tuple) else (out,)
+        if self.decodes:
+            self.allocating, out = functools.partial(dequantize, out), self.x
+        self.call: Call = functools.partial(self.allocating, out=out)
+
+    def _source(self, result: str) -> tuple[torch.Tensor, Direction]:
+        source = self.x.T if result == "transposed" else self.x
+        return source, "columnwise" if result == "columnwise" else "rowwise"
+
+    def _options(self) -> dict[str, Any]:
+        case, x = self.case, self.x
+        options: dict[str, Any] = {}
+        if case.amax_given:
+            direction: Direction = "rowwise" if self.results[-1] == "rowwise" else "columnwise"
+            options["amax"] = amax(x, True, direction) if case.hadamard else amax(x)
+            if case.hadamard and len(self.results) == 2:
+                options["amax"] = amax(x), options["amax"]
+        if case.delayed:
+            options["scale"] = x.new_full((), case.format.element.max / 7, dtype=torch.float32)
+            options["amax_out"] = x.new_zeros((), dtype=torch.float32)
+        if case.hadamard:
+            options["hadamard"] = True
+        if case.stochastic:
+            options["rounding"] = "stochastic"
+            options["seed"] = torch.randint(2**63 - 1, (), device=x.device)
+        return options
+
+    @property
+    def nbytes(self) -> int:
+        return self.x.nbytes + sum(q.nbytes for q in self.quantized)
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of an element, as it is read and as it is written."""
+        value, code = 8 * self.x.element_size(), self.case.format.element.bits
+        return (code, value) if self.decodes else (value, code)
+
+    def check(self) -> None:
+        if self.decodes:
+            self.x.fill_(torch.nan)
+            self.call()
+            verify.decode(self.x, self.quantized[0])
+            return
+        for q in self.quantized:
+            for buffer in q._buffers:
+                buffer.fill_(0xFF)
+        self.call()
+        scale, seed = self.options.get("scale"), self.options.get("seed")
+        for number, (q, result) in enumerate(zip(self.quantized, self.results, strict=True)):
+            verify.cast(q, self._source(result)[0], number, scale, seed)
+        if self.case.delayed:
+            expected = verify.find_amax(self.x, axis=1, hadamard=False)
+            assert_same_bytes(self.options["amax_out"], expected)
+
+    def roofs(self) -> tuple[list[Call], int]:
+        if self.x.device.type != "cuda":
+            return copy_roof(self.x)
+        from ..gpu.stream import FROM_MEMORY
+
+        tensors = [self.x, *(q._raw_data for q in self.quantized)]
+        return streams(tensors[::-1] if self.decodes else tensors, FROM_MEMORY, self.bits)
+
+
+def _peer_calls(workloads: list[_Workload]) -> list[Call] | None:
+    first = workloads[0]
+    case = first.case
+    if not peers.has(case, first.results, first.decodes):
+        return None
+    if first.decodes:
+        decode = peers.decode(case.format, case.scale_layout, case.dtype)
+        inputs = [(_peer_codes(w.quantized[0]), w.quantized[0]._raw_scales) for w in workloads]
+        return [functools.partial(decode, *pair) for pair in inputs]
+    cast = peers.cast(case.format, case.scale_layout, first.results, first.x.device)
+    return [functools.partial(cast, w.x, w.options.get("amax")) for w in workloads]
+
+
+def _peer_codes(q: QuantizedTensor) -> torch.Tensor:
+    """The peer gives a byte to each FP6 code."""
+    element = q.format.element
+    if element.bits == 8:
+        return q.data
+    return codec.unpack(q.data, element, q.shape[1]) if element.bits == 6 else q._raw_data
+
+
+def _agrees(workload: _Workload, call: Call) -> bool:
+    """Whether the peer gives the bytes that `workload.call` left in the outputs."""
+    theirs: Any = call()
+    if workload.decodes:
+        return torch.equal(theirs, workload.x)
+
+    def flat(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous().view(-1).view(torch.uint8)
+
+    return all(
+        torch.equal(flat(their), flat(our))
+        for pair, q in zip(theirs, workload.quantized, strict=True)
+        for their, our in zip(pair, (_peer_codes(q), q._raw_scales), strict=True)
+    )

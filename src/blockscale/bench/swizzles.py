@@ -1,0 +1,89 @@
+"""Swizzles, repeated on one set of buffers: scales are small, so they stay in the cache."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+
+from ..layouts import Direction, block_axis, buffer_specs, check_layout, round_up
+from ..ops import swizzle_scales, unswizzle_scales
+from ..testing import assert_same_bytes, use_backend
+from . import peers
+from .cases import Case, Contest, HostCalls, Rival, streams
+
+OPERATIONS = ("swizzle", "swizzle-columnwise", "unswizzle", "unswizzle-columnwise")
+TAKES_LISTS = TAKES_GROUPS = HAS_FORMAT = True
+OPTIONS = ()
+_REPEATS = {"cuda": 200, "cpu": 8}
+
+
+class _Workload:
+    def __init__(self, case: Case, device: torch.device) -> None:
+        check_layout(case.format, "swizzled")
+        self.direction: Direction = "columnwise" if "columnwise" in case.operation else "rowwise"
+        self.inverse = case.operation.startswith("un")
+        rows, columns = buffer_specs(case.format, case.shape, block_axis(self.direction), "linear")[
+            "scales"
+        ].shape
+        count, sizes = case.count or 1, None
+        if case.grouped:
+            sizes = torch.full((count,), rows, dtype=torch.int32, device=device)
+            rows, count = rows * count, 1
+        self.shape = (rows, columns)
+        self.linear = [
+            torch.randint(1, 255, self.shape, dtype=torch.uint8, device=device)
+            for _ in range(count)
+        ]
+        with use_backend("reference"):
+            flat = [swizzle_scales(scales, self.direction, sizes) for scales in self.linear]
+        self.sources, self.expected = (flat, self.linear) if self.inverse else (self.linear, flat)
+        self.outs = [torch.full_like(tensor, 255) for tensor in self.expected]
+
+        def given(items: list[Any]) -> Any:
+            return items if case.count and not case.grouped else items[0]
+
+        function: Any = unswizzle_scales if self.inverse else swizzle_scales
+        shapes = [given([self.shape] * count)] if self.inverse else []
+        self.allocating = functools.partial(
+            function, given(self.sources), *shapes, self.direction, sizes
+        )
+        self.call = functools.partial(self.allocating, given(self.outs))
+
+
+def contest(case: Case, device: torch.device) -> Contest:
+    workload, repeats = _Workload(case, device), _REPEATS[device.type]
+    workload.call()
+    for out, expected in zip(workload.outs, workload.expected, strict=True):
+        assert_same_bytes(out, expected)
+
+    def peer() -> Rival | None:
+        if case.grouped or not peers.installed():
+            return None
+        one = peers.swizzle(workload.shape, workload.direction, workload.inverse, device)
+
+        def call() -> list[torch.Tensor]:
+            return [one(source) for source in workload.sources]
+
+        return Rival([call] * repeats, all(map(torch.equal, call(), workload.expected)))
+
+    # A swizzle must write its padding, but the inverse need not read it.
+    linear_bytes = sum(tensor.nbytes for tensor in workload.linear)
+    nbytes = linear_bytes + sum(tensor.nbytes for tensor in workload.expected)
+    size = round_up(nbytes // 2, 16)
+    pair = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(2)]
+    if device.type == "cuda":
+        from ..gpu.stream import FROM_CACHE
+
+        roofs, _ = streams(pair, FROM_CACHE)
+    else:
+        roofs = [functools.partial(pair[1].copy_, pair[0])]
+    return Contest(
+        [workload.call] * repeats, nbytes, [[r] * repeats for r in roofs], 2 * size, peer
+    )
+
+
+def host_calls(case: Case, device: torch.device) -> HostCalls:
+    workload = _Workload(case._replace(shape=(128, 128)), device)
+    return HostCalls(workload.call, workload.allocating)

@@ -1,0 +1,162 @@
+"""What the output declares besides its weights: inputs, the KV cache and the source's fields."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..dialects.base import Activations, Json
+from ..files.container import CheckpointError, StoredTensor
+from ..model import Model
+from ..storage import Storage
+from ..weights import Weight
+from .request import Misread, Reader, Request
+from .target import Target
+
+#: Fields that say how the source's tensors are stored, and so are written anew or left out.
+_OF_THE_STORAGE = {
+    *("activation_scheme", "config_groups", "dequantize", "exclude_modules", "fmt", "format"),
+    *("global_compression_ratio", "group_size", "ignore", "ignored_layers", "kv_cache_quant_algo"),
+    *("kv_cache_scheme", "modules_to_convert", "modules_to_not_convert", "producer", "quant_algo"),
+    *("quant_method", "quantization", "quantization_status", "quantized_layers", "run_compressed"),
+    *("scale_fmt", "sparsity_config", "store_dtype", "transform_config", "weight_block_size"),
+    *("expert_dtype", "moe_quant_algo", "moe_quant_format"),
+}
+
+
+class Declared(NamedTuple):
+    inputs: Activations
+    fp8_cache: bool
+    #: The KV-cache scales that are kept, by their new names.
+    cache_scales: dict[str, StoredTensor]
+    #: Those of the source's quantization config that still hold.
+    fields: Json
+    notes: list[str]
+
+
+def declare(
+    model: Model,
+    target: Target,
+    request: Request,
+    weights: Sequence[Weight],
+    storage: Storage,
+    allowed: Sequence[tuple[Reader, str, Sequence[Activations]]],
+    has_pow2_scales: bool,
+) -> Declared:
+    """For these quantized `weights`. `allowed` has the inputs with which a reader reads a part."""
+    inputs, notes = _inputs(weights, target, storage, request, allowed)
+    cache_scales = _cache_scales(model, target)
+    source = model.quantization_config
+    fields = {}
+    if model.dialect == target.dialect.name:
+        fields = {key: value for key, value in source.items() if key not in _OF_THE_STORAGE}
+
+    # Without scales, it is a choice that only the same dialect's loaders are known to take alike.
+    is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
+    fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
+    lost = losses(model, weights, inputs, fp8_cache)
+    # It makes the scales of weights and inputs powers of two, as those of MX always are.
+    if source.get("scale_fmt") == "ue8m0":
+        if target.dialect.name == "deepseek" and has_pow2_scales:
+            fields["scale_fmt"] = "ue8m0"
+        elif not target.format.name.startswith("mx"):
+            lost.append("the config's scale_fmt")
+    if lost and not request.allow_drop:
+        raise CheckpointError(
+            f"{storage.format_name} in {target.dialect.name} cannot keep {' or '.join(lost)}; "
+            "--allow-drop converts all the same"
+        )
+    notes += [f"dropped {what}" for what in lost]
+    return Declared(inputs, fp8_cache, cache_scales, fields, notes)
+
+
+def losses(
+    model: Model, weights: Sequence[Weight], inputs: Activations, fp8_cache: bool
+) -> list[str]:
+    """What the source has and the output has not."""
+    lost = []
+    if inputs != "static" and (
+        count := sum("input_scale" in w.parts for w in model.weights.values())
+    ):
+        lost.append(f"{count} calibrated input scales")
+    elif inputs == "none" and any(map(_has_quantized_inputs, weights)):
+        lost.append("the source's quantization of inputs")
+    if model.cache_scales and not fp8_cache:
+        lost.append(f"{len(model.cache_scales)} calibrated KV-cache scales")
+    elif model.fp8_cache and not fp8_cache:
+        lost.append("the config's FP8 KV cache")
+    return lost
+
+
+def _has_quantized_inputs(weight: Weight) -> bool:
+    return getattr(weight, "activations", "none") != "none"
+
+
+def _obstacle(
+    mode: Activations, weights: Sequence[Weight], target: Target, storage: Storage
+) -> str | None:
+    """Why the dialect cannot declare such inputs for these weights."""
+    format, dialect = target.format, target.dialect.name
+    is_dynamic = dialect == "deepseek" or (dialect == "modelopt" and format.name.startswith("mx"))
+    if is_dynamic:
+        return None if mode == "dynamic" else "always quantizes inputs at run time"
+    if mode == "none":
+        return None
+    if dialect == "gpt-oss" or storage.label == "FP8_PB_WO":
+        return "is for weights only"
+    if mode == "static":
+        # A source may hold input scales that its config does not use, and that are placeholders.
+        is_calibrated = storage.input_scale and all(
+            "input_scale" in w.parts and getattr(w, "activations", None) == "static"
+            for w in weights
+        )
+        return None if is_calibrated else "has no calibrated input scales"
+    if format.has_tensor_scale or dialect == "modelopt":
+        return "needs calibrated input scales, and the source has none"
+    if format.block_length and any(w.shape[-1] % format.block_length for w in weights):
+        return f"needs inputs whose width is a multiple of {format.block_length}"
+    return None
+
+
+def _inputs(
+    weights: Sequence[Weight],
+    target: Target,
+    storage: Storage,
+    request: Request,
+    allowed: Sequence[tuple[Reader, str, Sequence[Activations]]],
+) -> tuple[Activations, list[str]]:
+    """The kind nearest to the source's and the request's that all readers take."""
+    what = f"{storage.format_name} in {target.dialect.name}"
+    order: list[Activations] = ["static", "dynamic", "none"]
+    if not (request.activations or any(map(_has_quantized_inputs, weights))):
+        order = ["static", "none", "dynamic"]
+    obstacles = {mode: _obstacle(mode, weights, target, storage) for mode in order}
+    possible = [mode for mode in order if not obstacles[mode]]
+    if request.activations:
+        possible = [mode for mode in possible if mode != "none"]
+        if not possible:
+            raise CheckpointError(f"--activations: {what} {obstacles['dynamic']}")
+    first, notes = possible[0], []
+    for reader, part, modes in allowed:
+        taken = [mode for mode in possible if mode in modes]
+        if not taken:
+            inputs = {"none": "unquantized", "dynamic": "dynamic", "static": "calibrated"}[
+                possible[0]
+            ]
+            raise Misread(f"{reader.name} cannot read {part} of {what} with {inputs} inputs")
+        if first == possible[0] == "none" and taken[0] != first:
+            notes.append(
+                f"inputs are declared as quantized, since {reader.name} needs that for {part}"
+            )
+        possible = taken
+    return possible[0], notes
+
+
+def _cache_scales(model: Model, target: Target) -> dict[str, StoredTensor]:
+    template = target.dialect.cache_scale
+    if not (template and model.fp8_cache):
+        return {}
+    if any(tensor.numel != 1 for tensor in model.cache_scales.values()):
+        return {}
+    scales = [entry for entry in model.cache_scales.items() if entry[0][1] in ("q", "k", "v")]
+    return {f"{module}.{template.format(part)}": tensor for (module, part), tensor in scales}

@@ -1,0 +1,31 @@
+"""The layers that serving engines concatenate into one, which then has one global scale."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+
+from ..dialects.base import module_of
+from ..loaders.vllm import FUSED
+from ..weights import Weight
+
+
+def fused_groups(names: Iterable[str], more: Sequence[Sequence[str]] = ()) -> list[list[str]]:
+    """In groups of two or more weights. `more` has further groups of layers under one parent."""
+    family: dict[str, frozenset[str]] = {}
+    for leaves in (*FUSED, *more):
+        joined = frozenset(leaves).union(*(family.get(leaf, ()) for leaf in leaves))
+        family |= dict.fromkeys(joined, joined)
+    groups = collections.defaultdict(list)
+    for name in names:
+        parent, _, leaf = module_of(name).rpartition(".")
+        if leaf in family and name.endswith(".weight"):
+            groups[parent, family[leaf]].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def unequal_scales(weights: Mapping[str, Weight], group: Sequence[str]) -> bool:
+    """Whether a group's NVFP4 global scales differ."""
+    scalars = [weights[name].scalar("tensor_scale") for name in group]
+    values = {tuple(scalar.value.tolist()) for scalar in scalars if scalar}
+    return len(values) > 1 and all(value == value for own in values for value in own)

@@ -1,0 +1,142 @@
+"""The weights that a loader takes only unquantized, and whether the output can do without them."""
+
+from __future__ import annotations
+
+import collections
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ...names import ROUTER
+from ..weights import Weight
+from . import roles
+from .request import Misread, Reader
+from .target import Target, decodes_as
+
+#: Past this share of the weights to quantize, a format does not suit the model.
+_MINOR_SHARE = 0.5
+
+
+class Unread(NamedTuple):
+    reason: str
+    #: Whether that follows from how a loader builds this one layer, in any format.
+    is_by_design: bool = False
+
+
+def has_partial_blocks(target: Target, weight: Weight) -> bool:
+    side = target.format.block_lines
+    if target.format.has_byte_scales or side <= 1:
+        return False
+    return any(size > side and size % side for size in weight.shape[-2:])
+
+
+def unread(
+    found: Mapping[str, roles.Role],
+    weights: Mapping[str, Weight],
+    target: Target,
+    readers: Sequence[Reader],
+) -> dict[str, Unread]:
+    """Each with the first reader's reason."""
+    verdicts, result = {}, {}
+    for name, role in found.items():
+        key = roles.as_first_expert(name), weights[name].shape
+        if key not in verdicts:
+            own = (_unread_by(reader, weights[name], role, target) for reader in readers)
+            verdicts[key] = next(filter(None, own), None)
+        if verdict := verdicts[key]:
+            result[name] = verdict
+    return result
+
+
+def _unread_by(reader: Reader, weight: Weight, role: roles.Role, target: Target) -> Unread | None:
+    name, _, scheme, needs = reader
+    is_split = role.is_experts and role.kind != "experts"
+    if is_split and not needs.reads_split_experts:
+        return Unread(f"{name} reads this model's experts only as unquantized 3-D tensors")
+    if role.is_experts and not scheme.experts and (needs.merges_experts or not is_split):
+        return Unread(f"{name} cannot read experts in {target.name}")
+    if role.reason == ROUTER and scheme.dense and name != "blockscale":
+        return Unread(f"{name} reads routers only unquantized", True)
+    for rule in needs.unquantized:
+        holds = not rule.formats or decodes_as(target.format).name in rule.formats
+        if holds and re.search(rule.pattern, weight.name):
+            is_by_design = bool(rule.pattern) and not (role.is_experts or rule.formats)
+            return Unread(f"{name} {rule.reason}", is_by_design)
+    if not scheme.partial_blocks and has_partial_blocks(target, weight):
+        return Unread(f"{name} misreads partial blocks")
+    if not scheme.fits(weight.name, weight.shape):
+        return Unread(f"{name} cannot take such shapes in {target.format.name}")
+    return None
+
+
+def account(
+    refused: Mapping[str, Unread],
+    chosen: Iterable[str],
+    weights: Mapping[str, Weight],
+    readers: Sequence[Reader],
+) -> list[str]:
+    """A note for each reason why weights stay unquantized. It raises if those are most of them."""
+    if not refused:
+        return []
+
+    def size(names: Iterable[str]) -> int:
+        return sum(math.prod(weights[name].shape) for name in names)
+
+    total, by_reason = size({*refused, *chosen}), collections.defaultdict(list)
+    for name, verdict in refused.items():
+        by_reason[verdict].append(name)
+    shares = {verdict: size(own) / total for verdict, own in by_reason.items()}
+    avoidable = {verdict: share for verdict, share in shares.items() if not verdict.is_by_design}
+    loaders = tuple(reader.name for reader in readers if reader.name != "blockscale")
+    if loaders and (share := sum(avoidable.values())) > _MINOR_SHARE:
+        reason = max(avoidable, key=lambda verdict: avoidable[verdict]).reason
+        if not reason.startswith(loaders):
+            whom = " and ".join(loaders)
+            raise Misread(f"{whom} would get {share:.0%} of the weights unquantized: {reason}")
+        outcome = f", so {share:.0%} of the weights would stay unquantized" if share < 0.995 else ""
+        raise Misread(reason + outcome)
+    return [
+        f"{len(own)} of the weights ({shares[verdict]:.0%} by size), such as {own[0]!r}, stay "
+        f"unquantized: {verdict.reason}"
+        for verdict, own in by_reason.items()
+    ]
+
+
+def check_mixed_experts(
+    left: Iterable[str],
+    refused: Mapping[str, Unread],
+    found: Mapping[str, roles.Role],
+    target: Target,
+    readers: Sequence[Reader],
+) -> None:
+    for reader in readers:
+        if reader.needs.merges_experts and not reader.scheme.mixes_experts:
+            for name in left:
+                role = found[name]
+                could_be = role.kind == "linear" or (role.kind and target.storage(role.kind))
+                if role.is_experts and could_be and role.tower != roles.MTP:
+                    if name in refused:
+                        raise Misread(refused[name].reason)
+                    raise Misread(
+                        f"{reader.name} loses unquantized experts, such as {name!r}, "
+                        f"in a model of {target.name}"
+                    )
+
+
+def check_mixed_layers(
+    left: Mapping[str, str],
+    found: Mapping[str, roles.Role],
+    target: Target,
+    readers: Sequence[Reader],
+) -> None:
+    """Layers that a loader splits are declared under their new names too, and so are found."""
+    split = [rule for reader in readers for rule in reader.needs.unquantized if rule.loaded_as]
+    for reader in (reader for reader in readers if not reader.needs.mixes_layers):
+        for name, reason in left.items():
+            is_ordinary = found[name].kind == "linear" and not found[name].reason
+            if is_ordinary and not any(re.search(rule.pattern, name) for rule in split):
+                raise Misread(
+                    f"{reader.name} renames this model's layers, and in {target.name} would take "
+                    f"{name!r} to be quantized ({reason})"
+                )

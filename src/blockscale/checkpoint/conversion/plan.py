@@ -1,0 +1,314 @@
+"""Everything that a conversion will write, settled before any weight is read."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from ..detection import PARAMS_FILE, mistral_params
+from ..dialects.base import Json, Outcome, module_of
+from ..files.container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor, dtype_name
+from ..loaders.base import Inputs
+from ..model import Model
+from ..storage import Part, Storage
+from ..weights import Weight, swapped
+from .arrangement import Split, split_experts, stack_experts
+from .declared import Declared, declare, losses
+from .fusion import unequal_scales
+from .request import Misread, Reader, Request, readers_of
+from .roles import Kind, experts_of, is_head, scopes
+from .selection import Selection, select
+from .target import Target
+from .ways_out import ways_out
+
+Action = Literal["copy", "decode", "move", "quantize", "requantize"]
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What becomes of one weight."""
+
+    weight: Weight
+    #: "decode" also stands for a change of float dtype.
+    action: Action
+    #: Of the tensors to write. Like weights share one dict.
+    specs: dict[Part, Spec]
+    storage: Storage | None = None
+    #: Whether the stored matrices are the parameter's transposes.
+    transposed: bool = False
+    #: Why a matrix is not quantized.
+    reason: str | None = None
+
+    @property
+    def outputs(self) -> dict[Part, tuple[str, Spec]]:
+        """The name and the spec of each part."""
+        name = self.weight.name
+        names = self.storage.names(name) if self.storage else {"data": name}
+        return {part: (names[part], spec) for part, spec in self.specs.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.specs.values())
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Model
+    target: Target | torch.dtype
+    steps: dict[str, Step]
+    #: config.json and its companions.
+    configs: dict[str, Json]
+    #: What the user should know of it.
+    notes: list[str]
+    #: The weights that share a global scale.
+    groups: list[list[str]] = field(default_factory=list)
+    #: The KV-cache scales that are kept, by their new names.
+    cache_scales: dict[str, StoredTensor] = field(default_factory=dict)
+
+
+def _plain_step(weight: Weight, dtype: torch.dtype | None, reason: str | None = None) -> Step:
+    """Writes `dtype`, or with `None` the tensor as it is."""
+    if dtype is None or dtype == weight.dtype:
+        spec = Spec(weight.parts["data"].dtype, weight.shape)
+        return Step(weight, "copy", {"data": spec}, reason=reason)
+    spec = Spec(DTYPE_NAMES[dtype], weight.shape)
+    return Step(weight, "decode", {"data": spec}, reason=reason)
+
+
+def _unquantized_config(model: Model) -> Json:
+    config = copy.deepcopy(model.config or {})
+    for scope in scopes(config):
+        scope.pop("quantization_config", None)
+        scope.pop("compression_config", None)
+        # Of the method "fp8", loaders take this field's word, and DeepSeek-V4's default is FP4.
+        is_v4 = str(scope.get("model_type")).startswith("deepseek_v4")
+        if scope.get("expert_dtype", "fp4" if is_v4 else None) == "fp4":
+            scope["expert_dtype"] = "fp8"
+    return config
+
+
+def _params(model: Model, quantization_config: Json | None) -> dict[str, Json]:
+    """The config of a model in Mistral's layout, if this is one, with its new quantization."""
+    if (params := mistral_params(model.source)) is None:
+        return {}
+    kept = {k: v for k, v in params.items() if k not in ("quantization", "quantization_config")}
+    new = {"quantization_config": quantization_config} if quantization_config else {}
+    return {PARAMS_FILE: kept | new}
+
+
+def _declare(config: Json, dtype: torch.dtype) -> set[str]:
+    """Puts `dtype` in place of each that the config names, and returns those."""
+    named = set()
+    for scope in scopes(config):
+        for key in ("dtype", "torch_dtype"):
+            if scope.get(key):
+                named.add(str(scope[key]))
+                scope[key] = dtype_name(dtype)
+    return named
+
+
+def plan_decoding(model: Model, dtype: torch.dtype, request: Request) -> Plan:
+    lost = losses(model, list(model.weights.values()), "dynamic", fp8_cache=False)
+    model = stack_experts(Split(model, {}), (), readers_of(model, None, request))[0]
+    # A 16-bit model keeps a few tensors in fp32 on purpose, such as a router's bias.
+    own = model.dtype
+    changed = {own, torch.bfloat16, torch.float16, None}
+    steps = {
+        name: _plain_step(weight, dtype if weight.dtype in changed else None)
+        for name, weight in model.weights.items()
+    }
+    if not steps:
+        raise CheckpointError(f"nothing to convert: {model.source.name} has no tensors")
+    config = _unquantized_config(model)
+    _declare(config, dtype)
+    configs = {} if model.config is None else {"config.json": config}
+    configs |= _params(model, None)
+    return Plan(model, dtype, steps, configs, [f"dropped {what}" for what in lost])
+
+
+def _moves(weight: Weight, target: Target, transposed: bool) -> bool:
+    """Whether the codes and the block scales can stay as they are."""
+    if not (weight.movable and target.has_buffers_of(weight.format)):
+        return False
+    if target.strict and target.format.scale_rule == "pow2":
+        mantissas = torch.frexp(weight.parts["scales"].load().float()).mantissa
+        if (mantissas != 0.5).any():
+            return False
+    return weight.transposed == transposed
+
+
+def _scale_dtype(
+    dtype: torch.dtype, weight: Weight, target: Target, storage: Storage, moves: bool
+) -> str:
+    """One that holds the scales exactly. compressed-tensors would rather have the model's."""
+    default, stored = storage.scale_dtypes[0], weight.parts.get("scales")
+    if target.dialect.name != "compressed-tensors" or default not in FLOATS:
+        return default
+    if moves:
+        return stored.dtype if stored and stored.dtype in FLOATS else default
+    is_exact = dtype == torch.bfloat16 and target.format.scale_rule == "pow2"
+    return "BF16" if is_exact else default
+
+
+def _quantized_step(
+    dtype: torch.dtype,
+    weight: Weight,
+    kind: Kind,
+    target: Target,
+    static: bool,
+    moves: bool,
+    known: dict[object, dict[Part, Spec]],
+) -> Step:
+    storage, transposed = target.storage(kind), kind != "linear"
+    assert storage is not None
+    key = kind, weight.shape, (scale_dtype := _scale_dtype(dtype, weight, target, storage, moves))
+    if key not in known:
+        specs = known[key] = storage.specs(swapped(weight.shape, transposed))
+        specs["scales"] = Spec(scale_dtype, specs["scales"].shape)
+        if not static:
+            specs.pop("input_scale", None)
+    action: Action = "move" if moves else "requantize" if weight.format else "quantize"
+    return Step(weight, action, known[key], storage, transposed)
+
+
+def _outcome(model: Model, selection: Selection, storage: Storage, declared: Declared) -> Outcome:
+    quantized = {module_of(name) for name in selection.chosen}
+    # A Linear may be unquantized for its dtype too, and a tied head has no tensor at all.
+    left = {
+        module_of(name)
+        for name, weight in model.weights.items()
+        if len(weight.shape) > 1 and name not in selection.chosen
+    }
+    if not any(map(is_head, quantized)):  # a head of any name may load as lm_head
+        left.add("lm_head")
+    convolutions = {
+        module_of(name)
+        for name, weight in model.weights.items()
+        if len(weight.shape) > 2 and name.endswith(".weight")
+    }
+    ignored = sorted(left - quantized - {""})
+    return Outcome(
+        storage,
+        declared.inputs,
+        declared.fp8_cache,
+        ignored,
+        sorted(quantized),
+        convolutions,
+        sorted(selection.loaded_as - {module.rpartition(".")[2] for module in quantized}),
+    )
+
+
+def plan_quantizing(model: Model, target: Target, request: Request) -> Plan:
+    """It raises unless each of the request's loaders reads the output rightly."""
+    try:
+        return _plan_quantizing(model, target, request)
+    except Misread as refusal:
+        advice = ways_out(model, target, request, _plan_quantizing)
+        raise CheckpointError(f"{refusal}{advice}") from None
+
+
+def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
+    readers = readers_of(source, target, request)
+    split = split_experts(source, target, readers)
+    selection = select(split, target, request, readers)
+    model, stacks = stack_experts(split, selection.chosen, readers)
+    reasons = selection.reasons | {s.name: selection.reasons[name] for name, s in stacks.items()}
+    storage = target.storage(next(iter(selection.chosen.values())))
+    assert storage is not None and target.dialect.write is not None
+
+    shared = selection.fused if target.format.takes_amax else []
+    groups = [[name for name in group if name in selection.chosen] for group in shared]
+    moved, notes = _moved(model, target, request, selection, groups, readers)
+    weights = [model.weights[name] for name in selection.chosen]
+    has_pow2_scales = all(w.name in moved or target.format.scale_rule == "pow2" for w in weights)
+    allowed = _allowed_inputs(selection, target, readers)
+    declared = declare(model, target, request, weights, storage, allowed, has_pow2_scales)
+
+    def step(name: str, weight: Weight) -> Step:
+        if kind := selection.chosen.get(name):
+            is_static, moves = declared.inputs == "static", name in moved
+            return _quantized_step(model_dtype, weight, kind, target, is_static, moves, known)
+        return _plain_step(weight, model_dtype if weight.format else None, reasons.get(name))
+
+    model_dtype = source.dtype
+    known: dict[object, dict[Part, Spec]] = {}
+    steps = {name: step(name, weight) for name, weight in model.weights.items()}
+    notes += selection.notes + declared.notes
+    if decoded := [step for step in steps.values() if step.action == "decode"]:
+        name, reason = decoded[0].weight.name, decoded[0].reason or "not a matrix"
+        notes.append(f"decoded {len(decoded)} quantized weights, such as {name!r}: {reason}")
+
+    fields, configs = target.dialect.write(_outcome(model, selection, storage, declared))
+    config = _unquantized_config(model)
+    for reader in readers:
+        fields |= reader.needs.fields
+    if not fields.get("dequantize"):
+        if any(reader.scheme.only_bf16 for reader in readers) and model.config:
+            notes += _declare_bf16(config, model_dtype, target)
+    elif request.activations:
+        notes.append("transformers decodes this model as it loads, and so quantizes no inputs")
+    fields = declared.fields | fields
+    config["quantization_config"] = {"quant_method": target.dialect.method} | fields
+    configs = {"config.json": config} | configs | _params(model, config["quantization_config"])
+    return Plan(model, target, steps, configs, notes, groups, declared.cache_scales)
+
+
+def _moved(
+    model: Model,
+    target: Target,
+    request: Request,
+    selection: Selection,
+    groups: Sequence[Sequence[str]],
+    readers: Sequence[Reader],
+) -> tuple[set[str], list[str]]:
+    """The weights whose codes stay as they are, and a note on those that a reader keeps from it."""
+    if request.requantize:
+        return set(), []
+    weights, chosen = model.weights, selection.chosen.items()
+    moved = {name for name, kind in chosen if _moves(weights[name], target, kind != "linear")}
+    fuser = next((reader.name for reader in readers if reader.fuses), None)
+    unequal = []
+    for group in groups:
+        if not moved.issuperset(group):  # then all get a new global scale
+            moved.difference_update(group)
+        elif fuser and unequal_scales(weights, group):
+            moved.difference_update(group)
+            unequal.append(group[0])
+    if not unequal:
+        return moved, []
+    return moved, [
+        f"{len(unequal)} fused groups, such as that of {unequal[0]!r}, are cast anew: their global "
+        f"scales differ, and {fuser} keeps only one"
+    ]
+
+
+def _allowed_inputs(
+    selection: Selection, target: Target, readers: Sequence[Reader]
+) -> list[tuple[Reader, str, Inputs]]:
+    kinds = {(kind, experts_of(name) is not None) for name, kind in selection.chosen.items()}
+    allowed = []
+    for reader, (kind, is_experts) in itertools.product(readers, sorted(kinds)):
+        if kind == "experts" or (is_experts and reader.needs.merges_experts):
+            allowed.append((reader, "experts", reader.scheme.experts))
+        elif reader.scheme.dense:
+            allowed.append((reader, "layers", reader.scheme.dense))
+        else:
+            raise Misread(f"{reader.name} cannot read {target.name}")
+    return allowed
+
+
+def _declare_bf16(config: Json, dtype: torch.dtype, target: Target) -> list[str]:
+    former = _declare(config, torch.bfloat16) or {dtype_name(dtype)}
+    if former == {"bfloat16"}:
+        return []
+    if not (config.get("dtype") or config.get("torch_dtype")):
+        config["dtype"] = "bfloat16"
+    return [
+        f"the config's dtype is now bfloat16 and not {min(former - {'bfloat16'})}, since "
+        f"transformers runs {target.format.name} in no other"
+    ]

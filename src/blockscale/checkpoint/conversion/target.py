@@ -1,0 +1,139 @@
+"""What a conversion is asked to write: a float dtype, or a format in a dialect."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import get_args
+
+import torch
+
+from ...formats import FORMATS, VARIANTS, Format, get_format
+from ..dialects import WRITTEN
+from ..dialects.base import Dialect
+from ..files.container import CheckpointError
+from ..storage import Storage
+from .roles import Kind
+
+_FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
+#: Where another rule than the format's default gives weights less error. See docs/checkpoints.md.
+_RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even"}
+
+
+def spelled_as(text: str, names: Iterable[str]) -> str:
+    """The name that `text` is, in any letter case and with `-` or `_`, or else `text` itself."""
+
+    def plain(name: str) -> str:
+        return re.sub(r"[-_\s]", "", name.lower())
+
+    return next((name for name in names if plain(name) == plain(text)), text)
+
+
+def format_name(text: str) -> str:
+    """As `get_format` spells it."""
+    name, colon, rule = text.partition(":")
+    return spelled_as(name, FORMATS) + colon + rule.strip().lower()
+
+
+@functools.cache
+def decodes_as(format: Format) -> Format:
+    """The plainest format with the same buffers: a one-byte scale is stored for each row."""
+    for other in FORMATS.values():
+        same = (other.element, other.scale_dtype) == (format.element, format.scale_dtype)
+        if same and other.block_length == format.block_length and format.has_byte_scales:
+            return other
+    return format.with_default_rule
+
+
+@dataclass(frozen=True)
+class Target:
+    format: Format
+    dialect: Dialect
+    #: Whether the user named the scale rule.
+    strict: bool
+
+    @property
+    def name(self) -> str:
+        return f"{self.dialect.name} {decodes_as(self.format).name}"
+
+    def has_buffers_of(self, format: Format | None) -> bool:
+        return format is not None and decodes_as(format) == decodes_as(self.format)
+
+    def storage(self, kind: Kind) -> Storage | None:
+        """How the dialect stores a layer of this kind, if it can."""
+        return self._by_kind[kind]
+
+    @functools.cached_property
+    def _by_kind(self) -> dict[Kind, Storage | None]:
+        return {kind: self._find_storage(kind) for kind in get_args(Kind)}
+
+    def _find_storage(self, kind: Kind) -> Storage | None:
+        if kind == "conv1d" and self.dialect.name != "modelopt":
+            return None  # no other's loaders know that it was transposed
+        storages = _storages(self.dialect, self.format)
+        name = "experts.down_proj" if kind == "experts" else "layer.weight"
+        return next(
+            (s for s in storages if s.holds(name) and s.transposed == (kind == "experts")), None
+        )
+
+
+def _storages(dialect: Dialect, format: Format) -> list[Storage]:
+    return [storage for storage in dialect.storages if storage.format == decodes_as(format)]
+
+
+def parse_target(
+    to: Format | torch.dtype | str, dialect: str | None, scale_rule: str | None
+) -> Target | torch.dtype:
+    if isinstance(to, str):
+        to = spelled_as(format_name(to.removeprefix("torch.")), [*_FLOATS, *_SYNONYMS])
+        to = _SYNONYMS.get(to, to)
+    dialect = dialect and spelled_as(dialect, WRITTEN)
+    scale_rule = scale_rule and spelled_as(scale_rule, {f.scale_rule for f in VARIANTS.values()})
+    if to in _FLOATS or to in _FLOATS.values():
+        if dialect or scale_rule:
+            raise CheckpointError(f"{to} is unquantized, so it takes no dialect and no scale rule")
+        return to if isinstance(to, torch.dtype) else _FLOATS[str(to)]
+    try:
+        format = get_format(to)  # type: ignore[arg-type]
+    except ValueError as error:
+        raise CheckpointError(f"{error}; bf16, fp16 and fp32 decode") from None
+    strict = isinstance(to, Format) or ":" in str(to)
+    if scale_rule is not None:
+        if strict and scale_rule != format.scale_rule:
+            raise CheckpointError(f"{to} and --scale-rule {scale_rule} name different rules")
+        try:
+            format, strict = format.replace(scale_rule=scale_rule), True
+        except ValueError:
+            rules = [
+                f.scale_rule
+                for f in VARIANTS.values()
+                if decodes_as(f) == decodes_as(format) and f.block == format.block
+            ]
+            raise CheckpointError(
+                f"{to} has no scale rule {scale_rule!r}; it has {', '.join(rules)}"
+            ) from None
+    elif not strict and format.name in _RULES_FOR_WEIGHTS:
+        format = format.replace(scale_rule=_RULES_FOR_WEIGHTS[format.name])
+
+    chosen = WRITTEN.get(dialect or "compressed-tensors")
+    if chosen is None:
+        raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {dialect!r}")
+    if not _storages(chosen, format):
+        others = [name for name, other in WRITTEN.items() if _storages(other, format)]
+        own = ", ".join(dict.fromkeys(storage.format_name for storage in chosen.storages))
+        advice = (
+            f"--dialect {others[0]} has it" if others else "blockscale.checkpoint.save stores it"
+        )
+        raise CheckpointError(f"{chosen.name} has {own}, and not {format.name}; {advice}")
+    return Target(format, chosen, strict)
+
+
+def with_own_dialect(target: Target, types: frozenset[str]) -> Target:
+    """The default for a model that has a dialect of its own."""
+    own = WRITTEN["gpt-oss"]
+    if "gpt_oss" in types and _storages(own, target.format):
+        return Target(target.format, own, target.strict)
+    return target

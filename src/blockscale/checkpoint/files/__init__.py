@@ -1,0 +1,1 @@
+"""Finds, reads and writes a checkpoint's files, whatever their tensors mean."""

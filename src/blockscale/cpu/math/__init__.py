@@ -1,0 +1,1 @@
+"""Arithmetic on vectors. Nothing here touches memory."""

@@ -1,0 +1,141 @@
+"""Block arithmetic on vectors: maxima to scales, and scales to factors. A lane is a block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from ...formats import E4M3, TENSOR_RANGE, Element, Format
+from ..simd.control import Variable
+from ..simd.vector import Value
+from . import codec
+from .codec import INF, RAW_INF
+
+_FMAX = torch.finfo(torch.float32).max
+_SMALLEST_POWER = 0x00400000  # 2^-127, an fp32 subnormal
+_NAN_BYTE = 255
+
+#: Calls its argument with each element of the blocks in turn, in fp32.
+Elements = Callable[[Callable[[Value], None]], None]
+
+
+class Ranking(NamedTuple):
+    """Raw floats as integers that order as their magnitudes do. Those that a maximum must skip
+    wrap below zero, so that it takes no comparison to leave them out."""
+
+    dtype: torch.dtype
+    #: The largest raw magnitude that counts.
+    top: int
+
+    @classmethod
+    def of_finite(cls, dtype: torch.dtype) -> Ranking:
+        return cls(dtype, RAW_INF[dtype] - 1)
+
+    @classmethod
+    def for_blocks(cls, format: Format, dtype: torch.dtype) -> Ranking:
+        """The scale must keep what the element has no code for."""
+        if not format.has_byte_scales:
+            return cls.of_finite(dtype)
+        every_nan = (1 << (codec.width(dtype) - 1)) - 1
+        return cls(dtype, RAW_INF[dtype] if format.element.has_nan else every_nan)
+
+    @property
+    def _zero(self) -> int:
+        return (1 << codec.width(self.dtype)) - 2 - 2 * self.top
+
+    def ranks(self, raw: Value) -> Value:
+        return (raw << 1) + self._zero
+
+    def magnitude(self, rank: Value) -> Value:
+        """In fp32. It is zero for a rank that is skipped."""
+        return codec.widen((rank.maximum(self._zero) - self._zero) >> 1, self.dtype)
+
+
+class Scaling(NamedTuple):
+    #: The bits of the scale in memory.
+    stored: Value
+    #: Multiplies the elements before they are encoded. It is NaN for a block that is lost.
+    factor: Value
+
+
+def _power_of_two(byte: Value) -> Value:
+    """2^(byte - 127), for bytes up to 254."""
+    return (byte << 23).maximum(_SMALLEST_POWER).as_float()
+
+
+def by_power_of_two(amax: Value, format: Format) -> Scaling:
+    element, bits = format.element, amax.as_bits()
+    if format.scale_rule == "up":
+        ratio = (amax * (1.0 / element.max)).as_bits()
+        byte = ((ratio + 0x7FFFFF) >> 23).minimum(254).where(ratio <= _SMALLEST_POWER, 0)
+    else:
+        half_step = 1 << (22 - element.mantissa_bits) if format.scale_rule == "even" else 0
+        exponent = ((bits + half_step) >> 23).maximum(element.max_exponent)
+        byte = (exponent - element.max_exponent).where(bits >= INF, 254)
+    lost = amax.is_nan()
+    factor = codec.nan_where(lost, _power_of_two(254 - byte))
+    return Scaling(byte.where(lost, _NAN_BYTE).resize(8), factor)
+
+
+def tensor_scale(amax: Value) -> Value:
+    return codec.nan_where(codec.is_special(amax), amax / TENSOR_RANGE)
+
+
+def by_e4m3(own: Value, format: Format, amax: Value, elements: Elements) -> Scaling:
+    """`own` is each block's maximum and `amax` the tensor's. Only a search reads `elements`."""
+    element = format.element
+    encoding = (TENSOR_RANGE / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
+
+    def factor(scale: Value) -> Value:
+        return (1.0 / (scale * (1.0 / encoding))).minimum(_FMAX)
+
+    if format.scale_rule == "4over6":
+        base = own / element.max * encoding
+        six, four = (codec.nearest_magnitude(scale, E4M3) for scale in (base, base * 1.5))
+        errors = _errors([(six, factor(six)), (four, factor(four))], element, amax, elements)
+        scale = six.where(errors[1] < errors[0], four)
+    else:
+        scale = codec.nearest_magnitude(own * (encoding * (1 / element.max)), E4M3)
+    lost = codec.is_special(own) | codec.is_special(amax)
+    stored = codec.encode(codec.nan_where(lost, scale), E4M3)
+    return Scaling(stored, codec.nan_where(lost, factor(scale)))
+
+
+def _errors(
+    candidates: list[tuple[Value, Value]], element: Element, amax: Value, elements: Elements
+) -> list[Value]:
+    """The absolute error under each scale and its factor, summed in the order of the index."""
+    sums = [Variable(scale.like(0.0)) for scale, _ in candidates]
+
+    def add(values: Value) -> None:
+        exact = codec.magnitude(values)
+        for total, (scale, factor) in zip(sums, candidates, strict=True):
+            decoded = codec.nearest_magnitude(exact * factor, element) * scale * amax / TENSOR_RANGE
+            total.set(total.get() + codec.magnitude(decoded - exact))
+
+    elements(add)
+    return [total.get() for total in sums]
+
+
+def encoding_scale(amax: Value, format: Format, cap: Value) -> Value:
+    """What takes `amax` to the element's largest value. `cap` replaces one that overflows."""
+    scale = format.element.max / amax
+    scale = scale.where(scale > _FMAX, cap)
+    if format.scale_rule == "pow2":
+        scale = (scale.as_bits() & INF).as_float()
+    return codec.nan_where(codec.is_special(amax), scale.where(amax.equals(0.0), 1.0))
+
+
+def by_fp32(scale: Value) -> Scaling:
+    return Scaling(codec.narrow(1.0 / scale, torch.float32), scale)
+
+
+def decoding_factor(stored: Value, scale_type: str, tensor_scale: Value | None) -> Value:
+    if scale_type == "e8m0":
+        byte = stored.resize(32)
+        return codec.nan_where(byte.equals(_NAN_BYTE), _power_of_two(byte))
+    if tensor_scale is not None:
+        return codec.decode(stored, E4M3) * tensor_scale
+    return stored.as_float()

@@ -1,0 +1,1 @@
+"""Compiles steps, caches them on disk, and runs them on threads."""

@@ -1,0 +1,1 @@
+"""A small language of vectors, branches and loads, over LLVM."""

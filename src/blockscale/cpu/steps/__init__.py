@@ -1,0 +1,1 @@
+"""The steps that an operation runs on each panel of a matrix."""

@@ -1,0 +1,148 @@
+"""The step that casts a panel: maxima, then scales, then codes.
+
+They are separate passes because one pass would be a chain of some 70 dependent cycles for each
+block, more than a core can overlap. The first pass prefetches the output and the last one the
+next input, so that memory is busy throughout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from ...formats import WHOLE, Format
+from ..math import codec, scaling, shortcut
+from ..math.scaling import Ranking, Scaling
+from ..runtime.operands import Panel, Rows
+from ..simd import memory
+from ..simd.control import Count, for_vectors, repeat, when
+from ..simd.vector import LANES, Value
+from .blocks import Array, Blocks, Table, for_bands
+from .scale_index import Scales
+
+
+def table_arrays(format: Format) -> int:
+    """How many arrays `cast` needs. A search also keeps a copy of each block's elements."""
+    return 5 + format.block_length * (format.scale_rule == "4over6")
+
+
+def cast(
+    format: Format,
+    dtype: torch.dtype,
+    axis: int,
+    *,
+    panel: Panel,
+    source: Rows,
+    ahead: Rows,
+    noise: Rows | None,
+    amax: Value | None,
+    scale: Value | None,
+    cap: Value,
+    table: Table,
+    data: Rows,
+    scales: Scales,
+    tensor_scale: Value | None,
+) -> None:
+    """`amax`, `scale` and `tensor_scale` are addresses, and `cap` is the bits of `scale_cap`."""
+    element, bits, size = format.element, codec.width(dtype), format.scale_dtype.itemsize
+    largest, stored, factors, *shifts, spare = table.arrays(bits, 8 * size, 32, bits, bits, bits)
+    ranking = Ranking.for_blocks(format, dtype)
+    finds_maxima = format.block_length != WHOLE or (amax is None and scale is None)
+    takes_shortcut = shortcut.applies(format) and noise is None
+    is_first = (scales.place.row | scales.place.column).equals(0)
+
+    def load(row: Value, column: Value, count: Count) -> Value:
+        return source.load(row, column, bits, count)
+
+    def given_amax() -> Value:
+        assert amax is not None
+        return codec.magnitude(memory.load_scalar(amax, 32).as_float())
+
+    def own_amax(entry: Value, count: Count) -> Value:
+        if finds_maxima:
+            return ranking.magnitude(largest.load(entry))
+        assert amax is not None
+        if format.is_one_block:
+            return given_amax().spread()
+        line = (panel.row if axis == 1 else panel.column) + entry
+        return codec.magnitude(memory.load(amax + line * 4, 32, count).as_float())
+
+    def scaling_of(entry: Value, count: Count, length: Value | None) -> Scaling:
+        def elements(body: Callable[[Value], None]) -> None:
+            assert length is not None
+            start = entry * format.block_length
+            repeat(length, lambda i: body(codec.widen(spare.load(start + i * LANES), dtype)))
+
+        if scale is not None:
+            return scaling.by_fp32(memory.load_scalar(scale, 32).as_float().spread())
+        own = own_amax(entry, count)
+        if format.scale_type == "e8m0":
+            return scaling.by_power_of_two(own, format)
+        if format.has_tensor_scale:
+            return scaling.by_e4m3(own, format, given_amax(), elements)
+        return scaling.by_fp32(scaling.encoding_scale(own, format, cap.resize(32).as_float()))
+
+    def find_scalings(blocks: Blocks) -> None:
+        def fill(entry: Value, count: Count = None) -> None:
+            found = scaling_of(entry, count, length)
+            stored.store(entry, found.stored)
+            factors.store(entry, found.factor)
+            if takes_shortcut:
+                shift = shortcut.shift_of(found.stored, format, dtype)
+                for array, part in zip(shifts, shift, strict=True):
+                    array.store(entry, part)
+
+        length = blocks.line_up(load, spare) if format.scale_rule == "4over6" else None
+        if finds_maxima:
+            blocks.for_entries(fill)
+        else:
+            for_vectors(blocks.entries, fill)
+
+    def store_scales(blocks: Blocks) -> None:
+        def store() -> None:
+            blocks.for_scales(
+                scales, size, lambda e, to, n: memory.copy(to, stored.at(e), n * size)
+            )
+
+        if format.block_length != WHOLE:
+            store()
+        else:  # of the panels that share a scale, the first one writes it
+            along = scales.place.column if axis == 1 else scales.place.row
+            when(is_first if format.is_one_block else along.equals(0), store)
+
+    def encode(blocks: Blocks, row: Value, column: Value, count: Count) -> None:
+        def lanes(array: Array) -> Value:
+            return blocks.lanes(array, row, column)
+
+        def through_fp32() -> Value:
+            values = codec.widen(raw, dtype) * lanes(factors).as_float()
+            codes = codec.encode(values, element, noise and noise.load(row, column, 16))
+            if format.has_byte_scales:
+                return codes
+            return codes.where(codec.raw_magnitude(raw) >= codec.RAW_INF[dtype], element.nan_code)
+
+        ahead.prefetch(row, column, bits)
+        raw = load(row, column, count)
+        if takes_shortcut:
+            shift = shortcut.Shift(*map(lanes, shifts))
+            codes = shortcut.encode(raw, shift, format, dtype, through_fp32)
+        else:
+            codes = through_fp32()
+        used = count and codec.packed_bytes(element, count)
+        memory.store(data.at(row, column, element.bits), codec.pack(codes, element), used)
+
+    def cast_band(blocks: Blocks) -> None:
+        if finds_maxima:
+            blocks.find_largest(
+                lambda row, column, count: ranking.ranks(load(row, column, count)),
+                largest,
+                lambda row, column, elements: data.prefetch(row, column, element.bits, elements),
+            )
+        find_scalings(blocks)
+        store_scales(blocks)
+        blocks.for_each_vector(lambda row, column, count: encode(blocks, row, column, count))
+
+    if tensor_scale is not None:
+        when(is_first, lambda: memory.store(tensor_scale, scaling.tensor_scale(given_amax())))
+    for_bands(panel, axis, format.block_length, cast_band, square=format.block_lines > 1)

@@ -1,0 +1,1 @@
+"""What spans ranks: maxima over a process group, and the shards of a tensor."""

@@ -1,0 +1,163 @@
+"""Calls of every kind, put through the dispatch rules to learn what they can launch.
+
+These are inputs, not variants: sizes on both sides of every alignment and threshold, with every
+format and option. Their product is too large, so casts are drawn from it with a fixed seed. A test
+sends other calls through the same rules, and fails on a tile or a pair of options that is new.
+"""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import compress, product
+from typing import Any
+
+import torch
+
+from ...formats import FLOAT_DTYPES, FORMATS, VARIANTS, Format
+from ...jobs import Groups
+from ...jobs.casts import Blocking, DequantizeJob, Options, QuantizeJob
+from ...jobs.gemm import BlockProductJob, BlockScales
+from ...jobs.multi_tensor import AdamJob, HistoryJob, NormJob, ScaleJob, SgdJob
+from ...jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
+from .. import stream
+from ..casts import amax, dequantize, quantize
+from ..gemm import block_product
+from ..multi_tensor import adam, histories, norms, scale, sgd
+from ..runtime.launch import Launch
+from ..swizzles import swizzle
+from . import fused_probes, piece_probes
+
+_FLAGS = (False, True)
+#: The named formats count twice, so that one without other rules is not rare.
+_FORMATS = (*VARIANTS.values(), *FORMATS.values())
+_DRAWS = 8000
+#: Below and above each threshold: whole tiles, then multiples of 16, of 8 and of nothing.
+_SHORT_BY = (0, 16, 8, 1)
+_ROWS = (1, 8, 16, 64, 512, *(4096 - less for less in _SHORT_BY))
+_COLUMNS = [2**power - less for power in range(5, 16) for less in _SHORT_BY]
+_DECODE_COLUMNS = [size - less for size in (32, 128, 512, 8192) for less in _SHORT_BY]
+
+
+def launches(arch: int) -> Iterator[Launch]:
+    for aligned in _FLAGS:
+        draw = random.Random(2 + aligned)
+        for job in _casts(random.Random(aligned)):
+            yield from of_cast(job, arch, aligned)
+            yield from piece_probes.of_cast(job, arch, aligned, draw)
+        yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
+        for single in _swizzles():
+            yield swizzle.describe(single, arch, aligned)
+            for offsets in (None, (0,)):
+                items = SwizzleListJob((single.lines,), single.axis, single.inverse, offsets)
+                yield swizzle.describe_list(items, arch, aligned)
+    yield from fused_probes.launches(arch)
+    yield from (block_product.describe(job, arch) for job in _block_products())
+    yield from _multi_tensor(arch)
+    for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):
+        yield stream.describe(traffic, 4096, 4096, chunk, arch, True)
+    for chunk in stream.FROM_CACHE:
+        yield stream.describe(stream.COPY, 4096, 4096, chunk, arch, True)
+
+
+def of_cast(job: QuantizeJob, arch: int, aligned: bool) -> Iterator[Launch]:
+    if first := job.amax_pass():
+        yield from amax.describe(first, arch, aligned)
+        job = job.with_maxima(len(first.results))
+    yield from quantize.describe(job, arch, aligned)
+
+
+def _matrix(draw: random.Random) -> tuple[int, int, int, int]:
+    """Contiguous, padded in three ways with and without a step, or the transpose of those."""
+    rows, columns = draw.choice(_ROWS), draw.choice(_COLUMNS)
+    padded = draw.choice((65552, 65544, 65537)), draw.choice((1, 1, 2))
+    down, across = draw.choice(((columns, 1), padded))
+    return draw.choice(((rows, columns, down, across), (columns, rows, across, down)))
+
+
+def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJob:
+    """With any format, results and options that fit the matrix and each other."""
+    format, plain = draw.choice(_FORMATS), draw.choice((True, False))
+    plain |= format.scale_rule == "4over6"
+    layout, axis = draw.choice((*_layouts(format), None)), draw.choice((0, 1))
+    results = [Blocking(axis, layout)]
+    if layout and draw.choice(_FLAGS):
+        results = [Blocking(1, layout), Blocking(0, layout, draw.choice(_FLAGS))]
+    transform = not plain and matrix[results[-1].axis] % 16 == 0 and draw.choice(_FLAGS)
+    results[-1] = replace(results[-1], hadamard=transform)
+
+    fp32, maxima = torch.float32, [Options[torch.dtype]()]
+    if format.takes_amax or format.is_one_block_a_line:
+        maxima.append(Options(amax=fp32, second_amax=fp32 if len(results) > 1 else None))
+    if format.is_one_block and not transform:
+        maxima += Options(scale=fp32), Options(scale=fp32, amax_out=fp32)
+    flag = draw.choice((None, torch.int32, torch.float32)) if layout else None
+    options = draw.choice(maxima)._replace(skip=flag)
+    if not plain and draw.choice(_FLAGS):
+        options = options._replace(seed=torch.int64)
+    strides = ((0, 0),) * len(results)
+    return QuantizeJob(draw.choice(FLOAT_DTYPES), *matrix, tuple(results), format, strides, options)
+
+
+def _casts(draw: random.Random) -> Iterator[QuantizeJob]:
+    return (cast_of(_matrix(draw), draw) for _ in range(_DRAWS))
+
+
+def _layouts(format: Format) -> tuple[str, ...]:
+    return ("linear", "swizzled") if format.has_byte_scales else ("linear",)
+
+
+def _decodes() -> Iterator[DequantizeJob]:
+    for format, dtype, rows, columns, axis, transform in product(
+        FORMATS.values(), FLOAT_DTYPES, (1, 4096), _DECODE_COLUMNS, (0, 1), _FLAGS
+    ):
+        if not (transform and (rows, columns)[axis] % 16):
+            for layout in _layouts(format):
+                blocking = Blocking(axis, layout, hadamard=transform)
+                yield DequantizeJob(format, dtype, rows, columns, blocking, (0, 0))
+
+
+def _block_products() -> Iterator[BlockProductJob]:
+    some, results = (
+        BlockScales(1, 1, 1),
+        ((torch.float32, False), *product([torch.bfloat16], _FLAGS)),
+    )
+    for (dtype, has_bias), scales, less, has_flag in product(
+        results, ((some, some), (some, None), (None, some)), _SHORT_BY, _FLAGS
+    ):
+        yield BlockProductJob(torch.bfloat16, dtype, 1, 1, 128 - less, *scales, has_bias, has_flag)
+
+
+def _swizzles() -> Iterator[SwizzleJob]:
+    groups = [Groups(count, 1, dtype) for count in (8, 300) for dtype in (torch.int32, torch.int64)]
+    for outer, inner, axis, inverse, grouping in product(
+        (2**power for power in range(7, 22)), (3, 4, 63, 64), (0, 1), _FLAGS, (None, *groups)
+    ):
+        for strides in ((inner, 1), (1, outer), (1, outer + 1)):
+            yield SwizzleJob(ScaleLines(outer, inner, *strides), axis, inverse, grouping)
+
+
+def _multi_tensor(arch: int) -> Iterator[Launch]:
+    """Sizes, dtypes, alignments and scalars are run-time values of these kernels."""
+
+    def lists(*optional: str) -> Iterator[tuple[Any, ...]]:
+        for present in product(_FLAGS, repeat=len(optional)):
+            yield (1,), dict.fromkeys(compress(optional, present), (torch.float32,)), {}, ()
+
+    for facts in lists("out"):
+        yield from scale.describe(ScaleJob(*facts), arch)
+    for facts, flags in product(lists(), product(_FLAGS, repeat=2)):
+        yield from norms.describe(NormJob(*facts, *flags), arch)
+    for most_recent in _FLAGS:
+        yield histories.describe(HistoryJob((1,), {}, {}, (), most_recent), arch)
+    for flags in product(_FLAGS, repeat=6):
+        for facts in lists("masters", "max_exp_avg_sqs", "steps"):
+            yield from adam.describe(AdamJob(*facts, *flags), arch)
+        for facts in lists("masters", "momentum_buffers", "steps"):
+            yield from sgd.describe(SgdJob(*facts, *flags), arch)
+
+
+def _traffic() -> Iterator[stream.Traffic]:
+    yield stream.Traffic(16, 0)
+    for value, code in product((16, 32), (8, 6, 4)):
+        yield from (stream.Traffic(value, code, outputs) for outputs in (1, 2))
+        yield stream.Traffic(code, value)

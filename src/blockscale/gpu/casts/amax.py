@@ -1,0 +1,170 @@
+"""The largest finite magnitude of a matrix, or of each of its lines, after any transform.
+
+Programs raise a zeroed vector atomically. A maximum does not depend on their order.
+"""
+
+import functools
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from ...jobs import Kernel
+from ...jobs.casts import AmaxJob, Blocking
+from ...layouts import cdiv
+from .. import ptx
+from ..math import codec, hadamard, scaling
+from ..memory import tiles
+from ..memory.tiles import Place, Tile
+from ..runtime.launch import Launch, Pointer, bind
+
+_CLEAR = Tile(1, 1024, warps=4)
+
+
+def choose_tile(job: AmaxJob, aligned: bool) -> Tile:
+    """Chosen on an H100 at 4096x7168. Larger tiles take fewer atomics."""
+    down = any(result.axis == 0 and (result.hadamard or job.per_line) for result in job.results)
+    size = 8192 if tiles.has_wide_rows(job, aligned) else 4096
+    columns = 64 if down or job.columns <= 128 else size if job.rows == 1 else 256
+    return Tile(size // columns, columns, warps=4, run=8).reading(job, aligned, deep=down)
+
+
+@triton.jit
+def _lines(
+    base: tl.tensor, place: Place, AXIS: tl.constexpr, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A pointer for each of a tile's lines along `AXIS`, and which lines are in the matrix."""
+    row, column = tiles.indices(place, TILE.rows, TILE.columns)
+    line = row if AXIS == 1 else column
+    return base + line, line < (place.rows if AXIS == 1 else place.columns)
+
+
+@triton.jit
+def load(
+    amax_ptr: tl.tensor,
+    place: Place,
+    AXIS: tl.constexpr,
+    PER_LINE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    if PER_LINE:
+        pointers, inside = _lines(amax_ptr, place, AXIS, TILE)
+        amax = tiles.load(pointers, inside, TILE)
+    else:
+        amax = tl.abs(tl.load(amax_ptr))
+    return amax
+
+
+@triton.jit
+def raise_to(
+    bits_ptr: tl.tensor,
+    tile: tl.tensor,
+    place: Place,
+    AXIS: tl.constexpr,
+    PER_LINE: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """As integers, fp32 magnitudes keep their order."""
+    if PER_LINE:
+        maxima = scaling.largest(scaling.inf_to_nan(tile), AXIS, True, ARCH)
+        pointers, inside = _lines(bits_ptr, place, AXIS, TILE)
+        tl.atomic_max(pointers, codec.bits_of(tl.expand_dims(maxima, AXIS)), inside, "relaxed")
+    else:
+        largest = scaling.largest(scaling.inf_to_nan(tile), None, True, ARCH)
+        tl.atomic_max(bits_ptr, codec.bits_of(largest), sem="relaxed")
+
+
+@triton.jit
+def raise_result(
+    bits_ptr: tl.tensor,
+    tile: tl.tensor,
+    place: Place,
+    RESULT: tl.constexpr,
+    PER_LINE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    if RESULT.hadamard:
+        tile = hadamard.forward(tile, RESULT.axis, DTYPE, ARCH)
+    raise_to(bits_ptr, tile, place, RESULT.axis, PER_LINE, TILE, ARCH)
+
+
+@triton.jit
+def amax_kernel(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    second_start: tl.tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    PER_LINE: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    # Backwards, so that the cast that follows finds its first tiles still in L2.
+    place = tiles.locate(rows, columns, BACKWARDS=True)
+    if ARCH >= 90:
+        if column_stride is None:
+            tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
+    ptx.follow_previous_kernel(ARCH >= 90)
+    tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    raise_result(out_ptr, tile, place, FIRST, PER_LINE, DTYPE, TILE, ARCH)
+    if SECOND is not None:
+        raise_result(out_ptr + second_start, tile, place, SECOND, PER_LINE, DTYPE, TILE, ARCH)
+
+
+@triton.jit
+def clear_kernel(
+    out_ptr: tl.tensor, size: tl.tensor, TILE: tl.constexpr, ARCH: tl.constexpr
+) -> None:
+    """Unlike a memset, it lets the next kernel start early."""
+    ptx.follow_previous_kernel(ARCH >= 90)
+    offsets = tl.program_id(0).to(tl.int64) * TILE.columns + tl.arange(0, TILE.columns)
+    tl.store(out_ptr + offsets, 0, mask=offsets < size)
+
+
+def _simplified(job: AmaxJob) -> AmaxJob:
+    """Without the facts that change nothing, and as one row if it is that in memory."""
+    job = job.in_memory_order()
+    results = tuple(
+        Blocking(r.axis if r.hadamard or job.per_line else 1, None, hadamard=r.hadamard)
+        for r in job.results
+    )
+    dense = job.column_stride == 1 and job.row_stride == job.columns
+    if dense and not job.per_line and all(result.axis == 1 for result in results):
+        job = replace(job, rows=1, columns=job.rows * job.columns, row_stride=0)
+    return replace(job, results=results)
+
+
+def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
+    job = _simplified(job)
+    tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns, None)
+    arguments = tiles.input_arguments(job, aligned) | {
+        "out_ptr": Pointer(1, torch.int32),
+        "second_start": job.sizes[0],
+        "FIRST": job.results[0],
+        "SECOND": job.results[1] if len(job.results) > 1 else None,
+        "PER_LINE": job.per_line,
+        "TILE": tile,
+        "ARCH": arch,
+    }
+    clear = describe_clear(1, sum(job.sizes), arch)
+    return [clear, Launch(amax_kernel, grid, arguments, tile.warps, arch >= 90)]
+
+
+def describe_clear(index: int, size: int, arch: int) -> Launch:
+    """Zeroes the maxima, which are the job's tensor number `index`."""
+    arguments = {"out_ptr": Pointer(index, torch.int32), "size": size, "TILE": _CLEAR, "ARCH": arch}
+    grid = max(1, cdiv(size, _CLEAR.columns)), 1, 1
+    return Launch(clear_kernel, grid, arguments, _CLEAR.warps, arch >= 90)
+
+
+def plan_amax(job: AmaxJob, device: torch.device, arch: int) -> Kernel:
+    return bind(functools.partial(describe, job, arch), device)

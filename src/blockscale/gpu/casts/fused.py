@@ -1,0 +1,313 @@
+"""The fused cast: an activation, its gradient or a norm, in place of the plain cast's read."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...jobs import Kernel
+from ...jobs.casts import FusedJob, Inputs
+from ...layouts import cdiv
+from .. import ptx
+from ..math import activations, codec
+from ..memory import tiles
+from ..memory.tiles import Place
+from ..runtime.launch import Hinted, Launch, Pointer, bind, with_scratch
+from . import amax, fused_tile_rules, quantize, reductions, tile_rules
+from .quantize import Buffers, write_result
+
+
+class Norm(NamedTuple):
+    """Here and in `Outputs`, what a call lacks is `None`."""
+
+    weight_ptr: tl.tensor
+    bias_ptr: tl.tensor
+    mean_ptr: tl.tensor
+    rstd_ptr: tl.tensor
+    #: With it the statistics are found and stored, and without it read.
+    eps: tl.tensor
+
+
+class Outputs(NamedTuple):
+    values_ptr: tl.tensor
+    #: For each row of tiles, the sums of its columns.
+    parts_ptr: tl.tensor
+    scale_ptr: tl.tensor
+    amax_out_ptr: tl.tensor
+
+
+@triton.jit
+def _rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    if tl.bfloat16 == DTYPE and ARCH >= 89:
+        values = ptx.round_to_bf16(values)
+    else:
+        values = codec.widen(codec.narrow(values, DTYPE, ARCH))
+    return values
+
+
+@triton.jit
+def _prefetch(base: tl.tensor, place: Place, row_stride: tl.tensor, TILE: tl.constexpr) -> None:
+    if base is not None:
+        tiles.prefetch(base, place, row_stride, TILE.columns, TILE)
+
+
+@triton.jit
+def _of_rows(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
+    row, _ = tiles.indices(place, TILE.rows, 1)
+    return tiles.load(base + row, row < place.rows, TILE)
+
+
+@triton.jit
+def _of_columns(base: tl.tensor, place: Place, TILE: tl.constexpr) -> tl.tensor:
+    """Read as a matrix of equal rows, so that each thread gets the elements that it needs."""
+    if TILE.rows > 1:  # without a mask for each row, they share their loads
+        place = Place(place.down * 0, place.across, TILE.rows, place.columns)
+    return tiles.read(base, place, 0, None, TILE)
+
+
+@triton.jit
+def _normalize(
+    tile: tl.tensor, place: Place, norm: Norm, CENTRED: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    # Before the sums, whose barriers no load can pass.
+    weight = None if norm.weight_ptr is None else _of_columns(norm.weight_ptr, place, TILE)
+    if norm.eps is None:
+        rstd = _of_rows(norm.rstd_ptr, place, TILE)
+        if CENTRED:
+            mean = _of_rows(norm.mean_ptr, place, TILE)
+            tile -= reductions.zero_outside(mean, place, TILE) if TILE.rows == 1 else mean
+    else:
+        tile, count, mean, squares = reductions.moments(tile, place, CENTRED, TILE)
+        rstd = reductions.reciprocal_deviation(squares, count, norm.eps)
+        reductions.store_rows(norm.mean_ptr, mean, place, TILE)
+        reductions.store_rows(norm.rstd_ptr, rstd, place, TILE)
+    tile *= reductions.zero_outside(rstd, place, TILE) if TILE.rows == 1 else rstd
+    if norm.bias_ptr is not None:
+        bias = _of_columns(norm.bias_ptr, place, TILE)
+        tile = tile + bias if weight is None else tl.fma(tile, weight, bias)
+    elif weight is not None:
+        tile *= weight
+    return tile if TILE.rows == 1 else reductions.zero_outside(tile, place, TILE)
+
+
+@triton.jit
+def _write(
+    tile: tl.tensor,
+    place: Place,
+    out: Outputs,
+    first: Buffers,
+    second: Buffers,
+    DTYPE: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    """All that comes of a tile of rounded values."""
+    if out.values_ptr is not None:
+        narrow = codec.narrow(tile, DTYPE, ARCH)
+        tiles.write(out.values_ptr, narrow, place, TILE, TILE.run, TILE.depth)
+    scale = None if out.scale_ptr is None else tl.load(out.scale_ptr)
+    if FIRST is not None:
+        write_result(tile, place, first, scale, None, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if SECOND is not None:
+        write_result(tile, place, second, scale, None, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if out.amax_out_ptr is not None:
+        amax.raise_to(out.amax_out_ptr, tile, place, 1, False, TILE, ARCH)
+    if out.parts_ptr is not None:
+        _, column = tiles.indices(place, 1, TILE.columns)
+        inside = (place.down * TILE.rows < place.rows) & (column < place.columns)
+        pointers = out.parts_ptr + place.down * place.columns + column
+        tiles.store(pointers, tl.sum(tile, 0, keep_dims=True), inside, TILE)
+
+
+@triton.jit
+def fused_kernel(
+    x_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    prefetch_rows: tl.tensor,
+    ahead: tl.tensor,  # in rows of tiles
+    up_ptr: tl.tensor,
+    up_stride: tl.tensor,
+    grad_ptr: tl.tensor,
+    grad_stride: tl.tensor,
+    half: tl.tensor,  # of the columns, if they are the gradients of a gate and of `up`
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    mean_ptr: tl.tensor,
+    rstd_ptr: tl.tensor,
+    eps: tl.tensor,
+    values_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    first_data_ptr: tl.tensor,
+    first_scales_ptr: tl.tensor,
+    first_outer_stride: tl.tensor,
+    first_inner_stride: tl.tensor,
+    first_tensor_scale_ptr: tl.tensor,
+    first_amax_ptr: tl.tensor,
+    second_data_ptr: tl.tensor,
+    second_scales_ptr: tl.tensor,
+    second_outer_stride: tl.tensor,
+    second_inner_stride: tl.tensor,
+    second_tensor_scale_ptr: tl.tensor,
+    second_amax_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    amax_out_ptr: tl.tensor,
+    FUNCTION: tl.constexpr,
+    BOTH_HALVES: tl.constexpr,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    place = tiles.locate(rows, columns)
+    if ARCH >= 90:
+        source = Place(place.down, place.across, rows, columns if half is None else half)
+        # Whole tiles are not cut off at the input's edge, and one may straddle the middle.
+        last = place.across * TILE.columns + (TILE.columns - 1 if TILE.whole else 0)
+        if (place.down * TILE.rows < prefetch_rows) & (last < source.columns):
+            _prefetch(x_ptr, source, row_stride, TILE)
+            _prefetch(up_ptr, source, up_stride, TILE)
+            _prefetch(grad_ptr, source, grad_stride, TILE)
+        if ahead is not None:
+            later = Place(place.down + ahead, place.across, rows, columns)
+            if later.down * TILE.rows < rows:
+                _prefetch(x_ptr, later, row_stride, TILE)
+    ptx.follow_previous_kernel(ARCH >= 90)
+
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    out = Outputs(values_ptr, parts_ptr, scale_ptr, amax_out_ptr)
+    first = Buffers(
+        first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
+        first_tensor_scale_ptr, first_amax_ptr,
+    )  # fmt: skip
+    second = Buffers(
+        second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
+        second_tensor_scale_ptr, second_amax_ptr,
+    )  # fmt: skip
+    period = None if BOTH_HALVES else half
+    tile = tiles.read(x_ptr, place, row_stride, None, TILE, period)
+    if FUNCTION == "rms_norm" or FUNCTION == "layer_norm":
+        norm = Norm(weight_ptr, bias_ptr, mean_ptr, rstd_ptr, eps)
+        tile = _normalize(tile, place, norm, FUNCTION == "layer_norm", TILE)
+    elif FUNCTION != "identity":
+        up = None if up_ptr is None else tiles.read(up_ptr, place, up_stride, None, TILE, period)
+        gated = activations.gate(tile, FUNCTION, ARCH)
+        if grad_ptr is None:
+            tile = tile * gated if up is None else tile * gated * up
+        else:
+            grad = tiles.read(grad_ptr, place, grad_stride, None, TILE, period)
+            slope = activations.slope(tile, gated, FUNCTION, ARCH)
+            if BOTH_HALVES:
+                beside = Place(place.down, place.across + half // TILE.columns, rows, columns)
+                of_up = _rounded(grad * (tile * gated), DTYPE, ARCH)
+                _write(
+                    of_up, beside, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH
+                )
+                slope *= up
+            elif up is not None:
+                # The two halves read the same inputs at about the same time, so L2 serves one.
+                _, column = tiles.indices(place, 1, TILE.columns)
+                slope = tl.where(column < half, up * slope, tile * gated)
+            tile = grad * slope
+    if FUNCTION != "identity":
+        tile = _rounded(tile, DTYPE, ARCH)
+    _write(tile, place, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH)
+
+
+def _needs_statistics(job: FusedJob) -> bool:
+    """Whether a norm's statistics may pass between launches, and the caller brings no room."""
+    function = job.function
+    return function.is_norm and not (function.statistics or fused_tile_rules.holds_rows(job, False))
+
+
+def scratch(job: FusedJob) -> list[int]:
+    """The sizes of the fp32 vectors that pass between the launches: statistics, or partial sums."""
+    if _needs_statistics(job):
+        return [job.rows] * (1 + (job.function.name == "layer_norm"))
+    parts = cdiv(job.rows, fused_tile_rules.LEAST_SUMMED_ROWS) * job.columns
+    return [parts] if job.function.sums else []
+
+
+def input_arguments(job: FusedJob, aligned: bool) -> dict[str, Any]:
+    """Of the inputs besides x."""
+    arguments: dict[str, Any] = {}
+    for name, place, rows in zip(Inputs._fields, job.input_places, job.inputs, strict=True):
+        if place and rows:
+            arguments[f"{name}_ptr"] = Pointer(place, rows.dtype, aligned)
+            if name in ("up", "grad"):
+                arguments[f"{name}_stride"] = Hinted(rows.stride)
+    return arguments
+
+
+def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
+    """For the job's tensors, followed by its `scratch`."""
+    if _needs_statistics(job):
+        job = replace(job, function=job.function._replace(statistics=True))
+    aligned = aligned and fused_tile_rules.has_wide_inputs(job)
+    parts = tile_rules.launches(job, arch, aligned) or [()]
+    in_rows = fused_tile_rules.holds_rows(job, tile_rules.is_easy(job, arch, aligned))
+    launches = [_describe(job, part, part == parts[0], in_rows, arch, aligned) for part in parts]
+    if job.function.is_norm and not in_rows:
+        launches.insert(0, reductions.describe_statistics(job, arch, aligned))
+    if sums := job.output_places.sums:
+        rows = cdiv(job.rows, launches[0].arguments["TILE"].rows)
+        launches.append(reductions.describe_column_sums(sums + 1, sums, rows, job.columns, arch))
+    return launches
+
+
+def _describe(
+    job: FusedJob, numbers: tuple[int, ...], is_first: bool, in_rows: bool, arch: int, aligned: bool
+) -> Launch:
+    """The launch that writes the results of these `numbers`. The first writes the rest too."""
+
+    def pointer(place: int | None, dtype: torch.dtype, wide: bool = False) -> Pointer | None:
+        return None if place is None else Pointer(place, dtype, wide)
+
+    own = replace(job, results=tuple(job.results[number] for number in numbers))
+    tile = fused_tile_rules.choose(own, in_rows, arch, aligned)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
+    # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
+    both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
+    # That takes more registers, of which narrow accesses, packed pairs and 16 warps leave none.
+    is_packed_pair = len(numbers) > 1 and job.format.element.bits < 8
+    both_halves &= tile_rules.is_wide(job, aligned) and not is_packed_pair and tile.warps < 16
+    if both_halves:
+        grid = grid[0] // 2, *grid[1:]
+    arguments: dict[str, Any] = dict.fromkeys(fused_kernel.arg_names)
+    arguments |= tiles.input_arguments(own, aligned)
+    del arguments["column_stride"]
+    if numbers:
+        arguments |= quantize.result_arguments(job, numbers, aligned)
+    outputs = job.output_places
+    arguments |= {
+        **input_arguments(job, aligned),
+        **fused_tile_rules.prefetching(job, in_rows, tile),
+        "half": Hinted(job.columns // 2) if job.has_halves else None,
+        "mean_ptr": pointer(outputs.mean, torch.float32),
+        "rstd_ptr": pointer(outputs.rstd, torch.float32),
+        "eps": reductions.eps_bits(job) if in_rows else None,
+        "values_ptr": pointer(outputs.values, job.dtype, aligned) if is_first else None,
+        "parts_ptr": pointer(outputs.sums and outputs.sums + 1, torch.float32)
+        if is_first
+        else None,
+        "FUNCTION": job.function.name,
+        "BOTH_HALVES": both_halves,
+        "TILE": tile,
+        "ARCH": arch,
+    }
+    return Launch(fused_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+
+
+def plan_fused(job: FusedJob, device: torch.device, arch: int) -> Kernel:
+    launch = bind(functools.partial(describe, job, arch), device)
+    return with_scratch(launch, scratch(job), device)

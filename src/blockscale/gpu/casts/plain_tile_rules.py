@@ -1,0 +1,55 @@
+"""Where a plain cast of one matrix takes another tile than the casts that do more.
+
+It has registers to spare, and its size is known. Chosen on an H100 at 7168 columns.
+"""
+
+from dataclasses import replace
+
+from ...jobs.casts import QuantizeJob
+from ..memory.tiles import Tile, has_wide_rows
+from . import tile_rules
+
+
+def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
+    usual, format = tile_rules.choose(job, arch, aligned), job.format
+    is_light = not job.has_noise_or_hadamard and job.results[0].layout is not None and arch >= 89
+    if not (is_light and has_wide_rows(job, aligned) and format.block_length != 128):
+        return usual
+    transposes, is_pair = any(result.transposed for result in job.results), len(job.results) > 1
+    if transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
+        # Its rows start inside a sector. L2 is slow to write part of one, and taller tiles leave
+        # fewer such parts.
+        tall = Tile(256, 64, 8, run=8, registers=128 if is_pair else None)
+        return replace(tall, staggered=job.rows % 8 != 0).reading(job, aligned, deep=True)
+    if not tile_rules.is_wide(job, aligned):
+        return usual
+    if job.is_rowwise and format.has_byte_scales:
+        return _along_rows(job, usual, aligned)
+    if is_pair and transposes and job.rows <= 512 and job.columns > 2048:
+        return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)
+    if is_pair and format.element.bits == 6:  # 16 codes are three whole words
+        return replace(usual, run=16).reading(job, aligned, deep=True)
+    is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
+    if is_pair and is_swizzled_fp8 and not transposes:
+        # With masks ptxas would take 138, which leaves room for three programs instead of four.
+        return replace(usual, registers=128)
+    return usual
+
+
+def _along_rows(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
+    """With few rows the time is that of one thread, so each gets fewer elements."""
+    format = job.format
+    if format.scale_rule == "4over6":
+        return replace(usual, rows=32, depth=1)
+    if job.columns <= 2048 or usual.rows == 1:
+        return usual
+    if job.rows <= 256:
+        if format.has_tensor_scale:
+            return Tile(8, 128, 4, run=8).reading(job, aligned)
+        rows = 16 if format.element.bits == 8 else 4
+        return replace(usual, rows=rows, columns=2048 // rows, registers=None)
+    if format.has_tensor_scale and job.rows <= 512:
+        return replace(usual, rows=8, registers=64)
+    if format.has_tensor_scale and job.columns % 1024 == 0:
+        return replace(usual, rows=8, columns=1024)
+    return usual

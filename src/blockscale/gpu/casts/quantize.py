@@ -1,0 +1,262 @@
+"""The cast: one read of a tile, and one or two results from it.
+
+One kernel serves every format, option, direction, layout and stride. Its masks compile away when
+the tiles are whole, and its accesses widen when addresses and strides allow.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...jobs import Kernel
+from ...jobs.casts import Blocking, QuantizeJob
+from .. import ptx
+from ..math import codec, hadamard, philox, scaling
+from ..math.codec import Noise
+from ..memory import packing, scale_index, tiles
+from ..memory.tiles import Place
+from ..runtime.launch import Launch, Pointer, bind
+from . import amax, plain_tile_rules, tile_rules
+
+
+@dataclass(frozen=True)
+class Result(Blocking):
+    number: int = 0
+    #: For stochastic rounding: whether each of its rows starts on a counter of its own.
+    octets: bool = False
+
+
+class Buffers(NamedTuple):
+    """Of one result. What it lacks is `None`."""
+
+    data_ptr: tl.tensor
+    scales_ptr: tl.tensor
+    outer_stride: tl.tensor
+    inner_stride: tl.tensor
+    tensor_scale_ptr: tl.tensor
+    amax_ptr: tl.tensor
+
+
+@triton.jit
+def _noise(
+    seed: tl.tensor, place: Place, first_row: tl.tensor, RESULT: tl.constexpr, TILE: tl.constexpr
+) -> "Noise":
+    if RESULT.transposed:
+        place = tiles.flipped(place)
+    ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
+    row, run = tiles.indices(place, ROWS, TILE.rows * TILE.columns // ROWS // 8)
+    if first_row is not None:
+        row += first_row
+    if RESULT.octets:
+        counters, fields = row * (place.columns >> 3) + run, None
+    else:
+        starts = row * place.columns + 8 * run
+        counters, fields = starts >> 3, starts.to(tl.int32) & 7
+    words, halves = philox.noise(seed, counters, fields, RESULT.number)
+    if RESULT.transposed:
+        words, halves = tl.trans(words), tl.trans(halves)
+    return words, halves
+
+
+@triton.jit
+def _store_data(
+    data_ptr: tl.tensor,
+    data: tl.tensor,
+    place: Place,
+    BITS: tl.constexpr,  # None: decoded values
+    RESULT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    # A longer run would spread to the load, if the transpose had the tile's own shape.
+    RUN: tl.constexpr = 16 if RESULT.transposed and TILE.rows != TILE.columns else TILE.run
+    DEPTH: tl.constexpr = 1 if RESULT.transposed else TILE.depth
+    if RESULT.transposed:
+        data, place = tl.trans(data), tiles.flipped(place)
+    if BITS is None:
+        tiles.write(data_ptr, data, place, TILE, RUN, DEPTH)
+    elif TILE.staggered and RESULT.transposed:
+        packing.store_staggered(data_ptr, data, place)
+    else:
+        packing.store(data_ptr, data, place, BITS, TILE, RUN, DEPTH)
+
+
+@triton.jit
+def write_result(
+    tile: tl.tensor,
+    place: Place,
+    out: Buffers,
+    scale: tl.tensor,
+    seed: tl.tensor,
+    RESULT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+    first_row: tl.tensor = None,  # of a group, since random bits go by the row in the whole result
+) -> None:
+    """Cast an fp32 tile of `DTYPE` values, which is zero outside the matrix, and store it."""
+    AXIS: tl.constexpr = RESULT.axis
+    ELEMENT: tl.constexpr = FORMAT.element
+    if RESULT.hadamard:
+        tile = hadamard.forward(tile, AXIS, DTYPE, ARCH)
+    given = None
+    if out.amax_ptr is not None:
+        given = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
+    scaled, scales = scaling.scale_tile(tile, given, scale, AXIS, FORMAT, CAP, ARCH)
+    noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
+    codes = codec.encode(scaled, noise, ELEMENT, ARCH)
+
+    if out.scales_ptr is None:
+        whole_scale = scaling.tensor_scale(given) if FORMAT.has_tensor_scale else None
+        values = scaling.unscale_tile(
+            codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
+        )
+        values = hadamard.inverse(values, AXIS, ARCH) if RESULT.hadamard else values
+        _store_data(out.data_ptr, codec.narrow(values, DTYPE, ARCH), place, None, RESULT, TILE)
+    else:
+        _store_data(out.data_ptr, codes, place, ELEMENT.bits, RESULT, TILE)
+        strides = out.outer_stride, out.inner_stride
+        scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
+    if out.tensor_scale_ptr is not None:
+        if tiles.is_first(place):
+            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(given))
+
+
+@triton.jit
+def _prefetch_scalar(pointer: tl.tensor, place: Place) -> None:
+    """The whole first wave would wait for one that has left the cache."""
+    if pointer is not None:
+        if tiles.is_first(place):
+            ptx.prefetch_to_l2(pointer)
+
+
+@triton.jit
+def quantize_kernel(
+    x_ptr: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    prefetch_rows: tl.tensor,
+    first_data_ptr: tl.tensor,
+    first_scales_ptr: tl.tensor,
+    first_outer_stride: tl.tensor,
+    first_inner_stride: tl.tensor,
+    first_tensor_scale_ptr: tl.tensor,
+    first_amax_ptr: tl.tensor,
+    second_data_ptr: tl.tensor,
+    second_scales_ptr: tl.tensor,
+    second_outer_stride: tl.tensor,
+    second_inner_stride: tl.tensor,
+    second_tensor_scale_ptr: tl.tensor,
+    second_amax_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    amax_out_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    skip_ptr: tl.tensor,
+    FIRST: tl.constexpr,
+    SECOND: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    place = tiles.locate(rows, columns)
+    if ARCH >= 90:
+        if column_stride is None:
+            if place.down * TILE.rows < prefetch_rows:
+                tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
+        _prefetch_scalar(first_amax_ptr, place)
+        _prefetch_scalar(second_amax_ptr, place)
+        _prefetch_scalar(seed_ptr, place)
+    ptx.follow_previous_kernel(ARCH >= 90)
+    if skip_ptr is not None:
+        if tl.load(skip_ptr) != 0:
+            return
+
+    DTYPE: tl.constexpr = x_ptr.dtype.element_ty
+    scale = None if scale_ptr is None else tl.load(scale_ptr)
+    seed = None if seed_ptr is None else tl.load(seed_ptr)
+    tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
+    first = Buffers(
+        first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
+        first_tensor_scale_ptr, first_amax_ptr,
+    )  # fmt: skip
+    write_result(tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if SECOND is not None:
+        second = Buffers(
+            second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
+            second_tensor_scale_ptr, second_amax_ptr,
+        )  # fmt: skip
+        write_result(tile, place, second, scale, seed, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
+    if amax_out_ptr is not None:
+        amax.raise_to(amax_out_ptr, tile, place, 1, False, TILE, ARCH)
+
+
+def _scalar(index: int | None, dtype: torch.dtype | None = torch.float32) -> Pointer | None:
+    return None if index is None or dtype is None else Pointer(index, dtype)
+
+
+def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[str, Any]:
+    """The fields of `Buffers`, for a result whose rows have `length` elements."""
+    result, index = job.results[number], 1 + number * job.buffer_count
+    fields: dict[str, Any] = {"amax_ptr": _scalar(job.amax_place(number))}
+    if result.layout is None:
+        return fields | {"data_ptr": Pointer(index, job.dtype, aligned)}
+    fields["data_ptr"] = packing.pointer(index, job.format.element, length, aligned)
+    fields["tensor_scale_ptr"] = _scalar(index + 2 if job.format.has_tensor_scale else None)
+    return fields | scale_index.arguments(index + 1, job.format, result, job.scale_strides[number])
+
+
+def describe(job: QuantizeJob, arch: int, aligned: bool) -> list[Launch]:
+    job = tile_rules.oriented(job, aligned)
+    return [_describe(job, part, arch, aligned) for part in tile_rules.launches(job, arch, aligned)]
+
+
+def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
+    """The launch that writes the results of these `numbers`."""
+    own = replace(job, results=tuple(job.results[number] for number in numbers))
+    tile = plain_tile_rules.choose(own, arch, aligned)
+    if job.format.is_one_block_a_line and job.lacks_maxima:
+        assert own.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
+    arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
+    arguments |= result_arguments(job, numbers, aligned) | option_arguments(job)
+    arguments |= {"prefetch_rows": tile_rules.prefetch_rows(own, tile), "TILE": tile, "ARCH": arch}
+    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+
+
+def option_arguments(job: QuantizeJob) -> dict[str, Any]:
+    return {
+        "seed_ptr": _scalar(job.places.seed, torch.int64),
+        "skip_ptr": _scalar(job.places.skip, job.options.skip),
+    }
+
+
+def result_arguments(job: QuantizeJob, numbers: tuple[int, ...], aligned: bool) -> dict[str, Any]:
+    """What a kernel needs to call `write_result` for the results of these `numbers`."""
+    arguments: dict[str, Any] = {
+        "scale_ptr": _scalar(job.places.scale),
+        "amax_out_ptr": _scalar(job.places.amax_out, torch.int32),
+        "FORMAT": job.format,
+        "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
+    }
+    for name, number in zip(("first", "second"), numbers, strict=False):
+        result = job.results[number]
+        length = job.rows if result.transposed else job.columns
+        octets = job.stochastic and length % 8 == 0
+        arguments[name.upper()] = Result(
+            **vars(result), number=number if job.stochastic else 0, octets=octets
+        )
+        buffers = _buffers(job, number, length, aligned)
+        arguments |= {f"{name}_{field}": value for field, value in buffers.items()}
+    return arguments
+
+
+def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:
+    return bind(functools.partial(describe, job, arch), device)

@@ -1,0 +1,1 @@
+"""The kernels of the matrix products that torch has no GEMM for."""

@@ -1,0 +1,1 @@
+"""Arithmetic on tiles in registers. Nothing here touches memory."""

@@ -1,0 +1,68 @@
+"""The 16-point random Hadamard transform of a tile, along either axis."""
+
+import triton
+import triton.language as tl
+
+from ...formats import HADAMARD_POINTS, HADAMARD_SIGNS
+from .. import ptx
+from . import codec
+
+_POINTS, _SIGNS = tl.constexpr(HADAMARD_POINTS), tl.constexpr(HADAMARD_SIGNS)
+
+
+@triton.jit
+def _butterflies(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """A value's partner is the sum of their bits less its own. Within a thread that compiles to
+    nothing, and between threads to one shuffle, so no layout is forced on the tile."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLUMNS: tl.constexpr = tile.shape[1]
+    signs = (1.0 - 2.0 * tl.arange(0, 2))[None, :, None]
+    for stage in tl.static_range(4):
+        pairs = tl.reshape(
+            tile,
+            (
+                (ROWS * COLUMNS if AXIS == 1 else ROWS) >> (stage + 1),
+                2,
+                (1 if AXIS == 1 else COLUMNS) << stage,
+            ),
+        )
+        bits = codec.bits_of(pairs)
+        partners = codec.float_of(tl.sum(bits, 1, keep_dims=True) - bits)
+        tile = tl.reshape(tl.fma(pairs, signs, partners), (ROWS, COLUMNS))
+    return tile
+
+
+@triton.jit
+def _with_signs(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    signs = tl.where(
+        (tl.full((), _SIGNS, tl.int32) >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1,
+        -1.0,
+        1.0,
+    )
+    return tile * tl.expand_dims(signs, 1 - AXIS)
+
+
+@triton.jit
+def _quarter(tile: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """With no negative zero."""
+    return codec.product(tile, tl.full((), 0.25, tl.float32), ARCH) + 0.0
+
+
+@triton.jit
+def forward(
+    tile: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Input of `DTYPE` bf16 is rounded to bf16 again, as in Transformer Engine."""
+    tile = _butterflies(_with_signs(tile, AXIS), AXIS)
+    # Only from fp32 input can the product underflow, and so need a rounding of its own.
+    tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else tl.fma(tile, 0.25, 0.0)
+    if tl.bfloat16 == DTYPE:
+        tile = (
+            ptx.round_to_bf16(tile) if ARCH >= 89 else codec.widen(codec.narrow(tile, DTYPE, ARCH))
+        )
+    return tile
+
+
+@triton.jit
+def inverse(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    return _quarter(_with_signs(_butterflies(tile, AXIS), AXIS), ARCH)

@@ -1,0 +1,278 @@
+"""Finds the scales of a tile's blocks, and applies them. Nothing here touches memory.
+
+Blocks scale in one of three ways: by E8M0, by E4M3 under a tensor scale, or by fp32. Each way gives
+the factors that encode and the scales that are stored. A tile has them for each line of each block,
+even where a square shares them, or just once if the tensor is a single block.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...formats import E4M3, TENSOR_RANGE
+from .. import ptx
+from . import codec
+from .codec import INF, MAGNITUDE, bits_of, float_of
+
+_SMALLEST_SCALE = tl.constexpr(0x00400000)  # 2^-127, an fp32 subnormal
+_FMAX = tl.constexpr(torch.finfo(torch.float32).max)
+_E4M3, _TENSOR_RANGE = tl.constexpr(E4M3), tl.constexpr(TENSOR_RANGE)
+
+
+@triton.constexpr_function
+def within(length: int, side: int) -> int:
+    """How much of a block's `length` lies in a tile's `side`."""
+    return min(length or side, side)
+
+
+@triton.jit
+def _as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
+    """Split `AXIS` of a tile in two, so that each block lies along axis `AXIS + 1`."""
+    SIDE: tl.constexpr = within(LENGTH, tile.shape[AXIS])
+    if AXIS == 0:
+        blocks = tl.reshape(tile, (tile.shape[0] // SIDE, SIDE, tile.shape[1]))
+    else:
+        blocks = tl.reshape(tile, (tile.shape[0], tile.shape[1] // SIDE, SIDE))
+    return blocks
+
+
+@triton.jit
+def _spread(factors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Each block's factor, in a shape that meets its elements."""
+    return tl.expand_dims(factors, AXIS + 1) if len(factors.shape) else factors
+
+
+@triton.jit
+def _maximum_or_nan(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.maximum(first, second, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def largest(
+    values: tl.tensor, AXIS: tl.constexpr, SKIPS_NAN: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """The largest magnitude along an axis, or zero."""
+    if ARCH < 89:
+        magnitudes = bits_of(values) & MAGNITUDE
+        if SKIPS_NAN:
+            magnitudes = tl.where(magnitudes > INF, 0, magnitudes)
+        amax = float_of(tl.max(magnitudes, AXIS))
+    elif SKIPS_NAN:
+        amax = tl.maximum(tl.max(tl.abs(values), AXIS), 0.0)  # max.f32 drops a NaN operand
+    else:
+        amax = tl.reduce(tl.abs(values), AXIS, _maximum_or_nan)
+    return amax
+
+
+@triton.jit
+def _block_amax(
+    blocks: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """A NaN wins unless the element type can hold it."""
+    if AXIS == 1 and FORMAT.block_length == 16:
+        # Triton finds these maxima twice, with a run's two loads in either order. Taken load by
+        # load, the copies are the same code, and LLVM keeps one.
+        halves = tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], 2, 8))
+        blocks = largest(halves, 3, FORMAT.element.has_nan, ARCH)
+    amax = largest(blocks, AXIS + 1, FORMAT.element.has_nan, ARCH)
+    if FORMAT.block_lines > 1:
+        lines = _as_blocks(bits_of(amax) & MAGNITUDE, 1 - AXIS, FORMAT.block_lines)
+        squares = tl.broadcast_to(tl.max(lines, 2 - AXIS, keep_dims=True), lines.shape)
+        amax = float_of(tl.reshape(squares, amax.shape))
+    return amax
+
+
+@triton.jit
+def inf_to_nan(values: tl.tensor) -> tl.tensor:
+    """In one instruction. Zeros keep their sign."""
+    return tl.fma(values, 0.0, values)
+
+
+@triton.jit
+def _nan_where(condition: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return float_of(tl.where(condition, MAGNITUDE, bits_of(values)))
+
+
+@triton.jit
+def _power_of_two(byte: tl.tensor) -> tl.tensor:
+    """2^(byte - 127), for bytes up to 254."""
+    return float_of(tl.maximum(byte << 23, _SMALLEST_SCALE))
+
+
+@triton.jit
+def _by_e8m0(
+    amax: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    ELEMENT: tl.constexpr = FORMAT.element
+    if FORMAT.scale_rule != "up":
+        HALF_STEP: tl.constexpr = (FORMAT.scale_rule == "even") << (22 - ELEMENT.mantissa_bits)
+        exponent = ((bits_of(amax) + HALF_STEP) >> 23) - ELEMENT.max_exponent
+        byte = tl.where(bits_of(amax) == INF, 254, tl.maximum(exponent, 0))
+    elif ARCH >= 100:
+        byte = ptx.round_up_to_e8m0(amax * (1.0 / ELEMENT.max))
+    else:
+        ratio = bits_of(amax * (1.0 / ELEMENT.max))
+        byte = tl.where(ratio <= _SMALLEST_SCALE, 0, tl.minimum((ratio + 0x7FFFFF) >> 23, 254))
+    factors = _power_of_two(254 - byte)
+    if not ELEMENT.has_nan:  # so the scale says it, and a NaN factor makes every code zero
+        lost = codec.is_nan(amax)
+        factors, byte = _nan_where(lost, factors), tl.where(lost, 255, byte)
+    return factors, byte.to(tl.uint8)
+
+
+@triton.jit
+def tensor_scale(amax: tl.tensor) -> tl.tensor:
+    return _nan_where(~codec.is_finite(amax), tl.div_rn(amax, _TENSOR_RANGE))
+
+
+@triton.jit
+def _e4m3_value(scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    SCALE: tl.constexpr = _E4M3.value
+    values = ptx.decode_scale(scales) if ARCH >= 89 else codec.decode(scales, SCALE, ARCH)
+    return values.to(tl.float32)
+
+
+@triton.jit
+def _nearest_e4m3(
+    wanted: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    SCALE: tl.constexpr = _E4M3.value
+    scales = ptx.encode_scale(wanted) if ARCH >= 89 else codec.encode(wanted, None, SCALE, ARCH)
+    steps = _e4m3_value(scales, ARCH) * decoding
+    if ARCH >= 89:
+        # This takes every subnormal whose reciprocal is finite into the normal range.
+        lift = tl.where(decoding < 1, 4.0, 1.0)
+        factors = tl.minimum(ptx.reciprocal(steps * lift) * lift, _FMAX)  # drops a NaN
+    else:
+        factors = tl.minimum(tl.div_rn(1.0, steps), _FMAX)
+    return tl.fma(steps, 0.0, factors), scales  # NaN where the scale is
+
+
+@triton.jit
+def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+    """`terms` are `[rows, columns, n]`."""
+    if terms.shape[2] == 1:
+        total += tl.reshape(terms, total.shape)
+    else:
+        halves = tl.reshape(terms, (terms.shape[0], terms.shape[1], 2, terms.shape[2] // 2))
+        first, second = tl.split(tl.permute(halves, (0, 1, 3, 2)))
+        total = _add_in_order(_add_in_order(total, first), second)
+    return total
+
+
+@triton.jit
+def _error(
+    blocks: tl.tensor,
+    factors: tl.tensor,
+    scales: tl.tensor,
+    amax: tl.tensor,
+    AXIS: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """Each block's sum of absolute errors, with every rounding where Transformer Engine has it."""
+    values = codec.nearest_value(tl.abs(blocks) * _spread(factors, AXIS), ELEMENT)
+    values = codec.product(values * _spread(_e4m3_value(scales, ARCH), AXIS), amax, ARCH)
+    if ARCH >= 89:
+        quotients = ptx.divide(values, _TENSOR_RANGE)
+    else:  # a division of zero would take the slow path, and hold up its whole warp
+        quotients = tl.div_rn(tl.where(values == 0, 1.0, values), _TENSOR_RANGE)
+        quotients = tl.where(values == 0, 0.0, quotients)
+    errors = tl.abs(quotients - tl.abs(blocks))
+    if AXIS == 0:
+        errors = tl.permute(errors, (0, 2, 1))
+    total = _add_in_order(tl.full(scales.shape, 0, tl.float32), errors)
+    return tl.minimum(total, float("inf"))  # an overflow must lose, where it gave a NaN too
+
+
+@triton.jit
+def _by_e4m3(
+    blocks: tl.tensor, amax: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    ELEMENT: tl.constexpr = FORMAT.element
+    # An Inf in the block or in `amax` goes the way of a NaN: into the scale, with zeros for codes.
+    own = inf_to_nan(_block_amax(blocks, AXIS, FORMAT, ARCH))
+    encoding = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_TENSOR_RANGE, amax), _FMAX))
+    encoding = _nan_where(~codec.is_finite(amax), encoding)
+    decoding = tl.div_rn(1.0, encoding)
+    if FORMAT.scale_rule == "4over6":
+        wanted = tl.div_rn(own, ELEMENT.max) * encoding
+        factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
+        error = _error(blocks, factors, scales, amax, AXIS, ELEMENT, ARCH)
+        to_four, larger = _nearest_e4m3(wanted * 1.5, decoding, ARCH)
+        better = _error(blocks, to_four, larger, amax, AXIS, ELEMENT, ARCH) < error
+        factors, scales = tl.where(better, to_four, factors), tl.where(better, larger, scales)
+    else:
+        factors, scales = _nearest_e4m3(own * (encoding * (1.0 / ELEMENT.max)), decoding, ARCH)
+    return factors, scales
+
+
+@triton.jit
+def by_fp32(
+    amax: tl.tensor, FORMAT: tl.constexpr, CAP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    ELEMENT: tl.constexpr = FORMAT.element
+    if FORMAT.scale_rule == "pow2":
+        # The exponent of the quotient max / amax, by comparing their mantissas.
+        MANTISSA: tl.constexpr = (ELEMENT.max_code << (23 - ELEMENT.mantissa_bits)) & 0x7FFFFF
+        byte = ((bits_of(amax) + (0x7FFFFF - MANTISSA)) >> 23) - ELEMENT.max_exponent
+        byte = tl.where(amax == 0, 127, tl.maximum(byte, 0))
+        factors, scales = float_of((254 - byte) << 23), _power_of_two(byte)
+    else:
+        factors = tl.where(amax == 0, 1.0, tl.div_rn(ELEMENT.max, amax))
+        factors = tl.where(bits_of(factors) == INF, CAP, factors)
+        scales = tl.div_rn(1.0, factors)
+    if FORMAT.is_one_block:  # only a given maximum can be so
+        lost = ~codec.is_finite(amax)
+        factors, scales = _nan_where(lost, factors), _nan_where(lost, scales)
+    return factors, scales
+
+
+@triton.jit
+def scale_tile(
+    tile: tl.tensor,
+    amax: tl.tensor,
+    scale: tl.tensor,
+    AXIS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    CAP: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The fp32 `tile` in the element's range, and the scales of its blocks along `AXIS`.
+
+    The `amax` of the tensor or of each line, and an encoding `scale` in its place, may be `None`.
+    `CAP` is the format's `scale_cap`.
+    """
+    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
+    if FORMAT.scale_type == "e8m0":
+        factors, scales = _by_e8m0(_block_amax(blocks, AXIS, FORMAT, ARCH), FORMAT, ARCH)
+    elif FORMAT.scale_type == "e4m3":
+        factors, scales = _by_e4m3(blocks, amax, AXIS, FORMAT, ARCH)
+    else:
+        blocks = inf_to_nan(blocks)
+        if scale is not None:
+            factors, scales = scale, _nan_where(codec.is_nan(scale), tl.div_rn(1.0, scale))
+        else:
+            if amax is None:
+                amax = _block_amax(blocks, AXIS, FORMAT, ARCH)
+            factors, scales = by_fp32(amax, FORMAT, CAP)
+    return tl.reshape(blocks * _spread(factors, AXIS), tile.shape), scales
+
+
+@triton.jit
+def unscale_tile(
+    tile: tl.tensor,
+    scales: tl.tensor,
+    whole_scale: tl.tensor,
+    AXIS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """The inverse of `scale_tile`, with the `tensor_scale` or `None`."""
+    if FORMAT.scale_type == "e8m0":
+        byte = scales.to(tl.int32)
+        scales = _nan_where(byte == 255, _power_of_two(byte))
+    elif FORMAT.scale_type == "e4m3":
+        scales = _e4m3_value(scales, ARCH) * whole_scale
+    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
+    return tl.reshape(codec.product(blocks, _spread(scales, AXIS), ARCH), tile.shape)

@@ -1,0 +1,1 @@
+"""The kernels that take a list of flat tensors in one launch."""

@@ -1,0 +1,1 @@
+"""The kernels of swizzles and their inverses."""

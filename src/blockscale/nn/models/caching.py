@@ -1,0 +1,80 @@
+"""`cached_weights`: one cast of a model's weights for several micro-batches."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ...checks import check_float_dtype, is_dtensor
+from ...formats import Format
+from ...jobs.casts import Inputs
+from ...ops import quantize_both
+from ..layer import RecipeLayer
+from ..step import parallel
+from ..step.casts import IDENTITY, Casts, delayed_scale
+from ..step.weight_cache import WeightCache
+
+
+@contextlib.contextmanager
+def cached_weights(model: torch.nn.Module) -> Iterator[None]:
+    """Cast the weight of each `Linear` once, for all the micro-batches within this context.
+
+    The step of any optimizer ends the caching. Layers that FSDP shards are not cached.
+    """
+    layers = []
+    for name, module in model.named_modules():
+        if isinstance(module, RecipeLayer) and module._cached is None and not module._is_sharded:
+            check_float_dtype(f"the dtype of {name or 'the layer'}'s weight", module.weight.dtype)
+            if not module.weight.is_meta:  # accelerate brings an offloaded one for each call
+                layers.append(module)
+
+    def drop(*_: object) -> None:
+        for layer in layers:
+            layer._cached = None
+
+    # Fused optimizers write without a new version, and wrappers step on copies of the weights.
+    hook = register_optimizer_step_pre_hook(drop)
+    try:
+        with torch.inference_mode(False):  # backward may save the casts
+            _fill(layers)
+        yield
+    finally:
+        hook.remove()
+        drop()
+
+
+def _fill(layers: Sequence[RecipeLayer]) -> None:
+    alike = defaultdict(list)
+    for layer in layers:
+        matrix: Any = layer._out_by_in(layer.weight.detach())
+        format = layer.recipe.weight
+        if is_dtensor(matrix):  # its maxima may have to come from other ranks
+            setting = layer._setting(layer.weight, parallel.split_of(matrix, layer.recipe))
+            casts = setting.cast_weight(matrix.to_local(), True, True)
+            layer._cached = WeightCache(layer.weight, casts)
+        else:
+            stored = layer._setting(layer.weight, None).weight_scale
+            alike[matrix.device, format, stored is None].append((layer, matrix, stored))
+    for (_, format, _), members in alike.items():
+        own, matrices, scales = zip(*members, strict=True)
+        for layer, casts in zip(own, _cast(matrices, format, scales), strict=True):
+            layer._cached = WeightCache(layer.weight, casts)
+
+
+def _cast(weights: Sequence[torch.Tensor], format: Format, stored: Sequence[Any]) -> list[Casts]:
+    """In one launch. The `stored` scales of delayed scaling are all tensors, or all `None`."""
+    scales, maxima, seen = None, None, stored
+    if stored[0] is not None:
+        chosen = (
+            delayed_scale(IDENTITY, Inputs(weight), format, scale, None)
+            for weight, scale in zip(weights, stored, strict=True)
+        )
+        scales, maxima = map(torch.stack, zip(*chosen, strict=True))
+        seen = maxima.unbind()
+    pairs = quantize_both(list(weights), format, transposed=True, scale=scales, amax_out=maxima)
+    return [Casts(*pair, own) for pair, own in zip(pairs, seen, strict=True)]

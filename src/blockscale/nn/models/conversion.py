@@ -1,0 +1,141 @@
+"""`convert`: gives the layers of a model a recipe."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ...names import matcher, unwrapped
+from ...ops import matmul_path
+from .. import conv1d
+from ..layer import RecipeLayer
+from ..linear import Linear
+from ..recipes import Recipe, get_recipe, name_of
+from . import bypasses
+from .summaries import LEFT_BY, by_status, is_quantized, work_of
+from .survey import Matrix, survey
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+
+def convert(
+    model: _Model,
+    recipe: Recipe | str = "mxfp8",
+    *,
+    skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
+    filter: Callable[[str, Any], bool] | None = None,
+) -> _Model:
+    """Run each `torch.nn.Linear` and transformers `Conv1D` of `model` in this recipe, in place.
+
+    Output heads, routers and adapters stay as they are. The layers stay the same objects, so
+    parameters, ties, hooks and optimizers are undisturbed. `summary` tells the outcome.
+
+    Args:
+        skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0".
+        include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
+        filter: takes a layer's name and the layer, and returns `False` to leave it.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    recipe = get_recipe(recipe)
+    patterns = {"skip": _patterns("skip", skip), "include": _patterns("include", include)}
+    matrices = survey(model)
+    layers = [matrix for matrix in matrices if matrix.is_layer and matrix.obstacle != "packed"]
+
+    left_by = {}
+    for matrix in layers:  # a shared layer has several names, and any of them may rule it out
+        if _matches(matrix, patterns["skip"]):
+            left_by[matrix.module] = "ruled out by skip="
+        elif filter and not all(filter(name, matrix.module) for name in matrix.names):
+            left_by[matrix.module] = "ruled out by filter="
+    wanted = [
+        matrix
+        for matrix in layers
+        if matrix.module not in left_by
+        and (matrix.role is None or is_quantized(matrix) or _matches(matrix, patterns["include"]))
+    ]
+    chosen: list[Any] = [matrix.module for matrix in wanted if matrix.obstacle is None]
+
+    # Warnings come first, so that one which is made an error leaves the model as it was.
+    for option, own in patterns.items():
+        for pattern in own:
+            if not any(_matches(matrix, [pattern]) for matrix in matrices):
+                warnings.warn(f"{option}={pattern!r} matches no Linear layer", stacklevel=2)
+    for message in _what_stays(matrices, wanted, set(left_by)):
+        warnings.warn(message, stacklevel=2)
+    if chosen and (reason := _why_emulated(recipe, chosen[0].weight.device)):
+        warnings.warn(reason, stacklevel=2)
+
+    for matrix in layers:
+        vars(matrix.module).pop(LEFT_BY, None)
+    for layer, reason in left_by.items():
+        vars(layer)[LEFT_BY] = reason
+    for layer in chosen:
+        if not isinstance(layer, RecipeLayer):
+            kind: type = type(layer)
+            bypasses.change_class(
+                layer, Linear if kind is torch.nn.Linear else conv1d.with_recipe(kind)
+            )
+        layer.recipe = recipe
+    bypasses.close_fast_paths(model)
+    return model
+
+
+def _patterns(option: str, given: str | Iterable[str]) -> list[str]:
+    patterns = (
+        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    )
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{option} takes names or wildcards, got {type(pattern).__name__}")
+    return patterns
+
+
+def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:
+    names = {*matrix.names, *map(unwrapped, matrix.names)}
+    return any(any(map(matcher(pattern), names)) for pattern in patterns)
+
+
+def _what_stays(
+    matrices: Sequence[Matrix], wanted: Sequence[Matrix], ruled_out: set[torch.nn.Module]
+) -> Iterator[str]:
+    """What the user did not ask to leave, where it is more than they would expect."""
+    if blocked := [matrix for matrix in wanted if matrix.obstacle]:
+        yield (
+            f"{len(blocked)} of the layers, such as {blocked[0].names[0]!r}, cannot be quantized: "
+            f"{blocked[0].obstacle}"
+        )
+    chosen = {matrix.module for matrix in wanted if not matrix.obstacle}
+    settled = chosen | ruled_out
+    left = [m for m in matrices if not is_quantized(m) and m.module not in settled]
+    if work_of(left) > work_of(matrices) / 2:
+        reason, group = next(iter(by_status(left).items()))
+        advice = ", and include= takes these" if reason == group[0].role else ""
+        yield (
+            f"{work_of(left) / work_of(matrices):.0%} of the model's GEMM work stays unquantized, "
+            f"most of it in weights such as {group[0].names[0]!r} ({reason}); "
+            f"blockscale.nn.summary(model) lists them{advice}"
+        )
+    elif not chosen:
+        kept = next((matrix for matrix in left if matrix.role and not matrix.obstacle), None)
+        advice = f"; {kept.names[0]!r} is {kept.role}, which include= takes" if kept else ""
+        yield f"the model has no Linear layer to convert{advice}"
+
+
+def _why_emulated(recipe: Recipe, device: torch.device) -> str | None:
+    # Models are often converted before they are moved to the GPU.
+    if device.type in ("cpu", "meta"):
+        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    input, weight, gradient = recipe.formats
+    for pair in ((input, weight), (gradient, weight), (gradient, input)):
+        path = matmul_path(*pair, device=device)
+        if not path.native:
+            return (
+                f"the recipe {name_of(recipe)} is emulated on {device}, with the same numerics and "
+                f"no gain in speed: {path.reason}"
+            )
+    return None

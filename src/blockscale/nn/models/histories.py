@@ -1,0 +1,57 @@
+"""Saves and restores a model's state of delayed scaling, which its state dict leaves out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from ...names import unwrapped
+from ..layer import RecipeLayer
+
+
+def scaling_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Copies of the "amax_history" and the "scales" of each layer with delayed scaling.
+
+    They are this rank's own, as is the state of a random generator.
+    """
+    return {key: tensor.clone() for key, tensor in _tensors(model).items()}
+
+
+@torch.no_grad()
+def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
+    """Restore what `scaling_state_dict` gave, after the model's own state dict is loaded."""
+    own = _tensors(model)
+    if unknown := state.keys() - own.keys():
+        raise ValueError(f"the model has no layer with delayed scaling for {min(unknown)!r}")
+    for key, tensor in own.items():
+        saved = state.get(key)
+        if not isinstance(saved, torch.Tensor):
+            raise ValueError(f"the state has no tensor {key!r}, which the model needs")
+        if (saved.dtype, saved.shape) != (tensor.dtype, tensor.shape):
+            raise ValueError(
+                f"{key!r} must be {tensor.dtype} of shape {tuple(tensor.shape)} for this recipe, "
+                f"got {saved.dtype} of shape {tuple(saved.shape)}"
+            )
+        if tensor.is_meta:
+            raise ValueError(f"{key!r} is on the meta device; give the model its weights first")
+    for key, tensor in own.items():
+        tensor.copy_(state[key])  # in place, so that a captured graph follows
+    for layer in model.modules():
+        if isinstance(layer, RecipeLayer):
+            layer._cached = None
+
+
+def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    tensors = {}
+    model = getattr(model, "_orig_mod", model)
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel):
+        model = model.module
+    for name, layer in model.named_modules():
+        if isinstance(layer, RecipeLayer) and (scaling := layer._scaling) is not None:
+            if not layer.weight.is_meta:
+                scaling = layer._scaling_on(layer.weight.device)
+            prefix = f"{unwrapped(name)}.".lstrip(".")
+            tensors[prefix + "amax_history"] = scaling.histories
+            tensors[prefix + "scales"] = scaling.scales
+    return tensors

@@ -1,0 +1,79 @@
+"""`summary`: what is quantized in a model, what is not and why."""
+
+from __future__ import annotations
+
+import collections
+import re
+from collections.abc import Sequence
+
+import torch
+
+from ..layer import RecipeLayer
+from ..quantized import QuantizedLinear
+from ..recipes import name_of
+from .survey import Matrix, survey
+
+#: The attribute in which `convert` notes that the user ruled a layer out.
+LEFT_BY = "_blockscale_left_by"
+_NAMES_SHOWN = 8
+
+
+def summary(model: torch.nn.Module) -> str:
+    """The layers by recipe, those left by their reason, and each group's share of the GEMM work.
+
+    Work is counted from the weights, as multiplications for each token, without attention's own.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    matrices = survey(model)
+    total = work_of(matrices) or 1
+    quantized = [matrix for matrix in matrices if is_quantized(matrix)]
+    left = [matrix for matrix in matrices if not is_quantized(matrix)]
+    lines = []
+    for title, own in ("Quantized", quantized), ("Unquantized", left):
+        share = work_of(own) / total
+        lines.append(
+            f"{title}: {len(own)} of {len(matrices)} weights, {share:.1%} of the GEMM work"
+        )
+        for status, group in by_status(own).items():
+            lines.append(f"  {work_of(group) / total:6.1%}  {status} ({len(group)})")
+            lines += [f"            {name}" for name in _patterns(group)]
+    return "\n".join(lines)
+
+
+def is_quantized(matrix: Matrix) -> bool:
+    is_reached = isinstance(matrix.module, RecipeLayer) and matrix.obstacle is None
+    return is_reached or isinstance(matrix.module, QuantizedLinear)
+
+
+def work_of(matrices: Sequence[Matrix]) -> float:
+    return sum(matrix.work for matrix in matrices)
+
+
+def by_status(matrices: Sequence[Matrix]) -> dict[str, list[Matrix]]:
+    """By recipe or by reason, with the most work first."""
+    groups = collections.defaultdict(list)
+    for matrix in matrices:
+        groups[_status(matrix)].append(matrix)
+    return dict(sorted(groups.items(), key=lambda group: -work_of(group[1])))
+
+
+def _status(matrix: Matrix) -> str:
+    layer = matrix.module
+    if isinstance(layer, QuantizedLinear):
+        return f"packed in {layer.weight.format.name}"
+    if isinstance(layer, RecipeLayer) and matrix.obstacle is None:
+        return f"the recipe {name_of(layer.recipe)}"
+    if not matrix.is_layer:
+        return matrix.role or matrix.obstacle or ""
+    return vars(layer).get(LEFT_BY) or matrix.obstacle or matrix.role or "not converted"
+
+
+def _patterns(matrices: Sequence[Matrix]) -> list[str]:
+    """Names that differ only in their numbers stand once."""
+    alike = collections.defaultdict(list)
+    for name in (matrix.names[0] or "(the model itself)" for matrix in matrices):
+        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+    shown = [names[0] if len(names) == 1 else pattern for pattern, names in alike.items()]
+    more = len(shown) - _NAMES_SHOWN
+    return shown if more <= 1 else [*shown[:_NAMES_SHOWN], f"and {more} more"]

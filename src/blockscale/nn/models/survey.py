@@ -1,0 +1,148 @@
+"""Finds a model's weight matrices, and tells which of them a recipe can and should reach."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from ...checkpoint.dialects.base import is_numbered
+from ...formats import FLOAT_DTYPES
+from ...names import HEAD, sensitive_role
+from .. import conv1d
+from ..layer import RecipeLayer
+from ..quantized import QuantizedLinear
+from . import bypasses
+
+#: Parameters of two or more dimensions that no GEMM reads.
+_NO_MATRIX = re.compile(r"emb|pos|token|bias|table|_log$")
+_EXPERTS = re.compile(r"(^|\.)experts?(\.|$)")
+#: A layer with fewer outputs gives labels or coordinates.
+_FEWEST_FEATURES = 16
+_TOP_K = "top_k", "num_experts_per_tok", "num_experts_per_token", "moe_topk"
+
+
+class Matrix(NamedTuple):
+    """A layer, or a parameter that some other module multiplies by."""
+
+    #: A shared layer has several.
+    names: list[str]
+    module: torch.nn.Module
+    #: Multiplications for each token.
+    work: float
+    is_layer: bool
+    #: Why no recipe can reach it.
+    obstacle: str | None = None
+    #: As in `names.sensitive_role`.
+    role: str | None = None
+
+
+def survey(model: torch.nn.Module) -> list[Matrix]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    names: dict[torch.nn.Module, list[str]] = {}
+    for name, module in modules.items():
+        names.setdefault(module, []).append(name)
+    shapes = {name: _shape(module) for name, module in modules.items() if _is_layer(module)}
+    heads = set(_heads(modules))
+
+    matrices: list[Matrix] = []
+    for module, own in names.items():
+        if own[0] not in shapes:
+            matrices += _parameters(own, module, modules)
+            continue
+        roles = (sensitive_role(name, shapes) for name in own)
+        role = HEAD if module in heads else next(filter(None, roles), None)
+        work = sum(shapes[name].numel() * _share_of_tokens(name, modules) for name in own)
+        matrices.append(Matrix(own, module, work, True, _obstacle(own, modules), role))
+    return matrices
+
+
+def _is_layer(module: torch.nn.Module) -> bool:
+    kinds = torch.nn.Linear, QuantizedLinear
+    return isinstance(module, kinds) or any(map(conv1d.is_conv1d, type(module).__mro__))
+
+
+def _shape(layer: torch.nn.Module) -> torch.Size:
+    """From attributes, because the weight may be sharded, packed or not yet made."""
+    names = ("nf", "nx") if hasattr(layer, "nf") else ("out_features", "in_features")
+    return torch.Size(getattr(layer, name) for name in names)
+
+
+def _heads(modules: dict[str, torch.nn.Module]) -> Iterator[torch.nn.Module]:
+    """Those that no name gives away: layers tied to an embedding, and what a model declares."""
+    tables = {id(m.weight) for m in modules.values() if isinstance(m, torch.nn.Embedding)}
+    for module in modules.values():
+        if _is_layer(module) and id(module._parameters.get("weight")) in tables:
+            yield module
+        if hasattr(type(module), "get_output_embeddings"):
+            head = module.get_output_embeddings()  # type: ignore[operator]
+            if isinstance(head, torch.nn.Module):
+                yield from head.modules()
+        if hasattr(type(module), "base_model_prefix"):
+            yield from _beside_base_model(module)
+
+
+def _beside_base_model(model: Any) -> Iterator[torch.nn.Module]:
+    """A transformers model for a task is its base model and a head, which may have a decoder."""
+    base = model._modules.get(model.base_model_prefix)
+    if base is None:
+        return
+    inside = set(base.modules())
+    for name, module in model.named_modules():
+        is_beside = _is_layer(module) and module not in inside
+        if is_beside and (not is_numbered(name) or _shape(module)[0] < _FEWEST_FEATURES):
+            yield module
+
+
+def _obstacle(names: list[str], modules: dict[str, torch.nn.Module]) -> str | None:
+    layer = modules[names[0]]
+    if isinstance(layer, QuantizedLinear):
+        return "packed"
+    for path, _, leaf in (name.rpartition(".") for name in names if name):
+        parent: type = type(modules[path])
+        if leaf == bypasses.MOSTLY_READ or leaf in bypasses.never_called(parent):
+            return "its parent reads the weight, and never calls it"
+    kind = type(layer)
+    if not (kind is torch.nn.Linear or conv1d.is_conv1d(kind) or isinstance(layer, RecipeLayer)):
+        return f"a subclass, {kind.__name__}"
+    if bypasses.has_own_forward(layer):
+        return "it has a forward of its own"
+    dtype = layer.weight.dtype
+    return None if dtype in FLOAT_DTYPES else f"its weight is {dtype}"
+
+
+def _parameters(
+    names: list[str], module: torch.nn.Module, modules: dict[str, torch.nn.Module]
+) -> Iterator[Matrix]:
+    if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm)):
+        return
+    for leaf, parameter in module.named_parameters(recurse=False):
+        if torch.nn.parameter.is_lazy(parameter) or parameter.dim() < 2 or _NO_MATRIX.search(leaf):
+            continue
+        own = [f"{name}.{leaf}".lstrip(".") for name in names]
+        work, obstacle = float(parameter.numel()), f"a parameter of {type(module).__name__}"
+        if parameter.dim() == 3 and _EXPERTS.search(own[0]):
+            work *= _share(names[0], len(parameter), modules)
+            obstacle = "experts in one 3-D parameter"
+        role = sensitive_role(names[0], {})
+        yield Matrix(own, module, work * len(own), False, obstacle, role)
+
+
+def _share_of_tokens(name: str, modules: dict[str, torch.nn.Module]) -> float:
+    found = re.match(r"((.*\.)?experts)\.[^.]+\.", name)
+    if found is None:
+        return 1
+    return _share(found[1], len(modules[found[1]]._modules), modules)
+
+
+def _share(name: str, experts: int, modules: dict[str, torch.nn.Module]) -> float:
+    """One expert's share of the tokens, if a module near it or a config holds the top-k."""
+    parent = modules[name.rpartition(".")[0]]
+    configs = (getattr(module, "config", None) for module in (modules[name], parent, modules[""]))
+    for holder in (parent, *parent.children(), *configs):
+        for key in _TOP_K:
+            if isinstance(top_k := getattr(holder, key, None), int):
+                return min(1, top_k / experts)
+    return 1

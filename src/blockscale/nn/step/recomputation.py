@@ -1,0 +1,96 @@
+"""Lets a forward that activation checkpointing runs again see the state that its first run saw.
+
+A checkpointed region has one object that lives from its first run to its last recomputation: the
+autograd node of a reentrant checkpoint or of a compiled graph, or the frame behind the saved-tensor
+hooks of a non-reentrant one. The first run leaves a copy of the state with that object.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+from ...ops.planning import plans
+
+#: For each region, the copies by the address of their state.
+_copies: weakref.WeakKeyDictionary[Any, dict[int, torch.Tensor]] = weakref.WeakKeyDictionary()
+
+
+def as_in_first_run(state: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`state`, or a copy of what it held when this forward first ran.
+
+    It is zeros for a forward that no backward will follow, which would never update the state.
+    """
+    if plans.is_eager(state):
+        return _as_in_first_run(state, requires_grad, torch.is_grad_enabled())
+    copy: torch.Tensor = _as_in_first_run_op(state, requires_grad, torch.is_grad_enabled())
+    return copy
+
+
+def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bool) -> torch.Tensor:
+    functions: list[Any] = [*_running_functions()]
+    # A reentrant checkpoint's first run is without gradients, and its second has the backward.
+    trains = requires_grad if has_grad_mode else any(any(f.needs_input_grad) for f in functions)
+    regions = [*functions, *_checkpoint_frames()]
+    if isinstance(node := torch._C._current_autograd_node(), FunctionCtx):
+        regions.append(node)
+    if not regions:
+        return state if trains else torch.zeros_like(state)
+    address, kept = state.data_ptr(), [_copies.setdefault(region, {}) for region in regions]
+    copy = next((own[address] for own in kept if address in own), None)
+    if copy is None:
+        copy = state.clone() if trains else torch.zeros_like(state)
+    for own in kept:  # a recomputation may be the first run of regions nested in it
+        own.setdefault(address, copy)
+    return copy
+
+
+def _running_functions() -> Iterator[FunctionCtx]:
+    """The nodes of the `autograd.Function`s whose forward this call is in."""
+    # They turn forward-mode gradients off, which saves every other call the walk up the stack.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        code = frame.f_code
+        if frame.f_globals.get("__name__") == "torch._inductor.cudagraph_trees":
+            return  # it refuses to record a graph that leaves a tensor behind
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = frame.f_locals.get(code.co_varnames[0])
+            if isinstance(first, FunctionCtx):
+                yield first
+        frame = frame.f_back
+
+
+def _checkpoint_frames() -> Iterator[Any]:
+    """Those of the non-reentrant checkpoints that this call is in."""
+    autograd, hooks = torch._C._autograd, []
+    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(pair)
+        autograd._pop_saved_tensors_default_hooks()  # only the top of the stack can be read
+    for pair in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    for pack, _ in hooks:
+        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
+            for cell in inspect.unwrap(pack).__closure__ or ():
+                value = cell.cell_contents
+                value = value() if isinstance(value, weakref.ref) else value
+                if isinstance(value, torch.utils.checkpoint._CheckpointFrame):
+                    yield value
+
+
+@torch.library.custom_op("blockscale::as_in_first_run", mutates_args=())
+def _as_in_first_run_op(
+    state: torch.Tensor, requires_grad: bool, has_grad_mode: bool
+) -> torch.Tensor:
+    return _as_in_first_run(state, requires_grad, has_grad_mode).clone()
+
+
+_as_in_first_run_op.register_fake(lambda state, *flags: torch.empty_like(state))

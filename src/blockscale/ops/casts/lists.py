@@ -1,0 +1,144 @@
+"""`quantize` and `quantize_both` of a list."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ...checks import check_list_like
+from ...formats import get_format
+from ...jobs.casts import Options, QuantizeListJob, mapped, present
+from ...layouts import check_layout
+from ...tensor import QuantizedTensor
+from ..planning import list_plans, plans
+from ..planning.registered import Written, register
+from . import kernels, requests
+from . import options as cast_options
+from .matrix import needs_copy
+from .options import NO_OPTIONS, TensorOptions
+from .requests import Request
+
+_Tensors = Sequence[torch.Tensor]
+#: For each tensor, its one or two results.
+_Results = Sequence[Sequence[QuantizedTensor]]
+
+
+def cast(xs: _Tensors, request: Request, out: Any, keywords: tuple[Any, ...]) -> list[Any]:
+    """`keywords` are the arguments of `options.gather`. A single result comes without a tuple."""
+    gives_pairs, outs = len(request.axes) == 2, None
+    if out is not None:
+        check_list_like("out", out, "x", xs)
+        outs = out if gives_pairs else [(one,) for one in out]
+        for pair in outs if gives_pairs else ():
+            requests.check_pair(pair)
+    if not xs:
+        check_layout(get_format(request.format), request.layout)
+        return []
+    options = cast_options.gather(xs[0], *keywords, seed_shape=(len(xs),))  # type: ignore[misc]
+    if list_plans.is_eager(xs):
+        results = _run(xs, request, outs, options)
+    else:
+        results = _for_each(requests.checked_results, xs, request, outs, options)
+        _quantize_list_op(xs, request.normalized(), Written(results), cast_options.for_op(options))
+    if isinstance(out, list):
+        return out
+    return [tuple(own) if gives_pairs else own[0] for own in results]
+
+
+def _for_each(
+    function: Callable[..., Any],
+    xs: _Tensors,
+    request: Request,
+    outs: _Results | None,
+    options: TensorOptions,
+) -> list[Any]:
+    """Check a call, with a function of `requests` for each of its tensors."""
+    answers = []
+    for i, x in enumerate(xs):
+        try:
+            answers.append(function(x, request, None if outs is None else outs[i], NO_OPTIONS))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"for tensor {i} of the list: {error}") from None
+        if x.device != xs[0].device:
+            raise ValueError(
+                f"a list's tensors must share one device, but x[0] is on {xs[0].device} and "
+                f"x[{i}] on {x.device}"
+            )
+    requests.check_skip(outs, options)
+    encodings = [encoding for encoding, _ in requests.results(xs[0], request)]
+    cast_options.check(options, encodings, xs[0].shape, xs[0].device, len(xs))
+    return answers
+
+
+class _Call(NamedTuple):
+    plan: list_plans.ListPlan
+    allocations: list[requests.Allocations]
+    #: The inputs that two strides cannot describe.
+    copies: list[int]
+
+
+def _plan(xs: _Tensors, request: Request, outs: _Results | None, options: TensorOptions) -> _Call:
+    items: list[requests.Described] = _for_each(requests.describe, xs, request, outs, options)
+    dtypes = mapped(lambda tensor: tensor.dtype, options)
+    job = QuantizeListJob(
+        tuple(replace(item.job, options=dtypes) for item in items),
+        shares_seed=options.seed is None or options.seed.numel() == 1,
+    )
+
+    def name(i: int, own: str) -> str:
+        return f"out[{i}]{own.removeprefix('out')}"
+
+    named = {f"x[{i}]": x for i, x in enumerate(xs)}
+    for own in items[0].named if outs is not None else ():
+        named |= {name(i, own): item.named[own] for i, item in enumerate(items)}
+    aliases = [
+        (name(i, first), name(i, second))
+        for i, item in enumerate(items)
+        for first, second in item.aliases
+        if options.second_amax is None
+    ]
+    footprint = list_plans.Footprint.of(named | cast_options.named(options), aliases)
+    plan = list_plans.ListPlan(kernels.plan_quantize_list, job, xs[0].device, footprint)
+    copies = [i for i, x in enumerate(xs) if needs_copy(x)]
+    return _Call(plan, [item.allocations for item in items], copies)
+
+
+def _by_role(results: _Results) -> list[torch.Tensor]:
+    """The buffers in the order of the job."""
+    rows = [
+        own[0]._buffers + own[1]._buffers if len(own) > 1 else own[0]._buffers for own in results
+    ]
+    return [buffer for role in zip(*rows, strict=True) for buffer in role]
+
+
+def _run(xs: _Tensors, request: Request, outs: _Results | None, options: TensorOptions) -> _Results:
+    key: tuple[Any, ...] = (request, *[tensor is None for tensor in options])
+    buffers: list[torch.Tensor] = []
+    if outs is not None:
+        try:
+            key += tuple([q._signature or q._read_signature() for own in outs for q in own])
+            buffers = _by_role(outs)
+        except (*plans.MISS, ValueError):
+            _plan(xs, request, outs, options)  # it names the fault
+            raise
+    tensors = [*xs, *buffers, *present(options)]
+    call, addresses = list_plans.find(key, tensors, lambda: _plan(xs, request, outs, options))
+    for index in call.copies:
+        tensors[index] = xs[index].detach().clone(memory_format=torch.contiguous_format)
+        addresses[index] = tensors[index].data_ptr()
+    if outs is None:
+        count = len(xs)
+        outs = [requests.allocate_results(own) for own in call.allocations]
+        tensors[count:count] = new = _by_role(outs)
+        addresses[count:count] = array("q", map(torch.Tensor.data_ptr, new))
+    if call.plan.kernel is not None:
+        call.plan.kernel(tensors, addresses)
+    plans.mark_written(buffers if options.amax_out is None else [*buffers, options.amax_out])
+    return outs
+
+
+_quantize_list_op = register("quantize_list_into", _run, Request, Options)

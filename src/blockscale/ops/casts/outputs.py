@@ -1,0 +1,51 @@
+"""Checks a `QuantizedTensor` that is given as `out=`."""
+
+from __future__ import annotations
+
+import torch
+
+from ...checks import check_device
+from ...tensor import Encoding, QuantizedTensor
+
+
+def check_out(
+    name: str, out: object, encoding: Encoding, shape: tuple[int, ...], device: torch.device
+) -> None:
+    if not isinstance(out, QuantizedTensor):
+        raise TypeError(
+            f"{name} must be a QuantizedTensor, such as blockscale.empty returns, "
+            f"got {type(out).__name__}"
+        )
+    out._check(name)
+    for field, given, expected in (
+        ("format", out.format.name, encoding.format.name),
+        ("direction", out.direction, encoding.direction),
+        ("layout", out.layout, encoding.layout),
+        ("dtype", out.dtype, encoding.dtype),
+        ("hadamard", out.hadamard, encoding.hadamard),
+        ("groups", _grouping(out._encoding), _grouping(encoding)),
+        ("shape", tuple(out.shape), shape),
+    ):
+        if given != expected:
+            raise ValueError(f"{name} must have {field} {expected} for this call, got {given}")
+    check_device(name, out._raw_data, device)
+    scales = out._raw_scales
+    if scales.dim() == 2 and not any(_lie_apart(scales, axis) for axis in (0, 1)):
+        raise ValueError(
+            f"the rows of {name}.scales overlap: their stride must be at least "
+            f"{scales.shape[1]}, got strides {scales.stride()}"
+        )
+
+
+def _grouping(encoding: Encoding) -> str:
+    groups = encoding.groups
+    return "none" if groups is None else f"of {groups[0]} {groups[1]} sizes"
+
+
+def _lie_apart(matrix: torch.Tensor, axis: int) -> bool:
+    """Whether a step along `axis` goes past all the elements along the other one."""
+    count, length = matrix.shape[axis], matrix.shape[1 - axis]
+    if count == 0 or length == 0:
+        return True
+    step = matrix.stride(1 - axis) if length > 1 else 1
+    return step > 0 and (count == 1 or matrix.stride(axis) > step * (length - 1))

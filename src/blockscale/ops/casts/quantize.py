@@ -1,0 +1,260 @@
+"""`quantize`, `quantize_both` and `quantize_grouped`."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, overload
+
+import torch
+from typing_extensions import Unpack
+
+from ...checks import check_dense
+from ...formats import Format
+from ...jobs import Groups
+from ...jobs.casts import GroupedJob, Options, present
+from ...layouts import Direction, Layout, block_axis
+from ...tensor import QuantizedTensor
+from ..planning import plans
+from ..planning.list_plans import SEQUENCES
+from ..planning.registered import Written, register
+from . import kernels, lists, requests
+from .matrix import needs_copy
+from .options import (
+    NO_OPTIONS,
+    OptionKeywords,
+    Rounding,
+    TensorOptions,
+    for_op,
+    gather,
+    named,
+    signature,
+    written,
+)
+from .requests import Outs, Request
+
+_Pair = tuple[QuantizedTensor, QuantizedTensor]
+_Tensors = list[torch.Tensor] | tuple[torch.Tensor, ...]
+
+
+@overload
+def quantize(
+    x: torch.Tensor,
+    format: Format | str,
+    *,
+    direction: Direction = ...,
+    layout: Layout = ...,
+    out: QuantizedTensor | None = ...,
+    **options: Unpack[OptionKeywords],
+) -> QuantizedTensor: ...
+@overload
+def quantize(
+    x: _Tensors,
+    format: Format | str,
+    *,
+    direction: Direction = ...,
+    layout: Layout = ...,
+    out: Sequence[QuantizedTensor] | None = ...,
+    **options: Unpack[OptionKeywords],
+) -> list[QuantizedTensor]: ...
+def quantize(  # type: ignore[misc]
+    x: Any,
+    format: Format | str,
+    *,
+    direction: Direction = "rowwise",
+    layout: Layout = "linear",
+    out: Any = None,
+    skip: torch.Tensor | None = None,
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Any:
+    """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
+
+    `skip`, `amax`, `scale`, `amax_out` and `seed` are one element each, on x's device.
+
+    A list gives a list, as a rule from one launch. Then `out` is a list, and `amax`, `scale`
+    and `amax_out` are vectors with an element for each tensor, as `seed` may be.
+
+    Args:
+        x: bf16, fp16 or fp32, of any shape and strides. K is its last dimension.
+        format: a `Format` or its name.
+        direction: blocks run along K ("rowwise") or along M ("columnwise").
+        layout: scales as a matrix ("linear") or in the 128x4 tiles of GEMMs ("swizzled").
+        out: filled and returned. It must match what the call would allocate.
+        skip: int32 or fp32. If non-zero, `out` and `amax_out` are left as they were.
+        amax: fp32, in place of the largest magnitude of what is cast, which saves a pass.
+            For `fp8_row` it is a vector, with that of each row or column.
+        scale: fp32, for delayed scaling. Elements are multiplied by it.
+        amax_out: fp32, with `scale`. It is raised to x's largest finite magnitude.
+        hadamard: applies a 16-point random Hadamard transform along the blocks first.
+        rounding: of the elements, to "nearest" or "stochastic".
+        seed: int64, for stochastic rounding. Without it one is drawn, from `generator` if given.
+    """
+    request = Request(format, layout, (block_axis(direction),), False, hadamard)
+    if isinstance(x, SEQUENCES):
+        keywords = amax, scale, amax_out, rounding, seed, generator, skip
+        return lists.cast(x, request, out, keywords)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    return cast(x, request, None if out is None else (out,), options)[0]
+
+
+@overload
+def quantize_both(
+    x: torch.Tensor,
+    format: Format | str,
+    *,
+    layout: Layout | None = ...,
+    transposed: bool = ...,
+    out: Sequence[QuantizedTensor] | None = ...,
+    **options: Unpack[OptionKeywords],
+) -> _Pair: ...
+@overload
+def quantize_both(
+    x: _Tensors,
+    format: Format | str,
+    *,
+    layout: Layout | None = ...,
+    transposed: bool = ...,
+    out: Sequence[Sequence[QuantizedTensor]] | None = ...,
+    **options: Unpack[OptionKeywords],
+) -> list[_Pair]: ...
+def quantize_both(
+    x: Any,
+    format: Format | str,
+    *,
+    layout: Layout | None = None,
+    transposed: bool = False,
+    out: Any = None,
+    skip: torch.Tensor | None = None,
+    amax: torch.Tensor | Sequence[torch.Tensor] | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Any:
+    """The rowwise and the columnwise cast of `x`, from one read of it.
+
+    With `transposed=True` the second result is the rowwise cast of the `[K, M]` transpose, which
+    has the same blocks, in the order that a GEMM wants. `out` is a pair. One-byte scales are
+    swizzled by default. `hadamard` applies to the second result only, and `amax` may be a pair,
+    which it must be then. A list gives a list of pairs. The rest is as in `quantize`.
+    """
+    if layout is None:
+        layout = requests.gemm_layout(format)
+    request = Request(format, layout, (1, 0), bool(transposed), hadamard)
+    if isinstance(x, SEQUENCES):
+        keywords = amax, scale, amax_out, rounding, seed, generator, skip
+        return lists.cast(x, request, out, keywords)
+    if out is not None:
+        requests.check_pair(out)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    first, second = cast(x, request, out, options)
+    return first, second
+
+
+def quantize_grouped(
+    x: torch.Tensor,
+    group_sizes: torch.Tensor,
+    format: Format | str,
+    *,
+    direction: Direction = "rowwise",
+    layout: Layout = "linear",
+    out: QuantizedTensor | None = None,
+    skip: torch.Tensor | None = None,
+    amax: torch.Tensor | None = None,
+    scale: torch.Tensor | None = None,
+    amax_out: torch.Tensor | None = None,
+    hadamard: bool = False,
+    rounding: Rounding = "nearest",
+    seed: torch.Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> QuantizedTensor:
+    """Cast each group of the rows of `x` on its own, without reading their sizes on the host.
+
+    `group_sizes` is an int32 or int64 vector on x's device. A negative size counts as 0, groups
+    are cut off at the last row, and rows past them give zeros. `amax`, `scale` and `amax_out` have
+    an element for each group. The rest is as in `quantize`.
+    """
+    request = Request(format, layout, (block_axis(direction),), False, hadamard)
+    check_dense("group_sizes", group_sizes)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    options = options._replace(group_sizes=group_sizes)
+    return cast(x, request, None if out is None else (out,), options)[0]
+
+
+def cast(
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
+) -> Sequence[QuantizedTensor]:
+    """The cast of one tensor.
+
+    New results `for_gemm` go straight to a GEMM. Nothing can change them on the way, so they get
+    the signatures of their plan's first results, and the GEMM need not read theirs.
+    """
+    if plans.is_eager(x):
+        return _run(x, request, outs, options, for_gemm)
+    outs = requests.checked_results(x, request, outs, options)
+    _quantize_op(x, request.normalized(), Written(outs), for_op(options))
+    return outs
+
+
+class _Call(NamedTuple):
+    plan: plans.Plan
+    allocations: requests.Allocations
+    #: Of new results. The first call `for_gemm` fills it.
+    signatures: list[Hashable]
+
+
+def _key(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions) -> Hashable:
+    key: tuple[Hashable, ...] = request, x.shape, x.stride(), x.dtype, x.device, x.is_neg()
+    if outs is not None:
+        for out in outs:
+            key += (out._signature or out._read_signature(),)
+    return key if options is NO_OPTIONS else key + signature(options)
+
+
+def _plan(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions) -> _Call:
+    job, allocations, buffers, aliases = requests.describe(x, request, outs, options)
+    may_overlap = outs is not None or options.amax_out is not None
+    tensors = {"x": x} | buffers | named(options) if may_overlap else None
+    if options.group_sizes is None:
+        plan = plans.Plan(kernels.plan_quantize, job, x.device, tensors, needs_copy(x), aliases)
+    else:
+        grouped = GroupedJob(**vars(job), groups=Groups.of(options.group_sizes))
+        plan = plans.Plan(kernels.plan_grouped, grouped, x.device, tensors, needs_copy(x), aliases)
+    return _Call(plan, allocations, [])
+
+
+_cached_plan = plans.cached(_key, _plan)
+
+
+def _run(
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
+) -> Sequence[QuantizedTensor]:
+    """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
+    plan, allocations, signatures = _cached_plan(x, request, outs, options)
+    results = outs or requests.allocate_results(allocations)
+    buffers = results[0]._buffers
+    if len(results) > 1:
+        buffers += results[1]._buffers
+    if options is NO_OPTIONS:
+        plan.run((x, *buffers))
+    else:
+        plan.run((x, *buffers, *present(options)))
+        if options.amax_out is not None or options.maxima_out is not None:
+            plans.mark_written(written(options))
+    if outs is not None:
+        plans.mark_written(buffers)
+    elif for_gemm:
+        if not signatures:
+            signatures[:] = [result._read_signature() for result in results]
+        results[0]._signature, results[-1]._signature = signatures[0], signatures[-1]
+    return results
+
+
+_quantize_op = register("quantize_into", _run, Request, Options)

@@ -1,0 +1,125 @@
+"""Which pairs of formats a GPU multiplies as they are."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.torch_version import TorchVersion
+
+from ...checks import check_float_dtype
+from ...formats import E5M2, WHOLE, Format, get_format
+from ...tensor import QuantizedTensor
+
+Operand = QuantizedTensor | Format | str
+#: What a path plans for two operands: it takes any like them, and a bias.
+Product = Callable[[QuantizedTensor, QuantizedTensor, torch.Tensor | None], torch.Tensor]
+
+
+class Path(NamedTuple):
+    #: Whether `scaled_mm` takes the codes. If not, they are decoded and multiplied in software.
+    native: bool
+    reason: str
+
+
+class Gpu(NamedTuple):
+    """What decides the paths: the architecture, and how torch was built."""
+
+    arch: int
+    cuda: tuple[int, ...]
+    has_mslk: bool
+    #: Whether `scaled_mm` may be given NVFP4's tensor scales. See `takes_tensor_scales`.
+    takes_tensor_scales: bool
+
+
+def matmul_path(
+    a: Operand,
+    b: Operand,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    device: torch.device | str | None = None,
+) -> Path:
+    """The path that `matmul` takes for these operands or formats, and why. No size changes it.
+
+    `device` defaults to the operands', else to the GPU if there is one. A call whose bias has
+    another dtype than its result takes the path of an fp32 result.
+    """
+    check_float_dtype("out_dtype", out_dtype)
+    if device is None:
+        own = [q.device for q in (a, b) if isinstance(q, QuantizedTensor)]
+        device = own[0] if own else "cuda" if torch.cuda.is_available() else "cpu"
+    first, second = (q.format if isinstance(q, QuantizedTensor) else get_format(q) for q in (a, b))
+    return choose(first, second, out_dtype, gpu_of(torch.device(device)))
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda" or torch.version.cuda is None:
+        return None
+    major, minor = torch.cuda.get_device_capability(device)
+    cuda = tuple(map(int, torch.version.cuda.split(".")))
+    has_mslk = "-DUSE_MSLK" in torch.__config__.show()
+    takes_scales = takes_tensor_scales(torch.__version__, _cublas_version())
+    return Gpu(10 * major + minor, cuda, has_mslk, takes_scales)
+
+
+def takes_tensor_scales(release: str, cublas: int | None) -> bool:
+    """Before 2.14, torch passes their product through one buffer that all streams share.
+
+    The cuBLAS of CUDA 13.2 Update 1 may ignore it, so none from 13.2 is trusted before 13.4.1.
+    """
+    return TorchVersion(release) >= "2.14" and cublas is not None and not 130200 <= cublas < 130401
+
+
+def _cublas_version() -> int | None:
+    """Of the library that torch has loaded, which need not be the one that it was built with."""
+    try:
+        return int(ctypes.CDLL(torch._C.__file__).cublasLtGetVersion())
+    except (OSError, AttributeError):
+        return None
+
+
+@functools.cache
+def choose(a: Format, b: Format, out_dtype: torch.dtype, gpu: Gpu | None) -> Path:
+    if gpu is None:
+        return Path(False, "only NVIDIA GPUs multiply these formats in hardware")
+    kind, needs, is_met = _gemm(a, b, out_dtype, gpu)
+    if kind is None:
+        return Path(False, f"torch has no GEMM for {a.name} by {b.name}")
+    if not is_met:
+        return Path(False, f"the GEMM for {kind} needs {needs}, and this GPU is sm_{gpu.arch}")
+    reason = f"sm_{gpu.arch} has a GEMM for {kind}"
+    if a.has_tensor_scale and not gpu.takes_tensor_scales:
+        reason += (
+            ", and the tensor scales take a pass over its fp32 result; to apply them itself it "
+            "needs torch 2.14, and a cuBLAS before 13.2 or from 13.4.1"
+        )
+    return Path(True, reason)
+
+
+def _gemm(a: Format, b: Format, out_dtype: torch.dtype, gpu: Gpu) -> tuple[str | None, str, bool]:
+    """The kind of GEMM for the pair, what that needs, and whether it is at hand."""
+    bits, length, is_bf16 = a.element.bits, a.block_length, out_dtype == torch.bfloat16
+    alike = (bits, length, a.scale_dtype) == (b.element.bits, b.block_length, b.scale_dtype)
+    per_tensor = a.is_one_block and b.is_one_block
+    # torch takes E5M2 on one side at most, and not in blocks. Its kernels for rows differ by GPU.
+    if not alike or bits == 6 or (a.element, b.element).count(E5M2) > (1 if per_tensor else 0):
+        return None, "", False
+    if a.has_byte_scales:
+        if a.has_tensor_scale or bits == 8:
+            return "NVFP4" if a.has_tensor_scale else "MXFP8", "sm_100 or later", gpu.arch >= 100
+        is_met = gpu.arch // 10 == 10 and gpu.has_mslk and is_bf16
+        return "MXFP4", "sm_10x, a torch built with MSLK and a bf16 result", is_met
+    if per_tensor:
+        return "FP8 with a scale for each tensor", "sm_89 or later", gpu.arch >= 89
+    # Elsewhere torch has kernels of its own for rows, which have long written bf16 alone.
+    has_cublas = gpu.arch // 10 == 9 and gpu.cuda >= (12, 9)
+    if length == WHOLE:
+        needs = "sm_89 or later and a bf16 result, or sm_90 and CUDA 12.9"
+        return "FP8 with a scale for each row", needs, has_cublas or (gpu.arch >= 89 and is_bf16)
+    if 1 in (a.block_lines, b.block_lines):
+        return "FP8 in blocks of 128", "sm_90 and CUDA 12.9", has_cublas
+    return None, "", False

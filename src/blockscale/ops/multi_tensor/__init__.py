@@ -1,0 +1,1 @@
+"""Operations on lists of tensors that are read as flat memory."""

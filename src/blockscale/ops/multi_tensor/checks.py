@@ -1,0 +1,84 @@
+"""What each list and scalar of a multi-tensor call may be."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Sequence
+from typing import Any
+
+import torch
+
+from ...checks import check_dense, check_device, check_dtype, check_scalar
+from ...formats import FLOAT_DTYPES
+
+#: By the public parameter's name. The first list is the model of the others.
+Lists = dict[str, Sequence[Any]]
+
+#: The lists that have one fp32 element for each item.
+SINGLES = ("steps", "scales")
+_MOMENT_DTYPES = (torch.float32, torch.bfloat16)
+_LIST_DTYPES = {
+    "histories": (torch.float32,),
+    "masters": (torch.float32, torch.int16),
+    "exp_avgs": _MOMENT_DTYPES,
+    "exp_avg_sqs": _MOMENT_DTYPES,
+    "max_exp_avg_sqs": _MOMENT_DTYPES,
+}
+_MAY_BE_INTEGERS = ("found_inf", "skip", "first_run", "step")
+_WRITTEN = ("out", "params", "momentum_buffers", "found_inf", *SINGLES, *_LIST_DTYPES)
+
+
+def is_written(operation: str, name: str, given: Container[str]) -> bool:
+    return name in _WRITTEN or (name == "tensors" and operation == "scale" and "out" not in given)
+
+
+def check_call(operation: str, given: Lists, on_device: dict[str, torch.Tensor]) -> None:
+    """Of lists that have one length, and are not empty."""
+    leader, models = next(iter(given.items()))
+    check_dense(f"{leader}[0]", models[0])
+    device = models[0].device
+    for role, tensors in given.items():
+        for index, (tensor, model) in enumerate(zip(tensors, models, strict=True)):
+            name = f"{role}[{index}]"
+            if role in SINGLES:
+                check_scalar(name, tensor, (torch.float32,), device)
+            elif role != "masters" or tensor is not None:
+                check_dense(name, tensor)
+                check_dtype(name, tensor, _LIST_DTYPES.get(role, FLOAT_DTYPES))
+                check_device(name, tensor, device)
+                _check_like(name, tensor, f"{leader}[{index}]", model)
+                if role == "histories":
+                    _check_history(name, tensor)
+                if is_written(operation, role, given):
+                    _check_not_expanded(name, tensor)
+    for name, scalar in on_device.items():
+        integers = (torch.int32,) if name in _MAY_BE_INTEGERS else ()
+        check_scalar(name, scalar, (*integers, torch.float32), device)
+
+
+def _check_like(name: str, tensor: torch.Tensor, model_name: str, model: torch.Tensor) -> None:
+    if tensor.shape != model.shape:
+        raise ValueError(
+            f"{name} must have shape {tuple(model.shape)}, as {model_name} has, "
+            f"got {tuple(tensor.shape)}"
+        )
+    if tensor.dtype == torch.int16 and model.dtype != torch.bfloat16:
+        raise TypeError(
+            f"{name} holds int16 remainders, so {model_name} must have dtype torch.bfloat16, "
+            f"got {model.dtype}"
+        )
+
+
+def _check_history(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dim() != 1 or tensor.numel() == 0:
+        raise ValueError(
+            f"{name} must be a vector of at least one element, got shape {tuple(tensor.shape)}"
+        )
+
+
+def _check_not_expanded(name: str, tensor: torch.Tensor) -> None:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    if tensor.numel() and any(size > 1 and not stride for size, stride in steps):
+        raise ValueError(
+            f"{name} is written, so its elements need memory of their own, "
+            f"got strides {tensor.stride()}"
+        )

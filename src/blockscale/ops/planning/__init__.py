@@ -1,0 +1,1 @@
+"""What all operations share: backends, cached plans and the ops that compilers see."""

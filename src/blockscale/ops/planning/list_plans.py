@@ -1,0 +1,180 @@
+"""Plans for calls on lists, where the host's cost of each tensor decides the speed.
+
+Reading a tensor's shape, strides, dtype and device from Python takes four times as long as
+letting Dynamo's C++ guard compare them. So a warm call tries the guards of the last few plans for
+such a list. Addresses are no part of a plan, and fresh gradients find theirs as quickly.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from array import array
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from ...caches import Cache
+from ...jobs import Addresses
+from . import plans
+
+SEQUENCES = (tuple, list)
+#: Weighed in tensors, with 64 more for each entry: plans, plans with their guards, and the
+#: addresses that have been checked for a plan.
+by_signature, by_outline, checked = Cache(1 << 17), Cache(1 << 19), Cache(1 << 18)
+ENTRY_WEIGHT = 64
+#: How many guards are tried before the signature is read.
+_CANDIDATES = 8
+#: Tensors to a guard: few enough to be still in the CPU's cache when their addresses are read.
+_BLOCK = 256
+
+_Job = TypeVar("_Job")
+_address = torch.Tensor.data_ptr
+_Guard: Any = torch._C._dynamo.guards.TensorGuards
+
+
+class Footprint:
+    """The memory that named tensors take."""
+
+    def __init__(
+        self,
+        spans: dict[str, int],
+        written: Sequence[bool],
+        aliases: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        """The first tensor of each of the `aliases` may lie exactly where the second does."""
+        self._names = list(spans)
+        self._spans = np.array(list(spans.values()), np.int64)
+        self._written = np.array(written, bool)
+        self._aliases = np.array(aliases, np.int64).reshape(-1, 2).T
+
+    @classmethod
+    def of(
+        cls, given: dict[str, torch.Tensor], aliases: Sequence[tuple[str, str]] = ()
+    ) -> Footprint:
+        spans = {name: plans.byte_span(tensor) for name, tensor in given.items()}
+        places = {name: place for place, name in enumerate(given)}
+        pairs = [(places[a], places[b]) for a, b in aliases if a in places and b in places]
+        return cls(spans, list(map(plans.is_written, given)), pairs)
+
+    def check(self, addresses: ArrayLike) -> None:
+        """Raise if a written tensor shares memory with any other."""
+        if not self._written.any():
+            return
+        starts = np.asarray(addresses, np.int64)
+        # Most often nothing overlaps at all, which two plain sorts show in a fifth of the time.
+        if (np.sort(starts)[1:] >= np.sort(starts + self._spans)[:-1]).all():
+            return
+        counted, (first, second) = self._spans > 0, self._aliases
+        counted[first[starts[first] == starts[second]]] = False
+        order = np.flatnonzero(counted)
+        order = order[starts[order].argsort(kind="stable")]
+        starts, written = starts[order], self._written[order]
+        ends = starts + self._spans[order]
+        # In the order of addresses: a written tensor must start behind all earlier tensors, and
+        # any tensor behind all earlier written ones.
+        for earlier, later in ((ends, written[1:]), (np.where(written, ends, 0), True)):
+            clashes = (starts[1:] < np.maximum.accumulate(earlier)[:-1]) & later
+            if clashes.any():
+                clash = 1 + clashes.argmax()
+                pair = sorted([order[earlier[:clash].argmax()], order[clash]])
+                raise plans.overlap_error(*(self._names[index] for index in pair))
+
+
+class ListPlan:
+    """A list job's kernel, and what must be checked when its tensors have moved."""
+
+    def __init__(
+        self, planner: plans.Planner[_Job], job: _Job, device: torch.device, footprint: Footprint
+    ) -> None:
+        self.kernel = None if device.type == "meta" else planner(job, device)
+        self.footprint = footprint
+
+
+class _HasPlan(Protocol):
+    @property
+    def plan(self) -> ListPlan: ...
+
+
+_T = TypeVar("_T", bound=_HasPlan)
+
+
+def is_eager(tensors: Sequence[object]) -> bool:
+    return plans.is_eager(tensors[0]) and plans.PLAIN_TYPES.issuperset(map(type, tensors))
+
+
+def find(
+    options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
+) -> tuple[_T, Addresses]:
+    """The plan of a call, and its tensors' addresses. `make` checks the call and plans it."""
+    found, packed = _look_up(options, tensors, make)
+    if found.plan.kernel is not None:
+        key = found.plan, packed
+        if key not in checked:
+            starts = np.frombuffer(packed, np.int64)
+            if starts.min() < plans.LOW_ADDRESS:
+                plans.check_not_freed(tensors)
+            found.plan.footprint.check(starts)
+            checked.put(key, None, len(tensors) + ENTRY_WEIGHT)
+    return found, array("q", packed)
+
+
+def _look_up(
+    options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
+) -> tuple[_T, bytes]:
+    outline: Hashable = None
+    try:
+        outline = options, len(tensors), tensors[0].shape
+        candidates = by_outline[outline]
+    except plans.MISS:
+        candidates = []
+    for guards, found in candidates:
+        packed = []
+        for block, passes, pack in guards:
+            part = tensors[block]
+            if not passes(*part):
+                break
+            packed.append(pack(*map(_address, part)))
+        else:
+            return found, b"".join(packed)
+
+    weight = len(tensors) + ENTRY_WEIGHT
+    signature: Hashable = None
+    try:
+        facts = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
+        signature = (options, *facts)
+        found = by_signature[signature]
+    except plans.MISS:
+        found = None
+    if found is None:
+        found = by_signature.put(signature, make(), weight)
+    candidates = [(_guards(tensors), found), *candidates][:_CANDIDATES]
+    by_outline.put(outline, candidates, weight * len(candidates))
+    return found, array("q", map(_address, tensors)).tobytes()
+
+
+class _Block(NamedTuple):
+    place: slice
+    passes: Callable[..., bool]
+    pack: Callable[..., bytes]
+
+
+def _guards(tensors: Sequence[torch.Tensor]) -> list[_Block]:
+    """One for each block. A guard fails on a tensor that it gets twice, so a repeat ends one."""
+    starts, seen = [0], set[int]()
+    for place, identity in enumerate(map(id, tensors)):
+        if identity in seen or len(seen) == _BLOCK:
+            starts.append(place)
+            seen.clear()
+        seen.add(identity)
+    return [
+        _Block(
+            slice(start, end),
+            _Guard(*tensors[start:end], dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
+            struct.Struct(f"{end - start}q").pack,
+        )
+        for start, end in itertools.pairwise([*starts, len(tensors)])
+    ]

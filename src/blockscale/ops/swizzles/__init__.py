@@ -1,0 +1,1 @@
+"""Swizzles and their inverses, of plain scales and of quantized tensors."""

@@ -1,0 +1,30 @@
+"""The kernel of each swizzle job, from the backend of its device."""
+
+from __future__ import annotations
+
+import torch
+
+from ... import reference
+from ...jobs import Kernel
+from ...jobs.swizzles import SwizzleJob, SwizzleListJob
+from ..planning import backends
+
+
+def plan_swizzle(job: SwizzleJob, device: torch.device) -> Kernel | None:
+    if job.is_empty:
+        return None
+    if arch := backends.choose(device).arch:
+        from ...gpu.swizzles import swizzle
+
+        return swizzle.plan_swizzle(job, device, arch)
+    return reference.plan_swizzle(job)
+
+
+def plan_swizzle_list(job: SwizzleListJob, device: torch.device) -> Kernel | None:
+    if job.is_empty:
+        return None
+    if arch := backends.choose(device).arch:
+        from ...gpu.swizzles import swizzle
+
+        return swizzle.plan_swizzle_list(job, device, arch)
+    return reference.plan_swizzle_list(job)

@@ -1,0 +1,26 @@
+"""A format is one definition, as docs/architecture.md says: no backend needs a line for it."""
+
+import pytest
+import torch
+
+import blockscale as bs
+from blockscale import formats
+from blockscale.testing import assert_same_bytes, reference_dequantize
+from tests.support.helpers import RAGGED, check_cast, sample
+
+DEFINITIONS = {
+    "mxfp4_1x16": (formats.E2M1, (1, 16), torch.float8_e8m0fnu, "up"),
+    "fp8_e5m2_1x128": (formats.E5M2, (1, 128), torch.float32, "pow2"),
+}
+
+
+@pytest.mark.parametrize("name", DEFINITIONS)
+def test_a_definition_is_enough(shape_device, monkeypatch, name):
+    monkeypatch.setitem(formats._NAMES, DEFINITIONS[name], name)
+    format = bs.Format(*DEFINITIONS[name])
+    monkeypatch.setitem(formats.FORMATS, name, format)
+    x = sample(RAGGED, device=shape_device)
+    check_cast("both", x, format)
+    q = bs.quantize(x, format)
+    assert_same_bytes(bs.dequantize(q), reference_dequantize(q))
+    assert (bs.dequantize(q) - x).norm() < 0.3 * x.norm()

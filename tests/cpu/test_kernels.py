@@ -1,0 +1,166 @@
+"""The CPU backend's threads and instruction sets."""
+
+import multiprocessing
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import blockscale as bs
+from blockscale.testing import assert_same_bytes, reference_dequantize
+from tests.support.helpers import (
+    CALLS,
+    TURNS,
+    cast,
+    check_cast,
+    check_decode,
+    check_results,
+    check_round_trip,
+    run_python,
+    sample,
+    scalar,
+)
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_several_threads(threads, call):
+    x = sample((257, 9001))
+    check_cast(call, x, layout="swizzled")
+    q = cast(call, x)[-1]
+    assert_same_bytes(bs.dequantize(q), reference_dequantize(q))
+
+
+@pytest.mark.parametrize("format", TURNS)
+def test_every_format_across_panels_and_threads(threads, format):
+    """Panels end early along both axes, and the rows of noise start inside a counter."""
+    dtype, layout, direction = TURNS[format]
+    x = sample((272, 4101), dtype)
+    options = {} if format == "nvfp4_4over6" else {"seed": scalar(-5), "hadamard": True}
+    for q in check_cast("both_transposed", x, format, layout, **options):
+        check_decode(q)
+    check_round_trip(x, format, direction)
+
+
+def test_threads_share_amax_out(threads):
+    x, seen = sample((300, 8200)), scalar(0.0)
+    bs.quantize(x, "fp8", scale=scalar(1.0), amax_out=seen)
+    assert seen == x.abs().max()
+
+
+def test_concurrent_callers(threads):
+    inputs = [sample((512, 2560)) for _ in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda x: cast("rowwise", x), inputs))
+    for x, result in zip(inputs, results, strict=True):
+        check_results(result, "rowwise", x)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_gets_threads_of_its_own(threads):
+    from blockscale.cpu.runtime import threads as pool
+
+    x = sample((512, 8192))
+    expected = bs.quantize(x, "mxfp8")._buffers[0].numpy()
+
+    def child():
+        assert pool._pool._size == 0
+        assert (bs.quantize(x, "mxfp8")._buffers[0].numpy() == expected).all()
+        assert pool._pool._size == 3
+
+    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+    process.start()
+    process.join(120)
+    assert process.exitcode == 0
+
+
+EVERY_STEP = """
+import torch, blockscale as bs
+from blockscale.testing import *
+x = torch.arange(-2**15, 2**15).to(torch.int16).view(torch.float16).view(256, 256)[16:, 1:]
+noisy = {"hadamard": True, "rounding": "stochastic", "seed": torch.tensor(7)}
+cases = {"mxfp8": {}, "mxfp6": noisy, "nvfp4_4over6": {}, "fp8_128x128": {}}
+
+def results(format, options):
+    pair = bs.quantize_both(x, format, transposed=format == "mxfp8", **options)
+    return *pair, *map(bs.dequantize, pair)
+
+for case in cases.items():
+    with use_backend("reference"):
+        expected = results(*case)
+    assert_same_bytes(results(*case), expected)
+"""
+
+# Code for a CPU without masks is portable, so LLVM can lower it again for another target.
+LOWER_FOR_NEON = f"""
+import re, llvmlite.binding as llvm
+from blockscale.cpu import compiler
+steps, make = [], compiler.step
+compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or steps[-1]
+{EVERY_STEP}
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+for function in set(step.function for step in steps):
+    module = llvm.parse_assembly(function.inspect_llvm())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    assert re.search(r"v[0-9]+[.](16b|8h|4s|2d)", machine.emit_assembly(module))
+"""
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
+@pytest.mark.parametrize(
+    ("cpu", "code"),
+    [("haswell", EVERY_STEP), ("x86-64", LOWER_FOR_NEON)],
+    ids=["avx2", "sse2-neon"],
+)
+def test_other_instruction_sets(cpu, code, tmp_path):
+    run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
+
+
+BEFORE_A_CLOSED_PAGE = """
+import ctypes, mmap, torch, blockscale as bs
+from torch.utils._pytree import tree_map
+
+def fenced(tensor):
+    size = tensor.untyped_storage().nbytes()
+    end = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), dtype=torch.uint8)
+    fence = ctypes.c_void_p(memory.data_ptr() + end)
+    assert ctypes.CDLL(None).mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    flat = memory[end - size : end].view(tensor.dtype)
+    return flat.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+x = fenced(torch.randn(48, 149).bfloat16())
+for format in "mxfp6", "nvfp4", "fp8_row", "fp8_1x128":
+    for options in {"hadamard": True}, {"transposed": True}:
+        for q in bs.quantize_both(x, format, layout="linear", **options):
+            bs.dequantize(tree_map(fenced, q))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
+def test_nothing_is_read_past_the_end_of_a_buffer():
+    run_python(BEFORE_A_CLOSED_PAGE)
+
+
+@pytest.mark.parametrize(("switch", "enabled"), [("enable", "True"), ("disable", "False")])
+def test_import_leaves_the_garbage_collector_as_it_was(switch, enabled):
+    code = f"import gc; gc.{switch}(); import blockscale; print(gc.isenabled())"
+    assert run_python(code) == enabled
+
+
+def test_import_loads_no_compiler_and_leaves_the_gpu_alone():
+    code = (
+        "import sys, torch, blockscale.testing;"
+        "print({'triton', 'numba'} & {*sys.modules}, torch.cuda.is_initialized())"
+    )
+    assert run_python(code) == "set() False"

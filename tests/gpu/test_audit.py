@@ -1,0 +1,308 @@
+"""The launch audit. Compiling needs a process in which Triton does not interpret."""
+
+import collections
+import itertools
+import json
+import random
+import textwrap
+
+import pytest
+import torch
+
+from blockscale.cli.resources import audit_resources
+from blockscale.jobs import Groups
+from blockscale.jobs.casts import Blocking, DequantizeJob
+from blockscale.jobs.multi_tensor import AdamJob, HistoryJob, NormJob, ScaleJob, SgdJob
+from blockscale.jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
+from tests.support.helpers import DTYPES, LAYOUTS, run_python
+
+triton = pytest.importorskip("triton")
+
+from blockscale.gpu.audit import checks, fused_probes, piece_probes, probes
+from blockscale.gpu.casts import dequantize, fused, fused_tile_rules
+from blockscale.gpu.multi_tensor import adam, histories, norms, scale, sgd
+from blockscale.gpu.runtime.launch import REGISTER_FILE, Resources
+from blockscale.gpu.swizzles import runs, swizzle
+
+
+@pytest.mark.slow
+def test_no_kernel_spills_or_outgrows_its_gpu():
+    arguments = ["selftest", "--resources", "--json"]
+    code = f"from blockscale.cli import app; app({arguments}, standalone_mode=False)"
+    report = json.loads(run_python(code))
+    assert report["failures"] == []
+    audited = {(row["kernel"], row["arch"]) for row in report["kernels"]}
+    names = [kernel.fn.__name__ for kernel in checks.kernels()]
+    assert audited == {(name, f"sm_{arch}") for name in names for arch in (80, 89, 90, 100, 120)}
+
+
+def test_the_audit_can_keep_to_some_gpus(monkeypatch):
+    def check(variant, arch):
+        return checks.Finding(variant, arch, Resources(128, arch, 0, 0), [])
+
+    variant = histories.describe(HistoryJob((1,), {}, {}, (), True), 90).variant()
+    monkeypatch.setattr(checks, "select", lambda arch, every_tile: [variant])
+    monkeypatch.setattr(checks, "check", check)
+    monkeypatch.setattr("blockscale.gpu.runtime.launch.INTERPRETED", False)
+    report = audit_resources(False, [120, 89, 89])
+    assert [(row["arch"], row["variants"]) for row in report["kernels"]] == [
+        ("sm_89", 1),
+        ("sm_120", 1),
+    ]
+    with pytest.raises(ValueError, match=r"--arch must be one of \[80, .*got 75"):
+        audit_resources(False, [75])
+
+
+@pytest.mark.slow
+def test_oversized_kernels_are_rejected(tmp_path):
+    (tmp_path / "oversized.py").write_text(
+        textwrap.dedent("""
+            import json, torch, triton, triton.language as tl
+            from blockscale.gpu.audit import checks
+            from blockscale.gpu.runtime.launch import Launch, Pointer, throwaway_cache
+
+            @triton.jit
+            def hoard(x_ptr: tl.tensor, N: tl.constexpr, SHARED: tl.constexpr):
+                values = tl.load(x_ptr + tl.arange(0, N))
+                values = tl.gather(values, values, 0) if SHARED else values - tl.sum(values)
+                tl.store(x_ptr + tl.arange(0, N), values)
+
+            def faults(size, shared, arch):
+                arguments = {"x_ptr": Pointer(0, torch.int32, True), "N": size, "SHARED": shared}
+                with throwaway_cache():
+                    variant = Launch(hoard, (1, 1, 1), arguments, 32).variant()
+                    return checks.check(variant, arch).faults
+
+            cases = (1024, 0, 90), (32768, 1, 90), (32768, 1, 120), (131072, 0, 90), (1000, 0, 90)
+            print(json.dumps([" ".join(faults(*case)) for case in cases]))
+        """)
+    )
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import oversized"
+    small, on_hopper, on_geforce, spilling, broken = json.loads(run_python(code))
+    assert small == ""
+    assert "shared memory" not in on_hopper
+    assert "131072 bytes of shared memory exceed 99 KiB" in on_geforce
+    assert "spills" in spilling
+    assert "power of 2" in broken
+
+
+@pytest.mark.slow
+def test_a_dependent_launch_must_wait_first(tmp_path):
+    (tmp_path / "hasty.py").write_text(
+        textwrap.dedent("""
+            import json, torch, triton, triton.language as tl
+            from triton.language.extra.cuda import gdc_launch_dependents
+            from blockscale.gpu import ptx
+            from blockscale.gpu.audit import checks
+            from blockscale.gpu.runtime.launch import Launch, Pointer, throwaway_cache
+
+            @triton.jit
+            def hasty(x_ptr: tl.tensor, FIRST: tl.constexpr):
+                value = tl.load(x_ptr) if FIRST == "reads" else 0
+                if FIRST == "writes":
+                    tl.store(x_ptr, 1)
+                if FIRST == "invites":
+                    gdc_launch_dependents()
+                ptx.follow_previous_kernel(FIRST != "ends")
+                tl.store(x_ptr + 1, value)
+
+            def faults(first):
+                arguments = {"x_ptr": Pointer(0, torch.int32), "FIRST": first}
+                with throwaway_cache():
+                    variant = Launch(hasty, (1, 1, 1), arguments, 1, overlap=True).variant()
+                    return checks.check(variant, 90).faults
+
+            print(json.dumps([*map(faults, ["waits", "invites", "reads", "writes", "ends"])]))
+        """)
+    )
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import hasty"
+    assert json.loads(run_python(code)) == [
+        [],
+        ["lets the next kernel start before its wait"],
+        ["reads before its wait"],
+        ["writes before its wait"],
+        ["never waits for the previous kernel"],
+    ]
+
+
+@pytest.mark.slow
+def test_crowded_kernels_that_the_pairwise_cover_misses():
+    code = """
+        import json, torch, blockscale as bs
+        from blockscale.gpu.audit import checks
+        from blockscale.gpu.casts import fused, grouped, quantize
+        from blockscale.jobs import Groups
+        from blockscale.jobs.casts import *
+
+        fp32, noise = torch.float32, Options(seed=torch.int64)
+        halves, vector = Rows(torch.bfloat16, 8192), Rows(torch.bfloat16, 0)
+
+        def facts(rows, columns, format, *results, dtype=torch.bfloat16, step=1):
+            matrix = dtype, rows, columns, step * columns, step
+            return *matrix, results, bs.get_format(format), ((0, 0),) * len(results)
+
+        def used(module, job, arch=90, aligned=True):
+            return checks.check(module.describe(job, arch, aligned)[-1].variant(), arch).resources
+
+        row, transposed = Blocking(1, "linear"), Blocking(0, "linear", True)
+        gate = FusedJob(
+            *facts(4096, 8192, "fp8_1x128", row, transposed),
+            function=Function("silu"), inputs=Inputs(halves, up=halves, grad=halves),
+        )
+        norm = FusedJob(
+            *facts(4095, 32768, "nvfp4", row), Options(amax=fp32),
+            function=Function("layer_norm", values=True),
+            inputs=Inputs(Rows(torch.bfloat16, 32768), weight=vector, bias=vector),
+        )
+        pair = Blocking(1, "swizzled"), Blocking(0, "swizzled")
+        ragged = used(quantize, QuantizeJob(*facts(4097, 7200, "mxfp8", *pair)))
+        spills = [used(fused, job).stack_bytes for job in (gate, norm)]
+
+        squares = QuantizeJob(*facts(4095, 8188, "fp8_128x128", row, step=2), noise)
+        delayed = FusedJob(
+            *facts(4095, 8190, "fp8", row, dtype=torch.float16),
+            Options(scale=fp32, amax_out=fp32), function=Function("rms_norm", values=True),
+            inputs=Inputs(Rows(torch.float16, 8190), weight=Rows(fp32, 0)),
+        )
+        groups = GroupedJob(
+            *facts(4095, 8191, "fp8_128x128:exact", row, step=2),
+            noise._replace(group_sizes=torch.int32), groups=Groups(8, 1, torch.int32),
+        )
+        spills.append(used(grouped, groups, 120, False).stack_bytes)
+        spills.append(used(quantize, squares, 100, False).stack_bytes)
+        spills.append(used(fused, delayed, 120, False).stack_bytes)
+        spills.append(used(grouped, groups, 80, False).stack_bytes)
+        spills.append(used(quantize, squares, 80, False).stack_bytes)
+        rotated = transposed, Blocking(1, "linear", True, hadamard=True)
+        fp6 = facts(4096, 4096, "mxfp6:even", *rotated, dtype=torch.float32)
+        spills.append(used(quantize, QuantizeJob(*fp6, noise), 100).stack_bytes)
+        print(json.dumps([spills, ragged.threads * ragged.registers]))
+    """
+    spills, registers = json.loads(run_python(textwrap.dedent(code)))
+    assert spills == [0] * 8
+    assert 4 * registers <= REGISTER_FILE
+
+
+@pytest.mark.slow
+def test_known_miscompilations_stay_out():
+    code = """
+        import json, re, torch, blockscale as bs
+        from blockscale.gpu.casts import dequantize, quantize, tile_rules
+        from blockscale.gpu.memory.tiles import Tile
+        from blockscale.gpu.runtime import launch
+        from blockscale.jobs.casts import Blocking, DequantizeJob, Options, QuantizeJob
+
+        def cast(format, result, arch, amax=None):
+            format, matrix = bs.get_format(format), (torch.float32, 4096, 4096, 4096, 1)
+            job = QuantizeJob(*matrix, (result,), format, ((1, 1),), Options(amax=amax))
+            return launch.compile_variant(quantize.describe(job, arch, True)[0].variant(), arch)[0]
+
+        rotated = Blocking(0, "linear", hadamard=True)
+        job = DequantizeJob(bs.get_format("fp8_row"), torch.float32, 4096, 4096, rotated, (1, 1))
+        decode = launch.compile_variant(dequantize.describe(job, 100, True).variant(), 100)[0]
+        products = decode.asm["ptx"].count("mul.rn.f32 ")
+        quarters = cast("mxfp4", rotated, 100).asm["ptx"].count("mul.rn.f32 ")
+        squares = cast("nvfp4_16x16", Blocking(1, "linear"), 90, torch.float32).asm["ptx"]
+
+        # Four lanes share a row, so the other three bits of a lane wrap around its 4 runs of rows.
+        tile_rules.choose = lambda *_: Tile(32, 16, 1, run=4, vector=4, depth=8)
+        try:
+            refusal = cast("nvfp4", Blocking(0, "linear"), 90, torch.float32) and ""
+        except RuntimeError as error:
+            refusal = str(error)
+        print(json.dumps([products, quarters, re.findall(r"e4m3x2.f32 hi", squares), refusal]))
+    """
+    products, quarters, packed_scales, refusal = json.loads(run_python(textwrap.dedent(code)))
+    assert min(products, quarters) >= 64  # scalar ones, which ptxas never fuses with a sum
+    assert packed_scales == []
+    assert "scattered lanes" in refusal
+
+
+def test_transformer_engines_failure_to_launch_is_a_fault():
+    assert checks.faults(Resources(1024, 64, 0, 0), 90) == []
+    assert checks.faults(Resources(1024, 65, 0, 0), 90) == [
+        "1024 threads of 65 registers exceed 65536"
+    ]
+
+
+def test_a_new_kernel_cannot_be_left_out(monkeypatch):
+    def new_kernel():
+        pass
+
+    monkeypatch.setattr(runs, "new_kernel", triton.jit(new_kernel), raising=False)
+    with pytest.raises(RuntimeError, match=r"no probe .* launches new_kernel"):
+        checks.reachable(90)
+
+
+def pairs_of(variants):
+    """The pairs of option values that some variant has."""
+    table = [checks.options(variant) for variant in variants]
+    names = sorted(set().union(*table).difference(checks._NOT_PAIRED))
+    columns = {name: [repr(options.get(name)) for options in table] for name in names}
+    return {
+        (a, b, values)
+        for a, b in itertools.combinations(names, 2)
+        for values in set(zip(columns[a], columns[b], strict=True))
+    }
+
+
+def test_the_cover_has_every_tile_and_every_pair_of_options():
+    chosen = set(checks.select(90, every_tile=False))
+    for variants in checks.reachable(90).values():
+        few = [variant for variant in variants if variant in chosen]
+        assert set(map(checks.tile_of, few)) == set(map(checks.tile_of, variants))
+        assert not pairs_of(variants) - pairs_of(few)
+
+
+def random_launches(arch, generator):
+    def size():
+        return generator.randint(1, 2 ** generator.randint(1, 9)) << generator.randint(0, 9)
+
+    def strides(rows, columns):
+        padding = generator.choice([0, 0, 1, 4, 8, 16, 48])
+        return generator.choice([(columns + padding, 1), (1, rows + padding), (3 * columns, 3)])
+
+    pick, rows, columns = generator.choice, size(), size()
+    aligned, axis, layout, dtype = pick([True, False]), pick([0, 1]), pick(LAYOUTS), pick(DTYPES)
+    matrix = rows, columns, *strides(rows, columns)
+    cast = probes.cast_of(matrix, generator)
+    yield from probes.of_cast(cast, arch, aligned)
+    yield from piece_probes.of_cast(cast, arch, aligned, generator)
+    if fused_tile_rules.fits_one_kernel(job := fused_probes.job_of(rows, 2 * columns, generator)):
+        yield from fused.describe(job, arch, aligned)
+    blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
+    job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
+    yield dequantize.describe(job, arch, aligned)
+    lines, inverse = ScaleLines(*matrix), pick([True, False])
+    groups = pick([None, Groups(size(), 1, pick([torch.int32, torch.int64]))])
+    yield swizzle.describe(SwizzleJob(lines, axis, inverse, groups), arch, aligned)
+    items = (lines,) * pick([1, 2, 50]) + (ScaleLines(128, 4, 4, 1),) * pick([0, 1])
+    job = SwizzleListJob(items, axis, inverse, pick([None, (0,) * len(items)]))
+    yield swizzle.describe_list(job, arch, aligned)
+
+    def facts(*optional):
+        names = ["first", *(name for name in optional if pick([True, False]))]
+        lists = {name: (pick([dtype, torch.float32]),) * 2 for name in names}
+        return (rows, columns), lists, *pick([({}, ("lr",)), ({"skip": torch.int32}, ())])
+
+    flags = generator.choices([True, False], k=6)
+    yield from scale.describe(ScaleJob(*facts("out")), arch)
+    yield from norms.describe(NormJob(*facts(), *flags[:2]), arch)
+    yield from adam.describe(AdamJob(*facts("masters", "max_exp_avg_sqs", "steps"), *flags), arch)
+    yield from sgd.describe(SgdJob(*facts("masters", "momentum_buffers", "steps"), *flags), arch)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_the_probes_reach_whatever_random_calls_reach(arch):
+    """By the audit's own measure: each tile, and each pair of options."""
+    probed, reached, generator = (
+        checks.reachable(arch),
+        collections.defaultdict(set),
+        random.Random(5),
+    )
+    for _ in range(3000):
+        for launch in random_launches(arch, generator):
+            reached[launch.function].add(launch.variant())
+    for function, variants in reached.items():
+        assert set(map(checks.tile_of, variants)) <= set(map(checks.tile_of, probed[function]))
+        assert not pairs_of(variants) - pairs_of(probed[function]), function
