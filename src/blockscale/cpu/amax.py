@@ -22,6 +22,9 @@ from .steps import panels
 from .steps.blocks import Blocks, Table, for_bands
 from .steps.panels import View
 
+#: The place of the output among the job's tensors.
+_MAXIMA = 1
+
 
 def raise_maxima(
     dtype: torch.dtype,
@@ -78,12 +81,12 @@ def plan_amax(job: AmaxJob) -> Kernel:
     job, matrix = replace(job, results=results), Shape(job.rows, job.columns)
     program = Program(matrix, panels.shape_for(matrix, job.dtype, results))
     for number, view in enumerate(panels.views(program, job, panels.plain_view(program, job))):
-        maxima = Address.of_tensor(1, 4 * sum(sizes[:number]))
+        maxima = Address.of_tensor(_MAXIMA, 4 * sum(sizes[:number]))
         add_amax(program, view, maxima, job.per_line)
     run, size = program.finish(), 4 * sum(sizes)
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        ctypes.memset(addresses[1], 0, size)
-        run(addresses)
+        ctypes.memset(addresses[_MAXIMA], 0, size)
+        run(tensors, addresses)
 
     return kernel

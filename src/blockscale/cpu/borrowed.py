@@ -19,7 +19,7 @@ def plan_fused(job: FusedJob) -> Kernel:
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         if subnormals.flushed_by_torch(job.rows * job.columns):
-            # Not in small pieces: the last bit of a sum or a sigmoid depends on where they end.
+            # Not in serial chunks: the last bit of a sum or a sigmoid depends on where they end.
             subnormals.keep_in_new_thread(compute, tensors, addresses)
         else:
             compute(tensors, addresses)

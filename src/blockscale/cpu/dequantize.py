@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from ..formats import Element, Format
-from ..jobs import Addresses, Kernel
+from ..jobs import Kernel
 from ..jobs.casts import DequantizeJob
 from .math import codec, scaling
 from .runtime.operands import HERE, NEXT, Address, Panel, Rows, Window
@@ -105,9 +103,4 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
     codes = View(source.data, source.data, torch.uint8, HERE, blocking.axis, matrix, program.panel)
     out = output_view(2 + format.has_tensor_scale, job.dtype, codes)
     add_decode(program, format, source, out, blocking.hadamard)
-    run = program.finish()
-
-    def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        run(addresses)
-
-    return kernel
+    return program.finish()

@@ -96,6 +96,6 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
             return
         for index in padded:
             ctypes.memset(addresses[index], 0, tensors[index].numel())
-        run(addresses)
+        run(tensors, addresses)
 
     return kernel

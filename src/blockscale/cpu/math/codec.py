@@ -91,7 +91,7 @@ def _round_to_nearest(magnitudes: Value, element: Element) -> Value:
 
 
 def _round_by_noise(magnitudes: Value, element: Element, noise: Value) -> Value:
-    """The same, rounding up if the noise and the first 16 bits below the code carry."""
+    """As `_round_to_nearest`, but up if adding `noise` to the 16 bits below the code carries."""
     dropped, min_normal = 23 - element.mantissa_bits, _min_normal(element)
     lifted = (magnitudes.as_float() + magnitudes.like(min_normal).as_float()).as_bits()
     position = (magnitudes + (1 << 23)).where(magnitudes < min_normal, lifted) - min_normal

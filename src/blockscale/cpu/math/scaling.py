@@ -22,8 +22,8 @@ Elements = Callable[[Callable[[Value], None]], None]
 
 
 class Ranking(NamedTuple):
-    """Raw floats as integers that order as their magnitudes do. Those that a maximum must skip
-    wrap below zero, so that it takes no comparison to leave them out."""
+    """Raw floats as integers that order as their magnitudes do. The floats that a maximum must
+    skip wrap around to below the rank of zero, so leaving them out takes no comparison."""
 
     dtype: torch.dtype
     #: The largest raw magnitude that counts.
@@ -35,7 +35,7 @@ class Ranking(NamedTuple):
 
     @classmethod
     def for_blocks(cls, format: Format, dtype: torch.dtype) -> Ranking:
-        """The scale must keep what the element has no code for."""
+        """A byte scale must record an Inf, and also a NaN if the element has no code for one."""
         if not format.has_byte_scales:
             return cls.of_finite(dtype)
         every_nan = (1 << (codec.width(dtype) - 1)) - 1
@@ -56,7 +56,7 @@ class Ranking(NamedTuple):
 class Scaling(NamedTuple):
     #: The bits of the scale in memory.
     stored: Value
-    #: Multiplies the elements before they are encoded. It is NaN for a block that is lost.
+    #: Multiplies the elements before they are encoded. NaN if the whole block must decode to NaN.
     factor: Value
 
 
@@ -74,17 +74,17 @@ def by_power_of_two(amax: Value, format: Format) -> Scaling:
         half_step = 1 << (22 - element.mantissa_bits) if format.scale_rule == "even" else 0
         exponent = ((bits + half_step) >> 23).maximum(element.max_exponent)
         byte = (exponent - element.max_exponent).where(bits >= INF, 254)
-    lost = amax.is_nan()
-    factor = codec.nan_where(lost, _power_of_two(254 - byte))
-    return Scaling(byte.where(lost, _NAN_BYTE).resize(8), factor)
+    is_nan = amax.is_nan()
+    factor = codec.nan_where(is_nan, _power_of_two(254 - byte))
+    return Scaling(byte.where(is_nan, _NAN_BYTE).resize(8), factor)
 
 
 def tensor_scale(amax: Value) -> Value:
     return codec.nan_where(codec.is_special(amax), amax / TENSOR_RANGE)
 
 
-def by_e4m3(own: Value, format: Format, amax: Value, elements: Elements) -> Scaling:
-    """`own` is each block's maximum and `amax` the tensor's. Only a search reads `elements`."""
+def by_e4m3(block_amax: Value, format: Format, amax: Value, elements: Elements) -> Scaling:
+    """`amax` is the tensor's maximum. Only 4over6, which tries two scales, reads `elements`."""
     element = format.element
     encoding = (TENSOR_RANGE / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
 
@@ -92,15 +92,15 @@ def by_e4m3(own: Value, format: Format, amax: Value, elements: Elements) -> Scal
         return (1.0 / (scale * (1.0 / encoding))).minimum(_FMAX)
 
     if format.scale_rule == "4over6":
-        base = own / element.max * encoding
+        base = block_amax / element.max * encoding
         six, four = (codec.nearest_magnitude(scale, E4M3) for scale in (base, base * 1.5))
         errors = _errors([(six, factor(six)), (four, factor(four))], element, amax, elements)
         scale = six.where(errors[1] < errors[0], four)
     else:
-        scale = codec.nearest_magnitude(own * (encoding * (1 / element.max)), E4M3)
-    lost = codec.is_special(own) | codec.is_special(amax)
-    stored = codec.encode(codec.nan_where(lost, scale), E4M3)
-    return Scaling(stored, codec.nan_where(lost, factor(scale)))
+        scale = codec.nearest_magnitude(block_amax * (encoding * (1 / element.max)), E4M3)
+    is_nan = codec.is_special(block_amax) | codec.is_special(amax)
+    stored = codec.encode(codec.nan_where(is_nan, scale), E4M3)
+    return Scaling(stored, codec.nan_where(is_nan, factor(scale)))
 
 
 def _errors(

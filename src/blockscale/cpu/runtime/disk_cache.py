@@ -19,7 +19,7 @@ _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 @functools.cache
 def _source_hash() -> str:
-    """Of all the code that ends up in a kernel. Numba itself watches only a function's own file."""
+    """Covers all code that ends up in a kernel. Numba watches only the file that defines it."""
     package = Path(__file__).parents[1]
     digest = hashlib.sha256()
     for path in [*sorted(package.rglob("*.py")), package.parent / "formats.py"]:
@@ -47,9 +47,9 @@ class _Files:
         self._stem = stem
 
     def _path(self, key: object) -> Path:
-        facts = repr((key, _source_hash(), numba.__version__, llvmlite.__version__))
+        identity = repr((key, _source_hash(), numba.__version__, llvmlite.__version__))
         # With Numba's suffix, whatever clears its caches clears these.
-        return Path(f"{self._stem}.{hashlib.sha256(facts.encode()).hexdigest()[:16]}.nbi")
+        return Path(f"{self._stem}.{hashlib.sha256(identity.encode()).hexdigest()[:16]}.nbi")
 
     def load(self, key: object) -> Any:
         try:

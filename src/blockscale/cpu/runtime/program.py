@@ -7,7 +7,6 @@ one by one and called by address, so a new mix of options costs only the steps t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from ...jobs import Addresses
+from ...jobs import Addresses, Kernel
 from ...layouts import cdiv, round_up
 from ..simd.vector import LANES
 from . import compiler, threads
@@ -56,18 +55,17 @@ class Program:
         row_bytes = (cdiv(round_up(shape.columns, LANES) * bits, 8 * _ALIGNMENT) | 1) * _ALIGNMENT
         return Window(self.scratch(shape.rows * row_bytes), STAGED, row_bytes, bits)
 
-    def finish(self) -> Callable[[Addresses], None]:
-        """What runs the program on the tensors at these addresses."""
+    def finish(self) -> Kernel:
         steps, matrix, panel = self.steps, self.matrix, self.panel
         code = [word for s in steps for word in (s.function.address, len(s.words), *s.words)]
         words = np.array([*matrix, *panel, self._scratch_bytes, *code], np.int64)
         panels = cdiv(matrix.rows, panel.rows) * cdiv(matrix.columns, panel.columns)
         loop, elements = _loop(), matrix.rows * matrix.columns
 
-        def run(addresses: Addresses, keep_alive: object = steps) -> None:
+        def kernel(tensors: object, addresses: Addresses, keep_alive: object = steps) -> None:
             threads.run(loop, panels, elements, words, np.array(addresses, np.int64))
 
-        return run
+        return kernel
 
 
 @intrinsic
@@ -81,6 +79,8 @@ def _call(typing_context: Any, function: Any, frame: Any, words: Any) -> Any:
 
 
 def _run_steps(work: Any, is_caller: bool, words: Any, addresses: Any) -> None:
+    """`words` are the matrix's shape, the panel's, the bytes of scratch memory, and then for each
+    step its address, its number of operands and the operands."""
     rows, columns, height, width = words[0], words[1], words[2], words[3]
     across = (columns - 1) // width + 1
     # The scratch follows the frame in one array, which the loop's stores keep alive.

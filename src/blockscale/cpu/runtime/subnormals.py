@@ -35,7 +35,7 @@ def flushed_by_torch(elements: int) -> bool:
 
 
 def keep(function: Callable[..., _T], *arguments: Any) -> _T:
-    """Call a function that computes in this thread alone."""
+    """Call `function` with subnormals kept. It must compute in this thread alone."""
     if not _flushed_here():
         return function(*arguments)
     try:

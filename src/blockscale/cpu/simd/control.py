@@ -53,14 +53,13 @@ def repeat(times: Value, body: Callable[[Value], None]) -> None:
         body(times.wrap(loop.index))
 
 
-def pieces(length: Value, size: int) -> Value:
-    """How many pieces of `size` cover `length`."""
+def ceil_div(length: Value, size: int) -> Value:
     return (length + (size - 1)) / size
 
 
-def for_pieces(length: Value, size: int, body: Callable[[Value, Value], None]) -> None:
+def for_chunks(length: Value, size: int, body: Callable[[Value, Value], None]) -> None:
     """`body(start, count)` over `length` elements, at most `size` at a time."""
-    repeat(pieces(length, size), lambda i: body(i * size, (length - i * size).minimum(size)))
+    repeat(ceil_div(length, size), lambda i: body(i * size, (length - i * size).minimum(size)))
 
 
 def for_vectors(length: Value, body: Callable[[Value, Count], None], size: int = LANES) -> None:

@@ -69,7 +69,7 @@ def store(address: Value, value: Value, count: Count = None) -> None:
 
 
 def copy(target: Value, source: Value, size: int) -> None:
-    """Of a few bytes."""
+    """Copy a few bytes, with one load and one store."""
     store(target, load_scalar(source, 8 * size) if size <= 8 else load(source, 8, lanes=size))
 
 

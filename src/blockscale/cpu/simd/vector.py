@@ -58,7 +58,7 @@ class Value:
 
     @property
     def bits(self) -> int:
-        """Of each integer."""
+        """The width of an integer lane."""
         width: int = self.lane_type.width
         return width
 
@@ -168,10 +168,10 @@ def largest_lanes(vectors: Sequence[Value], run: int = LANES) -> Value:
     while distance:
         half = len(vectors) // 2
         # Lanes whose `distance` bit is clear go on with the first vector, the rest with the second.
-        own = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
-        across = [lane ^ distance for lane in own]
+        kept = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
+        across = [lane ^ distance for lane in kept]
         pairs = zip(vectors[: half or 1], vectors[half:], strict=True)
-        vectors = [a.shuffle(b, own).maximum(a.shuffle(b, across)) for a, b in pairs]
+        vectors = [a.shuffle(b, kept).maximum(a.shuffle(b, across)) for a, b in pairs]
         distance //= 2
     order = [start + i * (run // count) for i in range(count) for start in range(0, LANES, run)]
     return vectors[0].pick(order * (LANES // len(order)))

@@ -1,6 +1,6 @@
-"""How blocks lie in a panel. The cast, the decode and the maxima are written on this alone.
+"""How blocks lie in a panel. The cast, the decode and the maxima reach them only through `Blocks`.
 
-Steps keep what they know of each block in arrays in scratch memory, with an entry for each.
+Steps keep each block's maximum, scale and factor in scratch arrays, with one entry for each block.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ from ...layouts import cdiv, round_up
 from ..runtime.operands import Panel
 from ..runtime.program import Program, Shape
 from ..simd import memory
-from ..simd.control import Count, Variable, for_pieces, for_vectors, pieces, repeat, when
+from ..simd.control import Count, Variable, ceil_div, for_chunks, for_vectors, repeat, when
 from ..simd.vector import LANES, Value, join, largest_lanes
 from .scale_index import Scales
 
 #: Gives the vector at a row and a column of the panel.
 Load = Callable[[Value, Value, Count], Value]
-#: Told of a row, a column and a number of elements that are about to be read.
-Visit = Callable[[Value, Value, int], None]
+#: Called with a row, a column and a number of elements that are about to be read.
+Prefetch = Callable[[Value, Value, int], None]
 #: Takes an entry, the address of its scale, and how many scales from there on are consecutive.
 ScaleRun = Callable[[Value, Value, int], None]
 
-_SHORTEST, _LONGEST = 16, 128
+_SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 #: The elements of a row whose maxima are found together.
 _GROUP = 8 * LANES
 
@@ -58,8 +58,8 @@ class Table(NamedTuple):
 
     @classmethod
     def reserve(cls, program: Program, panel: Shape, axis: int, arrays: int) -> Table:
-        along_rows = panel.rows * cdiv(panel.columns, LANES) * (LANES // _SHORTEST)
-        entries = along_rows if axis == 1 else round_up(panel.columns, _LONGEST)
+        along_rows = panel.rows * cdiv(panel.columns, LANES) * (LANES // _SHORTEST_BLOCK)
+        entries = along_rows if axis == 1 else round_up(panel.columns, _LONGEST_BLOCK)
         array_bytes = 4 * (round_up(entries, LANES) + LANES)
         return cls(program.scratch(arrays * array_bytes), array_bytes)
 
@@ -82,10 +82,10 @@ class Blocks(ABC):
 
     def for_entries(self, body: Callable[[Value], None]) -> None:
         """`body(entry)` for each vector of entries."""
-        for_pieces(self.entries, LANES, lambda entry, _: body(entry))
+        for_chunks(self.entries, LANES, lambda entry, _: body(entry))
 
     @abstractmethod
-    def find_largest(self, ranks: Load, largest: Array, visit: Visit) -> None:
+    def find_largest(self, ranks: Load, largest: Array, prefetch: Prefetch) -> None:
         """Fill `largest` with each block's highest rank."""
 
     @abstractmethod
@@ -97,7 +97,7 @@ class Blocks(ABC):
         """Go through the scales, of `size` bytes each."""
 
     @abstractmethod
-    def line_up(self, load: Load, spare: Array) -> Value:
+    def copy_to_lanes(self, load: Load, spare: Array) -> Value:
         """Copy blocks of half a vector so that a lane is a block, and return their length.
 
         Element i of the vector of entries from e on is at `length * e + LANES * i` of `spare`.
@@ -109,13 +109,13 @@ class AlongRows(Blocks):
 
     def __init__(self, panel: Panel, first: Value, rows: Value, length: int, square: bool) -> None:
         super().__init__(panel, first, rows, length, square)
-        #: The elements of whole blocks and whole vectors.
+        #: The fewest elements that are both whole blocks and whole vectors.
         self.unit = max(length, LANES)
         if length == WHOLE:
             self.blocks = self.pitch = first.like(1)
         else:
-            self.blocks = pieces(self.columns, length)
-            self.pitch = pieces(self.columns, self.unit) * (self.unit // length)
+            self.blocks = ceil_div(self.columns, length)
+            self.pitch = ceil_div(self.columns, self.unit) * (self.unit // length)
         self.entries = self.pitch if square else self.pitch * rows
 
     def _block(self, column: Value) -> Value:
@@ -125,7 +125,7 @@ class AlongRows(Blocks):
         block = self._block(column)
         return block if self.square else (row - self.first) * self.pitch + block
 
-    def find_largest(self, ranks: Load, largest: Array, visit: Visit) -> None:
+    def find_largest(self, ranks: Load, largest: Array, prefetch: Prefetch) -> None:
         def each_row(index: Value) -> None:
             row = self.first + index
 
@@ -134,7 +134,7 @@ class AlongRows(Blocks):
                 largest.store(index * self.pitch + self._block(column), maxima)
 
             def group(start: Value) -> None:
-                visit(row, start, _GROUP)
+                prefetch(row, start, _GROUP)
                 vectors = [ranks(row, start + i, None) for i in range(0, _GROUP, LANES)]
                 n = self.unit // LANES
                 parts = [vectors[i : i + n] for i in range(0, len(vectors), n)]
@@ -144,7 +144,7 @@ class AlongRows(Blocks):
                 highest = Variable(_zeros(largest))
 
                 def include(column: Value, count: Count) -> None:
-                    visit(row, start + column, LANES)
+                    prefetch(row, start + column, LANES)
                     highest.set(highest.get().maximum(ranks(row, start + column, count)))
 
                 for_vectors(length, include)
@@ -155,7 +155,7 @@ class AlongRows(Blocks):
                 return
             repeat(self.columns / _GROUP, lambda i: group(i * _GROUP))
             left = self.columns & (_GROUP - 1)
-            for_pieces(left, self.unit, lambda at, n: single(self.columns - left + at, n))
+            for_chunks(left, self.unit, lambda at, n: single(self.columns - left + at, n))
 
         def fold_rows(entry: Value) -> None:
             highest = Variable(_zeros(largest))
@@ -196,7 +196,7 @@ class AlongRows(Blocks):
 
         repeat(self.rows, each_row)
 
-    def line_up(self, load: Load, spare: Array) -> Value:
+    def copy_to_lanes(self, load: Load, spare: Array) -> Value:
         def copy(row: Value, column: Value, count: Count) -> None:
             spare.store(self._entry(row, column) * self.length, load(row, column, count))
 
@@ -222,7 +222,7 @@ class AlongColumns(Blocks):
         super().__init__(panel, first, rows, length, square)
         self.entries = self.columns
 
-    def find_largest(self, ranks: Load, largest: Array, visit: Visit) -> None:
+    def find_largest(self, ranks: Load, largest: Array, prefetch: Prefetch) -> None:
         unit = max(self.length, LANES) if self.square else LANES
         offsets = range(0, unit, LANES)
 
@@ -231,7 +231,7 @@ class AlongColumns(Blocks):
                 largest.store(column + offset, _zeros(largest))
 
         def include(row: Value, column: Value, count: Count) -> None:
-            visit(row, column, LANES)
+            prefetch(row, column, LANES)
             largest.store(column, largest.load(column).maximum(ranks(row, column, count)))
 
         def fold_columns(column: Value, _: Value) -> None:
@@ -241,10 +241,10 @@ class AlongColumns(Blocks):
             for offset in offsets:
                 largest.store(column + offset, highest)
 
-        for_pieces(self.columns, unit, clear)
+        for_chunks(self.columns, unit, clear)
         self.for_each_vector(include)
         if self.square:
-            for_pieces(self.columns, unit, fold_columns)
+            for_chunks(self.columns, unit, fold_columns)
 
     def lanes(self, array: Array, row: Value, column: Value) -> Value:
         return array.load(column)
@@ -261,9 +261,9 @@ class AlongColumns(Blocks):
                 lambda: repeat(count, lambda i: body(column + i, start + i * scales.outer_1, 1)),
             )
 
-        for_pieces(self.columns, LANES, each_vector)
+        for_chunks(self.columns, LANES, each_vector)
 
-    def line_up(self, load: Load, spare: Array) -> Value:
+    def copy_to_lanes(self, load: Load, spare: Array) -> Value:
         def copy(row: Value, column: Value, count: Count) -> None:
             spare.store(column * self.length + (row - self.first) * LANES, load(row, column, count))
 
@@ -283,4 +283,4 @@ def for_bands(
     if length == WHOLE or (axis == 1 and not square):
         body(kind(panel, panel.rows.like(0), panel.rows, length, square))
     else:
-        for_pieces(panel.rows, length, lambda at, n: body(kind(panel, at, n, length, square)))
+        for_chunks(panel.rows, length, lambda at, n: body(kind(panel, at, n, length, square)))

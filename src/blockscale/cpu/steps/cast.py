@@ -23,7 +23,7 @@ from .scale_index import Scales
 
 
 def table_arrays(format: Format) -> int:
-    """How many arrays `cast` needs. A search also keeps a copy of each block's elements."""
+    """How many arrays `cast` needs. 4over6 also keeps a copy of each block's elements."""
     return 5 + format.block_length * (format.scale_rule == "4over6")
 
 
@@ -55,16 +55,16 @@ def cast(
     def load(row: Value, column: Value, count: Count) -> Value:
         return source.load(row, column, bits, count)
 
-    def given_amax() -> Value:
+    def load_amax() -> Value:
         assert amax is not None
         return codec.magnitude(memory.load_scalar(amax, 32).as_float())
 
-    def own_amax(entry: Value, count: Count) -> Value:
+    def block_amax(entry: Value, count: Count) -> Value:
         if finds_maxima:
             return ranking.magnitude(largest.load(entry))
         assert amax is not None
         if format.is_one_block:
-            return given_amax().spread()
+            return load_amax().spread()
         line = (panel.row if axis == 1 else panel.column) + entry
         return codec.magnitude(memory.load(amax + line * 4, 32, count).as_float())
 
@@ -76,12 +76,12 @@ def cast(
 
         if scale is not None:
             return scaling.by_fp32(memory.load_scalar(scale, 32).as_float().spread())
-        own = own_amax(entry, count)
+        maxima = block_amax(entry, count)
         if format.scale_type == "e8m0":
-            return scaling.by_power_of_two(own, format)
+            return scaling.by_power_of_two(maxima, format)
         if format.has_tensor_scale:
-            return scaling.by_e4m3(own, format, given_amax(), elements)
-        return scaling.by_fp32(scaling.encoding_scale(own, format, cap.resize(32).as_float()))
+            return scaling.by_e4m3(maxima, format, load_amax(), elements)
+        return scaling.by_fp32(scaling.encoding_scale(maxima, format, cap.resize(32).as_float()))
 
     def find_scalings(blocks: Blocks) -> None:
         def fill(entry: Value, count: Count = None) -> None:
@@ -93,7 +93,7 @@ def cast(
                 for array, part in zip(shifts, shift, strict=True):
                     array.store(entry, part)
 
-        length = blocks.line_up(load, spare) if format.scale_rule == "4over6" else None
+        length = blocks.copy_to_lanes(load, spare) if format.scale_rule == "4over6" else None
         if finds_maxima:
             blocks.for_entries(fill)
         else:
@@ -144,5 +144,5 @@ def cast(
         blocks.for_each_vector(lambda row, column, count: encode(blocks, row, column, count))
 
     if tensor_scale is not None:
-        when(is_first, lambda: memory.store(tensor_scale, scaling.tensor_scale(given_amax())))
+        when(is_first, lambda: memory.store(tensor_scale, scaling.tensor_scale(load_amax())))
     for_bands(panel, axis, format.block_length, cast_band, square=format.block_lines > 1)

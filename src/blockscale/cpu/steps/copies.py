@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..runtime.operands import Panel, Rows
 from ..simd import memory
-from ..simd.control import Count, for_pieces, for_vectors, repeat
+from ..simd.control import Count, for_chunks, for_vectors, repeat
 from ..simd.vector import LANES, Value, interleave, join
 from .blocks import Array
 
@@ -40,10 +40,10 @@ def transpose(bits: int, *, panel: Panel, source: Rows, square: Value, target: R
                 )
 
             def each_strip(start: Value, _: Value) -> None:
-                def piece(line: int) -> Value:
+                def load_run(line: int) -> Value:
                     return memory.load(copy.at(start + line * LANES), bits, lanes=run)
 
-                lines = [join([piece(j) for j in range(i, LANES, run)]) for i in range(run)]
+                lines = [join([load_run(j) for j in range(i, LANES, run)]) for i in range(run)]
                 for _step in range(run.bit_length() - 1):  # perfect shuffles transpose each run
                     pairs = zip(lines[: run // 2], lines[run // 2 :], strict=True)
                     lines = [line for a, b in pairs for line in interleave(a, b, run)]
@@ -51,8 +51,8 @@ def transpose(bits: int, *, panel: Panel, source: Rows, square: Value, target: R
                     target.store(column + start + i, row, line)
 
             for_vectors(columns, copy_rows)
-            for_pieces(columns, run, each_strip)
+            for_chunks(columns, run, each_strip)
 
-        for_pieces(panel.columns, LANES, each_square)
+        for_chunks(panel.columns, LANES, each_square)
 
-    for_pieces(panel.rows, LANES, each_band)
+    for_chunks(panel.rows, LANES, each_band)

@@ -7,7 +7,7 @@ import torch
 from ...formats import HADAMARD_POINTS, HADAMARD_SIGNS
 from ..math import codec
 from ..runtime.operands import Panel, Rows
-from ..simd.control import Count, for_pieces, for_vectors
+from ..simd.control import Count, for_chunks, for_vectors
 from ..simd.vector import LANES, Value
 
 _DISTANCES = 1, 2, 4, 8
@@ -29,8 +29,8 @@ def _across_lanes(values: Value) -> Value:
 def _across_vectors(points: list[Value]) -> list[Value]:
     for distance in _DISTANCES:
         points = [
-            points[i ^ distance] - own if i & distance else own + points[i ^ distance]
-            for i, own in enumerate(points)
+            points[i ^ distance] - point if i & distance else point + points[i ^ distance]
+            for i, point in enumerate(points)
         ]
     return points
 
@@ -73,4 +73,4 @@ def transform(
     if axis == 1:
         panel.for_each_vector(along_row)
     else:
-        for_pieces(panel.rows, HADAMARD_POINTS, each_band)
+        for_chunks(panel.rows, HADAMARD_POINTS, each_band)

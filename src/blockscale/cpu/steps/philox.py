@@ -5,7 +5,7 @@ from __future__ import annotations
 from ...formats import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 from ..runtime.operands import Panel, Rows
 from ..simd import memory
-from ..simd.control import for_pieces, repeat
+from ..simd.control import for_chunks, repeat
 from ..simd.vector import Value, interleave
 
 _WORD = 0xFFFFFFFF
@@ -43,6 +43,6 @@ def draw(
             for i, half in enumerate(halves):
                 memory.store(target.at(row, start - early + i * (RUN // 2), 16), half)
 
-        for_pieces(early + panel.columns, RUN, each_run)
+        for_chunks(early + panel.columns, RUN, each_run)
 
     repeat(panel.rows, each_row)
