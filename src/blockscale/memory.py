@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-Allocator = Callable[[], torch.Tensor]
+from . import torch_private
 
-_inductor: Any = torch._C._dynamo.guards
-#: `alias(tensor, shape, strides, offset)` is an unchecked `as_strided` that autograd does not see.
-alias: Callable[..., torch.Tensor] = _inductor._reinterpret_tensor
+Allocator = Callable[[], torch.Tensor]
 
 
 def allocator(
@@ -25,10 +22,10 @@ def allocator(
     """Each call of it is `torch.empty_strided` of these arguments."""
     shape, strides = tuple(map(int, shape)), tuple(map(int, strides))  # they take no other types
     if device.type == "cpu":
-        return functools.partial(_inductor._empty_strided_cpu, shape, strides, dtype)
+        return functools.partial(torch_private.empty_strided_cpu, shape, strides, dtype)
     anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda":
         return anywhere
-    on_current: Allocator = functools.partial(_inductor._empty_strided_cuda, shape, strides, dtype)
-    index, current_device = device.index, torch._C._cuda_getDevice
+    on_current = functools.partial(torch_private.empty_strided_cuda, shape, strides, dtype)
+    index, current_device = device.index, torch_private.current_device
     return lambda: on_current() if current_device() == index else anywhere()

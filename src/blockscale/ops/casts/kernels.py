@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ... import forks, memory, reference
+from ... import forks, memory, reference, torch_private
 from ...jobs import Addresses, Kernel
 from ...jobs.casts import (
     AmaxJob,
@@ -149,8 +149,8 @@ def _after_amax_pass(first: AmaxJob, job: QuantizeJob, device: torch.device) -> 
         if len(sizes) == 1:
             cast((*tensors, maxima), [*addresses, address])
         else:
-            head = memory.alias(maxima, (sizes[0],), (1,), 0)
-            tail = memory.alias(maxima, (sizes[1],), (1,), sizes[0])
+            head = torch_private.alias(maxima, (sizes[0],), (1,), 0)
+            tail = torch_private.alias(maxima, (sizes[1],), (1,), sizes[0])
             cast((*tensors, head, tail), [*addresses, address, address + 4 * sizes[0]])
 
     return kernel

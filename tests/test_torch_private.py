@@ -1,0 +1,259 @@
+"""What blockscale relies on in each private name of torch."""
+
+import ctypes
+import importlib
+import pkgutil
+import runpy
+import types
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from blockscale import torch_private as private
+
+HOOKS = "forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"
+
+
+def test_dispatch_modes_are_counted():
+    assert private.dispatch_mode_count() == 0
+    with FlopCounterMode(display=False):
+        assert private.dispatch_mode_count() == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+@pytest.mark.parametrize(
+    ("is_active", "run"),
+    [
+        (private.is_jit_tracing, lambda f, x: torch.jit.trace(f, x, check_trace=False)),
+        (private.has_func_transforms, lambda f, x: torch.vmap(f)(x)),
+    ],
+)
+def test_tracers_show(is_active, run):
+    seen = []
+    run(lambda x: seen.append(is_active()) or x + 1, torch.ones(2))
+    assert seen == [True] and not is_active()
+
+
+def test_guards_compare_all_but_addresses():
+    x = torch.ones(2, 2)
+    guards = private.TensorGuards(x, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    assert guards.check(x.clone())
+    assert not any(map(guards.check, (x.t(), x[:1], x.half(), x.to("meta"), None)))
+
+
+@pytest.mark.slow
+def test_dynamo_skips_a_disabled_function_and_wraps_a_module():
+    is_traced = private.disable_dynamo(lambda: torch.compiler.is_dynamo_compiling())
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0
+    layer = torch.nn.ReLU()
+    assert private.without_compile_wrapper(torch.compile(layer, backend="eager")) is layer
+    assert private.without_compile_wrapper(layer) is layer
+
+
+@pytest.mark.slow
+def test_dynamo_traces_what_compiled_layers_call(one_rank):
+    layer, group = torch.nn.ReLU(), torch.distributed.group.WORLD.group_name
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def run(x):
+        y = torch.empty_like(x)
+        private.foreach_copy([y], [private.wait_tensor(private.all_reduce(x, "max", group))])
+        return y + private.has_hooks(layer) + private.is_in_dual_level()
+
+    assert run(torch.ones(1)) == 1
+
+
+def test_a_registered_class_is_a_pytree_node():
+    class Box(types.SimpleNamespace):
+        pass
+
+    private.register_pytree_node(Box, lambda box: ([box.x], None), lambda xs, _: Box(x=xs[0]))
+    assert private.tree_leaves(private.tree_map_only(int, str, [Box(x=1), 2.0])) == ["1", 2.0]
+    assert private.GetAttrKey("x").get(Box(x=1)) == 1
+
+
+def test_allocation_takes_shape_strides_and_dtype(native):
+    new = getattr(private, f"empty_strided_{native}")((3, 2), (1, 4), torch.int16)
+    assert (new.shape, new.stride(), new.dtype) == ((3, 2), (1, 4), torch.int16)
+    assert new.device.type == native
+
+
+def test_an_alias_shares_memory_and_has_no_history():
+    x = torch.arange(8.0, requires_grad=True)
+    view = private.alias(x[1:], (2,), (3,), 2)
+    assert view.tolist() == [3, 6] and view.data_ptr() == x[3].data_ptr() and not view.requires_grad
+
+
+@pytest.mark.cuda
+def test_the_current_device_and_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_device() == torch.cuda.current_device()
+        assert private.current_raw_stream(private.current_device()) == stream.cuda_stream
+
+
+@pytest.mark.slow
+def test_the_stream_of_compiled_cuda_graphs_is_found(monkeypatch):
+    container = importlib.import_module(private.CUDA_GRAPH_MODULE).get_container(0)
+    monkeypatch.setattr(container, "tree_manager", None)
+    assert private.cuda_graph_stream(0) is None
+    container.tree_manager = types.SimpleNamespace(stream=types.SimpleNamespace(cuda_stream=7))
+    assert private.cuda_graph_stream(0) == 7 and private.cuda_graph_stream(99) is None
+
+
+def test_the_extension_is_a_shared_library():
+    assert ctypes.CDLL(private.extension_path()).PyInit__C
+
+
+def test_a_marked_tensor_counts_as_written():
+    x = torch.ones(2, requires_grad=True)
+    y, version = x.square().sum(), private.version_of(x)
+    private.mark_written([x])
+    assert private.version_of(x) == version + 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_a_function_can_tell_its_forward_and_its_backward():
+    seen = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(not private.is_forward_grad_enabled())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(private.current_autograd_node() is ctx)
+            return grad
+
+    Probe.apply(torch.ones((), requires_grad=True)).backward()
+    assert seen == [True, True]
+    assert private.is_forward_grad_enabled() and private.current_autograd_node() is None
+
+
+def test_a_dual_level_shows():
+    with forward_ad.dual_level():
+        assert private.is_in_dual_level()
+    assert not private.is_in_dual_level()
+
+
+@pytest.mark.slow
+def test_a_recomputation_has_the_frame_of_its_first_run():
+    seen = []
+
+    def region(x):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            seen.append(set(private.checkpoint_frames()))
+        return x.sin()
+
+    checkpoint(region, torch.ones((), requires_grad=True), use_reentrant=False).backward()
+    assert len(seen[0]) == 1 and seen == [seen[0]] * 2 and not list(private.checkpoint_frames())
+
+
+def test_scaled_mm_takes_the_numbers_of_enums():
+    a = torch.ones(16, 16, device="meta").to(torch.float8_e4m3fn)
+    scaling = [torch.ones((), device="meta")], [F.ScalingType.TensorWise.value], []
+    product = private.scaled_mm(a, a.t(), *scaling, *scaling, None, torch.bfloat16)
+    assert (product.shape, product.dtype) == ((16, 16), torch.bfloat16)
+
+
+@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_rms_norm_backward_gives_both_gradients(device):
+    x, grad = torch.randn(2, 4, 8, device=device)
+    weight, rstd = torch.randn(8, device=device), x.square().mean(1, keepdim=True).rsqrt()
+    found = private.rms_norm_backward(grad, x, [8], rstd, weight, [True, True])
+    y = F.rms_norm(x.requires_grad_(), [8], weight.requires_grad_(), eps=0.0)
+    torch.testing.assert_close(found, torch.autograd.grad(y, (x, weight), grad))
+
+
+def test_all_reduce_takes_the_name_of_a_group(one_rank):
+    x = torch.ones(2)
+    result = private.all_reduce(x, "max", torch.distributed.group.WORLD.group_name)
+    assert private.wait_tensor(result).equal(x) and result is not x
+
+
+def test_operations_on_lists():
+    tensors, found_inf = [torch.empty(2), torch.empty(1)], torch.zeros(())
+    private.foreach_copy(tensors, [torch.tensor([3.0, 4.0]), torch.tensor([torch.inf])])
+    private.foreach_unscale(tensors, found_inf, torch.tensor(2.0))
+    assert found_inf == 1 and list(private.foreach_norm(tensors)) == [10, torch.inf]
+
+
+def test_a_wrapper_subclass_gets_operators_with_schemas():
+    seen = []
+
+    class Wrapper(torch.Tensor):
+        __torch_function__ = private.no_torch_function
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, args, kwargs=None):
+            seen.append(operator)
+            return private.make_wrapper_subclass(cls, (2, 3), dtype=(kwargs or {}).get("dtype"))
+
+    x = private.make_wrapper_subclass(Wrapper, (2, 3), (1, 2), 0, storage_size=0)
+    assert x.untyped_storage().nbytes() == 0
+    x.half(), x.reshape(6)
+    assert seen == [private.to_copy_op, torch.ops.aten.clone.default, private.unsafe_view_op]
+    schema = private.schema_of(torch.ops.aten.add_.Tensor)
+    assert schema.name == "aten::add_" and schema.arguments[0].alias_info.is_write
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_every_kind_of_hook_shows(hook):
+    layers = torch.nn.ReLU(), torch.nn.ReLU()
+    for owner, name in ((layers[1], hook), (torch_module, f"module_{hook}")):
+        with getattr(owner, f"register_{name}")(print):
+            assert private.has_hooks(*layers)
+        assert not private.has_hooks(*layers)
+
+
+@pytest.mark.slow
+def test_fsdp_marks_the_modules_that_it_shards(one_rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+    assert getattr(model[0], private.FSDP_MARK)
+
+
+def test_a_scaler_tells_its_scale_until_it_has_unscaled():
+    param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu", init_scale=4.0)
+    optimizer = type("Optimizer", (), {"param_groups": [{"params": [param]}]})()
+    scaler.scale(param * torch.inf).backward()
+    assert private.scaler_state(scaler, optimizer) == (4, [1])
+    scaler.unscale_(optimizer)
+    assert private.scaler_state(scaler, optimizer) == (None, [1])
+
+
+def test_a_missing_name_raises_when_it_is_used(monkeypatch):
+    def lacking(path):
+        raise AttributeError(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(pkgutil, "resolve_name", lacking)
+        bare = types.SimpleNamespace(**runpy.run_path(private.__file__))
+    monkeypatch.delattr(forward_ad, "_current_level")
+    monkeypatch.delattr(torch_module, "_global_forward_hooks")
+    disabled = bare.disable_dynamo(print)
+    uses = {
+        "torch._C._increment_version": lambda: bare.mark_written([]),
+        "aten._to_copy.default": lambda: torch.ops.aten.clone.default == bare.to_copy_op,
+        "_CheckpointFrame": lambda: isinstance(0, bare._CheckpointFrame),
+        "_disable_dynamo": disabled,
+        "_current_level": bare.is_in_dual_level,
+        "_global_forward_hooks": bare.has_hooks,
+        "_schema": lambda: bare.schema_of(object()),
+        "_per_optimizer_states": lambda: bare.scaler_state(object(), None),
+    }
+    for name, use in uses.items():
+        with pytest.raises(RuntimeError) as raised:
+            use()
+        assert f"{name}, which torch {torch.__version__} does not have" in str(raised.value)
+    with pytest.warns(UserWarning, match="register_pytree_node, which torch"):
+        bare.register_pytree_node(complex, None, None)
