@@ -87,8 +87,8 @@ class Encoding(NamedTuple):
 
     @property
     def buffer_names(self) -> tuple[str, ...]:
-        further = ("tensor_scale",) if self.format.has_tensor_scale else ()
-        return ("data", "scales", *further, *(() if self.groups is None else ("group_sizes",)))
+        rest = ("tensor_scale",) if self.format.has_tensor_scale else ()
+        return ("data", "scales", *rest, *(() if self.groups is None else ("group_sizes",)))
 
 
 def _unpacked(shape: torch.Size, format: Format, unused: int = 0) -> torch.Size:
@@ -135,26 +135,26 @@ class QuantizedTensor:
         tensor that was cast; `shape` defaults to that of all the codes in `data`.
         """
         format = get_format(format)
-        given = {"data": data, "scales": scales}
+        named = {"data": data, "scales": scales}
         if tensor_scale is not None:
             check_takes(format, "tensor_scale", lambda other: other.has_tensor_scale)
-            given["tensor_scale"] = tensor_scale
+            named["tensor_scale"] = tensor_scale
         elif format.has_tensor_scale:
             raise ValueError(f"{format.name} needs tensor_scale, the fp32 quotient amax / 2688")
-        for name, tensor in given.items():
+        for name, tensor in named.items():
             check_dense(name, tensor)
             check_not_negated(name, tensor)
         shape = checked_shape(_unpacked(data.shape, format) if shape is None else shape)
         groups = checked_grouping(group_sizes, data.device, shape)
         if group_sizes is not None:
-            given["group_sizes"] = group_sizes
+            named["group_sizes"] = group_sizes
         encoding = Encoding.of(
             shape, format, block_axis(direction), layout, dtype, hadamard, groups
         )
         buffers = []
         for name, spec in encoding.specs(shape).items():
             # An alias, so that resizing the caller's tensor cannot undo these checks.
-            buffer = given[name].detach()
+            buffer = named[name].detach()
             if spec.dtype == torch.float32 and buffer.numel() == math.prod(spec.shape) == 1:
                 buffer = buffer.view(spec.shape)
             if buffer.dtype == spec.view_dtype:
@@ -173,8 +173,8 @@ class QuantizedTensor:
         return self._buffers[1]
 
     def _with_scales(self, scales: torch.Tensor, encoding: Encoding) -> QuantizedTensor:
-        data, _, *further = self._buffers
-        return QuantizedTensor(encoding, (data, scales, *further))
+        data, _, *rest = self._buffers
+        return QuantizedTensor(encoding, (data, scales, *rest))
 
     @property
     def data(self) -> torch.Tensor:
@@ -242,19 +242,19 @@ class QuantizedTensor:
         def move(buffer: torch.Tensor) -> torch.Tensor:
             return buffer.to(device=device, non_blocking=non_blocking)
 
-        data, scales, *further = self._buffers
+        data, scales, *rest = self._buffers
         moved = move(data)
         if moved is data:
             return self
         if self.format.has_byte_scales:
-            return QuantizedTensor(self._encoding, (moved, move(scales), *map(move, further)))
+            return QuantizedTensor(self._encoding, (moved, move(scales), *map(move, rest)))
         # A copy would close the gaps that cuBLAS wants, so they travel too. They are laid out
         # first, since the host must not read what a non-blocking copy has yet to bring.
         shape, strides, *_ = self._encoding.specs(self.shape)["scales"]
         flat = scales.new_empty(span(shape, strides))
         flat.as_strided(shape, strides).copy_(scales)
         scales = move(flat).as_strided(shape, strides)
-        return QuantizedTensor(self._encoding, (moved, scales, *map(move, further)))
+        return QuantizedTensor(self._encoding, (moved, scales, *map(move, rest)))
 
     def _check(self, name: str) -> None:
         """Raise unless the buffers fit each other. A `tree_map` may have replaced them."""
@@ -278,10 +278,10 @@ class QuantizedTensor:
 
     def _read_signature(self) -> Hashable:
         """Everything that a plan may assume of this tensor. Kept, as it cannot change."""
-        facts: list[Hashable] = [self.format.name, *self._encoding[1:]]
+        key: list[Hashable] = [self.format.name, *self._encoding[1:]]
         for buffer in self._buffers:
-            facts += buffer.shape, buffer.stride(), buffer.dtype, buffer.device, buffer.is_neg()
-        self._signature = frozenset([tuple(facts)])  # unlike a tuple, it keeps its hash
+            key += buffer.shape, buffer.stride(), buffer.dtype, buffer.device, buffer.is_neg()
+        self._signature = frozenset([tuple(key)])  # unlike a tuple, it keeps its hash
         return self._signature
 
     def __copy__(self) -> QuantizedTensor:

@@ -113,6 +113,9 @@ class MatrixJob:
     def is_along_rows(self) -> bool:
         return all(result.axis == 1 and not result.transposed for result in self.results)
 
+    def with_results(self, numbers: Iterable[int]) -> Self:
+        return replace(self, results=tuple(self.results[number] for number in numbers))
+
     def in_memory_order(self) -> Self:
         """The same job, stated so that the matrix's rows are what is contiguous in memory.
 
@@ -285,7 +288,9 @@ class Function(NamedTuple):
     @property
     def outputs(self) -> Outputs[bool]:
         mean = self.statistics and self.name == "layer_norm"
-        return Outputs(*[own or None for own in (self.values, self.sums, mean, self.statistics)])
+        return Outputs(
+            self.values or None, self.sums or None, mean or None, self.statistics or None
+        )
 
 
 class Rows(NamedTuple):

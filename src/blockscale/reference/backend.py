@@ -76,11 +76,11 @@ def plan_dequantize(job: DequantizeJob) -> Kernel:
     linear = buffer_specs(job.format, shape, axis, "linear")
 
     def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        data, scales, *further, out = tensors
+        data, scales, *tensor_scale, out = tensors
         if job.blocking.layout == "swizzled":
             scales = unswizzle(scales, linear["scales"].shape, axis)
         codes = codec.unpack(data.view(linear["data"].shape), job.format.element, job.columns)
-        parts = codes, scales, *further
+        parts = codes, scales, *tensor_scale
         values = dequantize(parts, job.format, axis, job.dtype, job.blocking.hadamard)
         out.data.copy_(values.view(out.shape))
 

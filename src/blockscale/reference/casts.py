@@ -58,13 +58,13 @@ def quantize(
     def encode(values: torch.Tensor) -> torch.Tensor:
         return codec.encode(values, format.element, noise)
 
-    further = []
+    tensor_scale = []
     if format.scale_type == "e8m0":
         codes, scales = scaling.by_power_of_two(blocks, format, encode)
     elif format.has_tensor_scale:
         assert amax is not None
         codes, scales = scaling.by_e4m3(blocks, format, encode, amax)
-        further.append(scaling.tensor_scale(amax).view(()))
+        tensor_scale.append(scaling.tensor_scale(amax).view(()))
     else:
         if amax is None:
             amax = scaling.block_maxima(scaling.finite_magnitudes(blocks), format)
@@ -74,7 +74,7 @@ def quantize(
         scales = scales[:: format.block_lines or 1]
 
     matrices = codes.flatten(1)[:, : matrix.shape[axis]], scales[:, :, 0]
-    return *(part.movedim(1, axis).contiguous() for part in matrices), *further
+    return *(part.movedim(1, axis).contiguous() for part in matrices), *tensor_scale
 
 
 def dequantize(

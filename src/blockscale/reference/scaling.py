@@ -65,7 +65,7 @@ def by_e4m3(
     blocks: torch.Tensor, format: Format, encode: Encode, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`amax` is the tensor's."""
-    element, own = format.element, block_maxima(blocks.abs(), format)
+    element, block_amax = format.element, block_maxima(blocks.abs(), format)
     encoding = torch.where(amax == 0, 1.0, _divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
 
     def under(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -80,13 +80,13 @@ def by_e4m3(
         return functools.reduce(torch.add, terms)  # in the order of the index
 
     if format.scale_rule == "4over6":
-        base = _divide(own, element.max) * encoding
+        base = _divide(block_amax, element.max) * encoding
         six, four = under(base), under(base * 1.5)
         better = error(*four) < error(*six)
         codes, scales = (torch.where(better, a, b) for a, b in zip(four, six, strict=True))
     else:
-        codes, scales = under(own * (encoding * (1 / element.max)))
-    lost = ~(own.isfinite() & amax.isfinite())
+        codes, scales = under(block_amax * (encoding * (1 / element.max)))
+    lost = ~(block_amax.isfinite() & amax.isfinite())
     return torch.where(lost, 0, codes), torch.where(lost, E4M3.nan_code, scales)
 
 

@@ -131,7 +131,7 @@ def clear_kernel(
 
 
 def _simplified(job: AmaxJob) -> AmaxJob:
-    """Without the facts that change nothing, and as one row if it is that in memory."""
+    """The job without what changes no maximum, and as one row if the matrix is dense."""
     job = job.in_memory_order()
     results = tuple(
         Blocking(r.axis if r.hadamard or job.per_line else 1, None, hadamard=r.hadamard)

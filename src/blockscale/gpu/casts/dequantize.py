@@ -16,7 +16,8 @@ from ..runtime.launch import Hinted, Launch, Pointer, bind
 
 
 def choose_tile(job: DequantizeJob) -> Tile:
-    """Chosen on an H100 at 4096x7168 and 16384x16384; docs/architecture.md has the reasons."""
+    """Writes are most of the traffic, so rows are long. Timed on an H100 at 4096x7168 and at
+    16384x16384."""
     run = 16 if job.format.element.bits == 8 else 8
     if job.blocking.axis == 0:
         return Tile(32, 256, 8, run) if job.columns > 128 else Tile(32, 128, 4, run)

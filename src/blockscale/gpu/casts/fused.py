@@ -254,8 +254,8 @@ def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
     if _needs_statistics(job):
         job = replace(job, function=job.function._replace(statistics=True))
     aligned = aligned and fused_tile_rules.has_wide_inputs(job)
-    parts = tile_rules.launches(job, arch, aligned) or [()]
-    in_rows = fused_tile_rules.holds_rows(job, tile_rules.is_easy(job, arch, aligned))
+    parts = tile_rules.results_by_launch(job, arch, aligned) or [()]
+    in_rows = fused_tile_rules.holds_rows(job, tile_rules.fits_64_elements(job, arch, aligned))
     launches = [_describe(job, part, part == parts[0], in_rows, arch, aligned) for part in parts]
     if job.function.is_norm and not in_rows:
         launches.insert(0, reductions.describe_statistics(job, arch, aligned))
@@ -273,18 +273,20 @@ def _describe(
     def pointer(place: int | None, dtype: torch.dtype, wide: bool = False) -> Pointer | None:
         return None if place is None else Pointer(place, dtype, wide)
 
-    own = replace(job, results=tuple(job.results[number] for number in numbers))
-    tile = fused_tile_rules.choose(own, in_rows, arch, aligned)
-    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
+    part = job.with_results(numbers)
+    tile = fused_tile_rules.choose(part, in_rows, arch, aligned)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, part.results)
     # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
     both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
     # That takes more registers, of which narrow accesses, packed pairs and 16 warps leave none.
     is_packed_pair = len(numbers) > 1 and job.format.element.bits < 8
-    both_halves &= tile_rules.is_wide(job, aligned) and not is_packed_pair and tile.warps < 16
+    both_halves &= (
+        tile_rules.has_wide_accesses(job, aligned) and not is_packed_pair and tile.warps < 16
+    )
     if both_halves:
         grid = grid[0] // 2, *grid[1:]
     arguments: dict[str, Any] = dict.fromkeys(fused_kernel.arg_names)
-    arguments |= tiles.input_arguments(own, aligned)
+    arguments |= tiles.input_arguments(part, aligned)
     del arguments["column_stride"]
     if numbers:
         arguments |= quantize.result_arguments(job, numbers, aligned)

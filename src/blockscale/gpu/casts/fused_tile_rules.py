@@ -30,58 +30,58 @@ def has_wide_inputs(job: FusedJob) -> bool:
     return all(size % 8 == 0 for size in sizes)
 
 
-def holds_rows(job: FusedJob, is_easy: bool) -> bool:
+def holds_rows(job: FusedJob, fits_64: bool) -> bool:
     """Whether this is a norm whose tiles hold whole rows, and so find their own statistics."""
     return (
         job.function.is_norm
         and job.is_rowwise
-        and job.columns <= LONGEST_BLOCK // (1 if is_easy else 2)
+        and job.columns <= LONGEST_BLOCK // (1 if fits_64 else 2)
     )
 
 
 def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
-    """Chosen on an H100 at 4096x7168."""
-    is_easy, has_sums = tile_rules.is_easy(job, arch, aligned), job.function.sums
-    is_short = is_easy and job.dtype.itemsize == 2
-    # Then a thread has the registers for 64 elements.
-    is_light = is_short and not (job.inputs.up or job.inputs.grad)
+    """The sizes were timed on an H100 at 4096x7168. `in_rows` is what `holds_rows` gave."""
+    fits_64, has_sums = tile_rules.fits_64_elements(job, arch, aligned), job.function.sums
+    is_wide_16_bit = fits_64 and job.dtype.itemsize == 2
+    # A thread holds 64 elements only of a single 16-bit input.
+    holds_64 = is_wide_16_bit and not (job.inputs.up or job.inputs.grad)
     if in_rows:
-        return _of_rows(job, is_light, arch, aligned).reading(job, aligned)
+        return _of_whole_rows(job, holds_64, arch, aligned).reading(job, aligned)
     if not job.results:
         tile = Tile(LEAST_SUMMED_ROWS if has_sums else 16, 128, 4, run=8)
     elif job.is_rowwise and not has_sums:
         # In a tile this wide, a norm's weight and bias weigh as much as further inputs.
-        is_light &= not job.function.is_norm
-        tile = _roomier(tile_rules.choose(job, arch, aligned), is_light, aligned)
+        holds_64 &= not job.function.is_norm
+        tile = _with_enough_warps(tile_rules.choose(job, arch, aligned), holds_64, aligned)
         # Three inputs would spill at a plain cast's limit.
         return replace(tile, registers=128) if job.has_halves and tile.registers else tile
     elif job.format.block_length == 128:
-        plain = Tile(64 if is_light else 32, 128, 4, run=8)
+        plain = Tile(64 if holds_64 else 32, 128, 4, run=8)
         plain = plain if job.is_rowwise else tile_rules.choose(job, arch, aligned)
-        tile = _roomier(plain, is_light, aligned)
-    elif not is_easy:
+        tile = _with_enough_warps(plain, holds_64, aligned)
+    elif not fits_64:
         tile = Tile(32, 64, 4, run=8)
-    elif is_short and _is_long(job, is_light):
+    elif is_wide_16_bit and _wants_larger_patches(job, holds_64):
         tile = Tile(64, 64, 2, run=8)
-    elif not is_light or (len(job.results) > 1 and not (job.function.is_norm or has_sums)):
+    elif not holds_64 or (len(job.results) > 1 and not (job.function.is_norm or has_sums)):
         tile = Tile(64, 64, 4, run=8)
     else:
         tile = Tile(64, 128, 4, run=8) if job.function.is_norm else Tile(128, 64, 4, run=8)
     return tile.reading(job, aligned, deep=True)
 
 
-def _of_rows(job: FusedJob, is_light: bool, arch: int, aligned: bool) -> Tile:
+def _of_whole_rows(job: FusedJob, holds_64: bool, arch: int, aligned: bool) -> Tile:
     columns = max(128, triton.next_power_of_2(job.columns))
-    if is_light and job.function.name == "layer_norm" and columns == 8192:
+    if holds_64 and job.function.name == "layer_norm" and columns == 8192:
         return Tile(1, columns, 8, run=8, registers=64)
     rows = max(1, (4096 if aligned else 2048) // columns)  # each narrow access takes an address
-    per_warp = 2048 if is_light else 1024 if aligned or arch < 100 else 512
+    per_warp = 2048 if holds_64 else 1024 if aligned or arch < 100 else 512
     return Tile(rows, columns, max(4, columns // per_warp))
 
 
-def _roomier(tile: Tile, is_light: bool, aligned: bool) -> Tile:
+def _with_enough_warps(tile: Tile, holds_64: bool, aligned: bool) -> Tile:
     """With twice the threads where they would spill. Each narrow access takes an address."""
-    most = 64 if is_light else 32 if aligned or tile.warps > 4 else 16
+    most = 64 if holds_64 else 32 if aligned or tile.warps > 4 else 16
     return (
         replace(tile, warps=2 * tile.warps)
         if tile.rows * tile.columns > 32 * most * tile.warps
@@ -89,11 +89,14 @@ def _roomier(tile: Tile, is_light: bool, aligned: bool) -> Tile:
     )
 
 
-def _is_long(job: FusedJob, is_light: bool) -> bool:
-    """Whether it is bound by instructions, of which larger patches take fewer, and they fit."""
-    format, has_more = job.format, job.function.sums or job.function.values
+def _wants_larger_patches(job: FusedJob, holds_64: bool) -> bool:
+    """Whether the cast is bound by instructions, and a thread has room for a larger patch, which
+    takes fewer."""
+    format, has_outputs = job.format, job.function.sums or job.function.values
     fits = len(job.results) == 1 and format.block == (1, 32) and format.element.bits == 8
-    return fits and not has_more and (job.has_halves or (is_light and job.function.name == "gelu"))
+    return (
+        fits and not has_outputs and (job.has_halves or (holds_64 and job.function.name == "gelu"))
+    )
 
 
 def prefetching(job: FusedJob, in_rows: bool, tile: Tile) -> dict[str, int | None]:

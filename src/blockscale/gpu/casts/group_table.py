@@ -41,8 +41,8 @@ def find(table_ptr: tl.tensor, place: Place) -> Group:
     entry_ptr = table_ptr + place.down * _FIELDS
     first_row, scale_row = tl.load(entry_ptr + 1).to(tl.int64), tl.load(entry_ptr + 2).to(tl.int64)
     down, size = tl.load(entry_ptr + 3).to(tl.int64), tl.load(entry_ptr + 4).to(tl.int64)
-    own = Place(down, place.across, size, place.columns)
-    return Group(tl.load(entry_ptr), first_row, scale_row, own)
+    in_group = Place(down, place.across, size, place.columns)
+    return Group(tl.load(entry_ptr), first_row, scale_row, in_group)
 
 
 @triton.jit
@@ -172,12 +172,12 @@ def describe(
     sizes: int,
     table: int,
     arch: int,
-    **further: Any,
+    **of_cast: Any,
 ) -> Launch:
-    """`sizes` and `table` are numbers of the job's tensors. A cast gives `further` arguments."""
+    """`sizes` and `table` are numbers of the job's tensors. A cast adds the arguments `of_cast`."""
     side, multiple, _ = job.group_rows
     scanned = groups.arguments(job.groups, sizes)
-    own = Tile(scanned.pop("CHUNK"), _ZEROED, warps=1)
+    scan = Tile(scanned.pop("CHUNK"), _ZEROED, warps=1)
     arguments: dict[str, Any] = dict.fromkeys(lay_out_kernel.arg_names) | {
         **scanned,
         "rows": job.rows,
@@ -188,11 +188,11 @@ def describe(
         "least_scale_rows": int(side == WHOLE),
         "padding_shift": multiple.bit_length() - 1,
         "table_ptr": Pointer(table, torch.int32),
-        "TILE": own,
+        "TILE": scan,
         "ARCH": arch,
     }
     grid = size_for(job, tile) // _FIELDS.value, 1, 1
-    return Launch(lay_out_kernel, grid, arguments | further, own.warps, arch >= 90)
+    return Launch(lay_out_kernel, grid, arguments | of_cast, scan.warps, arch >= 90)
 
 
 def zeroing(

@@ -37,8 +37,8 @@ def _prefetch(
 ) -> None:
     """The tile at this place, as far as it lies in the first `rows`."""
     if place.down * TILE.rows < rows:
-        own = Place(place.down, place.across, rows, place.columns)
-        tiles.prefetch(x_ptr, own, row_stride, TILE.columns, TILE)
+        clipped = Place(place.down, place.across, rows, place.columns)
+        tiles.prefetch(x_ptr, clipped, row_stride, TILE.columns, TILE)
 
 
 @triton.jit
@@ -174,22 +174,20 @@ def grouped_dequantize_kernel(
 def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
     """As short as is fast on an H100, since each group may end early in a tile."""
     format, tile = job.format, tile_rules.choose(job, arch, aligned)
-    is_plain = (
-        format.scale_rule != "4over6"
-        and not job.has_noise_or_hadamard
-        and 0 < format.block_length < 128
-    )
-    is_easy = tile_rules.is_easy(job, arch, aligned)
-    if arch >= 100 and format.block == (128, 128) and job.stochastic and not is_easy:
+    has_short_blocks = format.scale_rule != "4over6" and 0 < format.block_length < 128
+    fits_64 = tile_rules.fits_64_elements(job, arch, aligned)
+    if arch >= 100 and format.block == (128, 128) and job.stochastic and not fits_64:
         return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)  # 8 warps would spill
-    if not (is_plain and is_easy):
+    if job.has_noise_or_hadamard or not (has_short_blocks and fits_64):
         return tile
     if not job.is_along_rows and job.columns > 64:
         # One warp needs no shared memory. Offered every register, ptxas takes 200 instead of 160,
         # which pays only while few rows are masked.
         is_full = job.rows >= 256 * job.groups.count
-        is_lean = format.block == (1, 32) and format.element.bits == 8 and job.dtype.itemsize == 2
-        registers = 255 if is_full and is_lean else None
+        is_mxfp8_of_16_bits = (
+            format.block == (1, 32) and format.element.bits == 8 and job.dtype.itemsize == 2
+        )
+        registers = 255 if is_full and is_mxfp8_of_16_bits else None
         return Tile(32, 128, warps=1, run=8, registers=registers).reading(job, aligned, deep=True)
     if job.is_along_rows and format.block_lines == 1 and job.columns >= 2048:
         columns = 512 if job.columns % 1024 else 1024
@@ -200,8 +198,8 @@ def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
 def _pads(job: GroupedJob, tile: Tile, aligned: bool) -> bool:
     """Whether the cast zeroes each group's padding. Zeroed earlier, it would leave L2 before the
     scales between it come, and go to memory twice."""
-    is_plain = aligned and not job.has_noise_or_hadamard and job.results[0].layout == "swizzled"
-    return is_plain and tile.columns >= 128 and not job.is_empty
+    has_room = aligned and not job.has_noise_or_hadamard and job.results[0].layout == "swizzled"
+    return has_room and tile.columns >= 128 and not job.is_empty
 
 
 def _prefetching(job: GroupedJob, arch: int) -> tuple[int, int | None]:
@@ -211,7 +209,7 @@ def _prefetching(job: GroupedJob, arch: int) -> tuple[int, int | None]:
     def rows(elements: int) -> int:
         return min(job.rows, cdiv(elements, job.columns)) if job.columns else 0
 
-    # A heavy cast has no registers to spare for the second prefetch.
+    # Noise and the Hadamard transform leave no registers for the second prefetch.
     if (
         job.is_along_rows
         or job.has_noise_or_hadamard
@@ -250,7 +248,7 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
     outer, inner = job.scale_strides[0]
     strides = (1,) if len(spec.shape) == 1 else (outer, inner) if result.axis else (inner, outer)
     pads, pitch = _pads(job, tile, aligned), _scale_pitch(job, result.axis, job.scale_strides[0])
-    further = group_table.zeroing(2, spec.dtype, spec.shape, strides, aligned) | {
+    of_table = group_table.zeroing(2, spec.dtype, spec.shape, strides, aligned) | {
         "written_pitch": Hinted(pads * pitch * job.group_rows[1]),
         "copy_ptr": Pointer(job.buffer_count, job.groups.dtype),
         "skip_ptr": options["skip_ptr"],
@@ -264,22 +262,22 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
     }
     launches = []
     if maxima is not None:
-        further |= {"maxima_ptr": Pointer(table - 1, torch.int32), "maxima_size": maxima}
-        own = common | {
-            "maxima_ptr": further["maxima_ptr"],
+        of_table |= {"maxima_ptr": Pointer(table - 1, torch.int32), "maxima_size": maxima}
+        arguments = common | {
+            "maxima_ptr": of_table["maxima_ptr"],
             "FIRST": replace(result, layout=None),
             "PER_LINE": not format.takes_amax,
         }
-        launches.append(Launch(grouped_amax_kernel, grid, own, tile.warps, overlap))
-    own = dict.fromkeys(grouped_quantize_kernel.arg_names) | common
-    own |= quantize.result_arguments(job, (0,), aligned) | {
+        launches.append(Launch(grouped_amax_kernel, grid, arguments, tile.warps, overlap))
+    arguments = dict.fromkeys(grouped_quantize_kernel.arg_names) | common
+    arguments |= quantize.result_arguments(job, (0,), aligned) | {
         "scale_pitch": pitch,
         "PADS": pads,
         "ahead": ahead,
         "seed_ptr": options["seed_ptr"],
     }
-    cast = Launch(grouped_quantize_kernel, grid, own, tile.warps, overlap, tile.registers)
-    return [group_table.describe(job, tile, sizes, table, arch, **further), *launches, cast]
+    cast = Launch(grouped_quantize_kernel, grid, arguments, tile.warps, overlap, tile.registers)
+    return [group_table.describe(job, tile, sizes, table, arch, **of_table), *launches, cast]
 
 
 def describe_decode(job: GroupedDequantizeJob, arch: int, aligned: bool) -> list[Launch]:
@@ -299,8 +297,8 @@ def describe_decode(job: GroupedDequantizeJob, arch: int, aligned: bool) -> list
 
 def plan_grouped(job: GroupedJob, device: torch.device, arch: int) -> Kernel:
     maxima = _maxima(job)
-    own = job if maxima is None else job.with_maxima()
-    table = max(group_table.size_for(job, choose_tile(own, arch, wide)) for wide in (False, True))
+    cast = job if maxima is None else job.with_maxima()
+    table = max(group_table.size_for(job, choose_tile(cast, arch, wide)) for wide in (False, True))
     launch = bind(functools.partial(describe, job, arch), device)
     return with_scratch(launch, [table] if maxima is None else [maxima, table], device)
 

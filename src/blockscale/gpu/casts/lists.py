@@ -27,7 +27,7 @@ from ..runtime.launch import Hinted, Launch, Pointer, with_scratch
 from . import amax, quantize, tile_rules
 from .quantize import Buffers, write_result
 
-#: A row of the table has the input's address, three buffers for each result, the matrix's facts,
+#: A row of the table has the input's address, three buffers for each result, the matrix's sizes,
 #: and for each result its scales' two strides and the index of its first maximum.
 _ROWS, _COLUMNS, _ROW_STRIDE, _COLUMN_STRIDE, _ACROSS, _ITEM, _RESULTS = map(
     tl.constexpr, range(7, 14)
@@ -105,18 +105,18 @@ def _write(
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    buffers, facts = matrix.row_ptr + 1 + 3 * NUMBER, matrix.row_ptr + _RESULTS + 3 * NUMBER
+    buffers, fields = matrix.row_ptr + 1 + 3 * NUMBER, matrix.row_ptr + _RESULTS + 3 * NUMBER
     BYTES: tl.constexpr = FORMAT.has_byte_scales
     UNIT: tl.constexpr = tl.int32 if ACCESS.in_words else tl.uint8
     out = Buffers(
         tables.pointer(tl.load(buffers), UNIT, ACCESS.multiple > 1),
         tables.pointer(tl.load(buffers + 1), tl.uint8 if BYTES else tl.float32, False),
-        None if BYTES and not RESULT.scale_rows_are_outer else tl.load(facts),
-        None if BYTES and RESULT.scale_rows_are_outer else tl.load(facts + 1),
+        None if BYTES and not RESULT.scale_rows_are_outer else tl.load(fields),
+        None if BYTES and RESULT.scale_rows_are_outer else tl.load(fields + 1),
         tables.pointer(tl.load(buffers + 2), tl.float32, False)
         if FORMAT.has_tensor_scale
         else None,
-        None if amax_ptr is None else amax_ptr + tl.load(facts + 2),
+        None if amax_ptr is None else amax_ptr + tl.load(fields + 2),
     )
     DTYPE: tl.constexpr = ACCESS.element_type
     write_result(tile, matrix.place, out, scale, None, RESULT, DTYPE, FORMAT, CAP, TILE, ARCH)
@@ -203,7 +203,7 @@ class Batch(NamedTuple):
 
     launches: list[Launch]
     programs: list[int]
-    facts: list[list[int]]
+    fields: list[list[int]]
     #: How many maxima they need room for, after the job's tensors.
     maxima: int | None
 
@@ -224,8 +224,8 @@ def describe(job: QuantizeListJob, arch: int, aligned: Sequence[bool]) -> list[B
         model = replace(largest, rows=rows, columns=columns, row_stride=columns)
         # Rows of different lengths share no tile that holds whole rows, so they need the pass too.
         model = model.with_maxima() if model.lacks_maxima else model
-        parts = tile_rules.launches(model, arch, access.multiple > 1)
-        # Narrow accesses leave a pair no registers for the table's facts.
+        parts = tile_rules.results_by_launch(model, arch, access.multiple > 1)
+        # Narrow accesses leave a pair no registers for the table's fields.
         if access.multiple == 1 or not (model.format.element.bits == 8 or access.in_words):
             parts = [(number,) for number in range(len(model.results))]
         for numbers in parts:
@@ -241,33 +241,33 @@ def _batch(
     access: Access,
     arch: int,
 ) -> Batch:
-    own = replace(model, results=tuple(model.results[number] for number in numbers))
-    tile, format = choose_tile(own, arch, access.multiple > 1), model.format
+    part = model.with_results(numbers)
+    tile, format = choose_tile(part, arch, access.multiple > 1), model.format
     finds_maxima, per_line = job.items[0].lacks_maxima, format.is_one_block_a_line
-    programs, facts = [0] * len(job.items), [[0] * 12] * len(job.items)
+    programs, fields = [0] * len(job.items), [[0] * 12] * len(job.items)
     whole, maxima = True, 0
     for index, item in items.items():
         if item.is_empty and format.block_length and not format.has_tensor_scale:
             continue  # any other still has a scale
         covered, grid = tiles.cover(
-            tile, max(1, item.rows), max(1, item.columns), format, own.results
+            tile, max(1, item.rows), max(1, item.columns), format, part.results
         )
         whole &= covered.whole and not item.is_empty
         programs[index] = grid[0] * grid[1] * grid[2]
         row = [item.rows, item.columns, item.row_stride, item.column_stride, grid[0], index]
         row += [0] * 6
         start = index
-        for number, result in zip(numbers, own.results, strict=True):
+        for number, result in zip(numbers, part.results, strict=True):
             if finds_maxima and (per_line or number == numbers[0]):
                 start, maxima = maxima, maxima + (row[1 - result.axis] if per_line else 1)
             row[6 + 3 * number : 9 + 3 * number] = *item.scale_strides[number], start
-        facts[index] = row
+        fields[index] = row
 
     tile, total = replace(tile, whole=whole), sum(programs)
     launches = [_describe_cast(model, numbers, access, tile, total, arch)]
     if finds_maxima:
         launches[:0] = _describe_pass(launches[0], maxima, per_line, arch)
-    return Batch(launches, programs, facts, maxima if finds_maxima else None)
+    return Batch(launches, programs, fields, maxima if finds_maxima else None)
 
 
 def _describe_cast(
@@ -290,11 +290,11 @@ def _describe_cast(
     plain = quantize.result_arguments(model, numbers, access.multiple > 1)
     plain |= quantize.option_arguments(model)
     arguments = {name: direct(plain.get(name)) for name in list_quantize_kernel.arg_names}
-    own = replace(model, results=tuple(model.results[number] for number in numbers))
+    part = model.with_results(numbers)
     arguments |= tables.ARGUMENTS | {
-        "prefetched": prefetched(own, tile, programs),
+        "prefetched": prefetched(part, tile, programs),
         "ACCESS": access,
-        "TRANSPOSES": any(result.transposed for result in own.results),
+        "TRANSPOSES": any(result.transposed for result in part.results),
         "NUMBER": numbers[0],
         "TILE": tile,
         "ARCH": arch,
@@ -336,7 +336,7 @@ def plan_quantize_list(job: QuantizeListJob, device: torch.device, arch: int) ->
 
     def bound(batch: Batch) -> Kernel:
         launch = tables.bind_list(
-            lambda _: batch.launches, roles, batch.programs, batch.facts, device
+            lambda _: batch.launches, roles, batch.programs, batch.fields, device
         )
         return with_scratch(launch, [] if batch.maxima is None else [batch.maxima], device)
 

@@ -1,6 +1,7 @@
-"""Where a plain cast of one matrix takes another tile than the casts that do more.
+"""Where the plain cast of one matrix departs from `tile_rules`.
 
-It has registers to spare, and its size is known. Chosen on an H100 at 7168 columns.
+Unlike a fused, grouped or list cast, it has registers to spare and knows its size. The sizes were
+timed on an H100 at 7168 columns.
 """
 
 from dataclasses import replace
@@ -12,8 +13,10 @@ from . import tile_rules
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     usual, format = tile_rules.choose(job, arch, aligned), job.format
-    is_light = not job.has_noise_or_hadamard and job.results[0].layout is not None and arch >= 89
-    if not (is_light and has_wide_rows(job, aligned) and format.block_length != 128):
+    has_spare_registers = (
+        not job.has_noise_or_hadamard and job.results[0].layout is not None and arch >= 89
+    )
+    if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
         return usual
     transposes, is_pair = any(result.transposed for result in job.results), len(job.results) > 1
     if transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
@@ -21,17 +24,17 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         # fewer such parts.
         tall = Tile(256, 64, 8, run=8, registers=128 if is_pair else None)
         return replace(tall, staggered=job.rows % 8 != 0).reading(job, aligned, deep=True)
-    if not tile_rules.is_wide(job, aligned):
+    if not tile_rules.has_wide_accesses(job, aligned):
         return usual
     if job.is_rowwise and format.has_byte_scales:
         return _along_rows(job, usual, aligned)
     if is_pair and transposes and job.rows <= 512 and job.columns > 2048:
-        return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)
+        return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
     if is_pair and format.element.bits == 6:  # 16 codes are three whole words
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
     if is_pair and is_swizzled_fp8 and not transposes:
-        # With masks ptxas would take 138, which leaves room for three programs instead of four.
+        # With masks ptxas would take 138 registers: room for three programs, and not for four.
         return replace(usual, registers=128)
     return usual
 
@@ -51,5 +54,5 @@ def _along_rows(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
     if format.has_tensor_scale and job.rows <= 512:
         return replace(usual, rows=8, registers=64)
     if format.has_tensor_scale and job.columns % 1024 == 0:
-        return replace(usual, rows=8, columns=1024)
+        return replace(usual, rows=8, columns=1024)  # a thread's divisions serve 64 elements
     return usual

@@ -5,7 +5,7 @@ the tiles are whole, and its accesses widen when addresses and strides allow.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from . import amax, plain_tile_rules, tile_rules
 class Result(Blocking):
     number: int = 0
     #: For stochastic rounding: whether each of its rows starts on a counter of its own.
-    octets: bool = False
+    rows_start_counters: bool = False
 
 
 class Buffers(NamedTuple):
@@ -51,7 +51,7 @@ def _noise(
     row, run = tiles.indices(place, ROWS, TILE.rows * TILE.columns // ROWS // 8)
     if first_row is not None:
         row += first_row
-    if RESULT.octets:
+    if RESULT.rows_start_counters:
         counters, fields = row * (place.columns >> 3) + run, None
     else:
         starts = row * place.columns + 8 * run
@@ -104,15 +104,15 @@ def write_result(
     ELEMENT: tl.constexpr = FORMAT.element
     if RESULT.hadamard:
         tile = hadamard.forward(tile, AXIS, DTYPE, ARCH)
-    given = None
+    maximum = None
     if out.amax_ptr is not None:
-        given = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
-    scaled, scales = scaling.scale_tile(tile, given, scale, AXIS, FORMAT, CAP, ARCH)
+        maximum = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
+    scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, ARCH)
     noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
     codes = codec.encode(scaled, noise, ELEMENT, ARCH)
 
     if out.scales_ptr is None:
-        whole_scale = scaling.tensor_scale(given) if FORMAT.has_tensor_scale else None
+        whole_scale = scaling.tensor_scale(maximum) if FORMAT.has_tensor_scale else None
         values = scaling.unscale_tile(
             codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
@@ -124,7 +124,7 @@ def write_result(
         scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
     if out.tensor_scale_ptr is not None:
         if tiles.is_first(place):
-            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(given))
+            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(maximum))
 
 
 @triton.jit
@@ -215,19 +215,22 @@ def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[
 
 def describe(job: QuantizeJob, arch: int, aligned: bool) -> list[Launch]:
     job = tile_rules.oriented(job, aligned)
-    return [_describe(job, part, arch, aligned) for part in tile_rules.launches(job, arch, aligned)]
+    return [
+        _describe(job, numbers, arch, aligned)
+        for numbers in tile_rules.results_by_launch(job, arch, aligned)
+    ]
 
 
 def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
     """The launch that writes the results of these `numbers`."""
-    own = replace(job, results=tuple(job.results[number] for number in numbers))
-    tile = plain_tile_rules.choose(own, arch, aligned)
+    part = job.with_results(numbers)
+    tile = plain_tile_rules.choose(part, arch, aligned)
     if job.format.is_one_block_a_line and job.lacks_maxima:
-        assert own.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
-    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, own.results)
-    arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(own, aligned)
+        assert part.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
+    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, part.results)
+    arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(part, aligned)
     arguments |= result_arguments(job, numbers, aligned) | option_arguments(job)
-    arguments |= {"prefetch_rows": tile_rules.prefetch_rows(own, tile), "TILE": tile, "ARCH": arch}
+    arguments |= {"prefetch_rows": tile_rules.prefetch_rows(part, tile), "TILE": tile, "ARCH": arch}
     return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
 
 
@@ -249,9 +252,11 @@ def result_arguments(job: QuantizeJob, numbers: tuple[int, ...], aligned: bool) 
     for name, number in zip(("first", "second"), numbers, strict=False):
         result = job.results[number]
         length = job.rows if result.transposed else job.columns
-        octets = job.stochastic and length % 8 == 0
+        rows_start_counters = job.stochastic and length % 8 == 0
         arguments[name.upper()] = Result(
-            **vars(result), number=number if job.stochastic else 0, octets=octets
+            **vars(result),
+            number=number if job.stochastic else 0,
+            rows_start_counters=rows_start_counters,
         )
         buffers = _buffers(job, number, length, aligned)
         arguments |= {f"{name}_{field}": value for field, value in buffers.items()}

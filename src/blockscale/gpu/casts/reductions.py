@@ -83,12 +83,12 @@ def statistics_kernel(
     across = place.across + 1
     while across * TILE.columns < columns:
         part = Place(place.down, across, rows, columns)
-        _tile, more, centre, own = moments(
+        _tile, more, centre, tile_squares = moments(
             tiles.read(x_ptr, part, row_stride, None, TILE), part, CENTRED, TILE
         )
         # Chan's update, in which a large mean cancels nothing.
         share, step = more / (count + more), centre - mean
-        squares += own + step * step * (count * share)
+        squares += tile_squares + step * step * (count * share)
         count, mean, across = count + more, mean + step * share, across + 1
     store_rows(mean_ptr, mean, place, TILE)
     store_rows(rstd_ptr, reciprocal_deviation(squares, count, eps), place, TILE)

@@ -191,19 +191,21 @@ def _by_e4m3(
 ) -> tuple[tl.tensor, tl.tensor]:
     ELEMENT: tl.constexpr = FORMAT.element
     # An Inf in the block or in `amax` goes the way of a NaN: into the scale, with zeros for codes.
-    own = inf_to_nan(_block_amax(blocks, AXIS, FORMAT, ARCH))
+    block_amax = inf_to_nan(_block_amax(blocks, AXIS, FORMAT, ARCH))
     encoding = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_TENSOR_RANGE, amax), _FMAX))
     encoding = _nan_where(~codec.is_finite(amax), encoding)
     decoding = tl.div_rn(1.0, encoding)
     if FORMAT.scale_rule == "4over6":
-        wanted = tl.div_rn(own, ELEMENT.max) * encoding
+        wanted = tl.div_rn(block_amax, ELEMENT.max) * encoding
         factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
         error = _error(blocks, factors, scales, amax, AXIS, ELEMENT, ARCH)
         to_four, larger = _nearest_e4m3(wanted * 1.5, decoding, ARCH)
         better = _error(blocks, to_four, larger, amax, AXIS, ELEMENT, ARCH) < error
         factors, scales = tl.where(better, to_four, factors), tl.where(better, larger, scales)
     else:
-        factors, scales = _nearest_e4m3(own * (encoding * (1.0 / ELEMENT.max)), decoding, ARCH)
+        factors, scales = _nearest_e4m3(
+            block_amax * (encoding * (1.0 / ELEMENT.max)), decoding, ARCH
+        )
     return factors, scales
 
 

@@ -91,7 +91,7 @@ def store(
         tiles.write(data_ptr, units, place, TILE, max(1, RUN * BITS // UNIT), DEPTH)
     else:
         STEP: tl.constexpr = UNIT // 4
-        even, odd = _pairs(_fold(tiles.dealt(codes, DEPTH), BITS, 3 * STEP))
+        even, odd = _pairs(_fold(tiles.interleave_rows(codes, DEPTH), BITS, 3 * STEP))
         a, c = _pairs(even)
         b, d = _pairs(odd)
         first, second, third = (

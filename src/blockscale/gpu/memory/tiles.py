@@ -1,4 +1,9 @@
-"""Cuts a matrix into tiles, one to a program, and loads and stores them."""
+"""Cuts a matrix into tiles, one to a program, and loads and stores them.
+
+A thread holds 16 neighbours of a row or, where anything runs down the columns, a patch of up to
+8x8. Maxima, butterflies, Philox and packing then stay mostly within a thread. Triton has no way to
+ask for that, so the order of the loads brings it about.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -25,7 +30,7 @@ class Tile:
     #: How many neighbouring elements of a row a thread holds, and how many of them one load takes.
     run: int = 16
     vector: int = 16
-    #: How many neighbouring rows a thread holds. See `dealt`.
+    #: How many neighbouring rows a thread holds. See `interleave_rows`.
     depth: int = 1
     #: As in `Launch`.
     registers: int | None = None
@@ -118,7 +123,7 @@ def indices(
     place: Place, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr = 1
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rows, as `[ROWS, 1]`, and the columns, as `[1, COLUMNS]`, of a tile of that size, in the
-    order of one that is `dealt` to this `DEPTH`."""
+    order that `interleave_rows` gives for this `DEPTH`."""
     row = tl.arange(0, ROWS)
     if DEPTH > 1:
         row = row % (ROWS // DEPTH) * DEPTH + row // (ROWS // DEPTH)
@@ -127,7 +132,7 @@ def indices(
 
 
 @triton.jit
-def dealt(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+def interleave_rows(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """The first rows of all runs of `DEPTH` rows, then their second rows, and so on.
 
     Triton hands the rows of a load or a store to threads in turn. In this order each thread gets
@@ -140,8 +145,8 @@ def dealt(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def undealt(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
-    return dealt(tile, tile.shape[0] // DEPTH)
+def deinterleave_rows(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
+    return interleave_rows(tile, tile.shape[0] // DEPTH)
 
 
 @triton.jit
@@ -234,7 +239,7 @@ def read(
     runs = _load_runs(
         row_ptrs, column, inside, place.columns, column_stride, period, TILE.run, TILE
     )
-    return codec.widen(undealt(tl.reshape(runs, (TILE.rows, TILE.columns)), TILE.depth))
+    return codec.widen(deinterleave_rows(tl.reshape(runs, (TILE.rows, TILE.columns)), TILE.depth))
 
 
 @triton.jit
@@ -249,7 +254,10 @@ def write(
     """Store a tile into a contiguous matrix."""
     row, column = indices(place, values.shape[0], values.shape[1], DEPTH)
     inside = (row < place.rows) & (column < place.columns)
-    pointers, values = base + offsets(row, column, place.columns, RUN), dealt(values, DEPTH)
+    pointers, values = (
+        base + offsets(row, column, place.columns, RUN),
+        interleave_rows(values, DEPTH),
+    )
     if RUN == 1:
         pointers, values, inside = flat(pointers), flat(values), flat(inside)
     store(pointers, values, inside, TILE)

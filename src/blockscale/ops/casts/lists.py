@@ -46,7 +46,7 @@ def cast(xs: _Tensors, request: Request, out: Any, keywords: tuple[Any, ...]) ->
         _quantize_list_op(xs, request.normalized(), Written(results), cast_options.for_op(options))
     if isinstance(out, list):
         return out
-    return [tuple(own) if gives_pairs else own[0] for own in results]
+    return [tuple(casts) if gives_pairs else casts[0] for casts in results]
 
 
 def _for_each(
@@ -89,12 +89,12 @@ def _plan(xs: _Tensors, request: Request, outs: _Results | None, options: Tensor
         shares_seed=options.seed is None or options.seed.numel() == 1,
     )
 
-    def name(i: int, own: str) -> str:
-        return f"out[{i}]{own.removeprefix('out')}"
+    def name(i: int, buffer: str) -> str:
+        return f"out[{i}]{buffer.removeprefix('out')}"
 
     named = {f"x[{i}]": x for i, x in enumerate(xs)}
-    for own in items[0].named if outs is not None else ():
-        named |= {name(i, own): item.named[own] for i, item in enumerate(items)}
+    for buffer in items[0].named if outs is not None else ():
+        named |= {name(i, buffer): item.named[buffer] for i, item in enumerate(items)}
     aliases = [
         (name(i, first), name(i, second))
         for i, item in enumerate(items)
@@ -110,7 +110,8 @@ def _plan(xs: _Tensors, request: Request, outs: _Results | None, options: Tensor
 def _by_role(results: _Results) -> list[torch.Tensor]:
     """The buffers in the order of the job."""
     rows = [
-        own[0]._buffers + own[1]._buffers if len(own) > 1 else own[0]._buffers for own in results
+        casts[0]._buffers + casts[1]._buffers if len(casts) > 1 else casts[0]._buffers
+        for casts in results
     ]
     return [buffer for role in zip(*rows, strict=True) for buffer in role]
 
@@ -120,7 +121,7 @@ def _run(xs: _Tensors, request: Request, outs: _Results | None, options: TensorO
     buffers: list[torch.Tensor] = []
     if outs is not None:
         try:
-            key += tuple([q._signature or q._read_signature() for own in outs for q in own])
+            key += tuple([q._signature or q._read_signature() for casts in outs for q in casts])
             buffers = _by_role(outs)
         except (*plans.MISS, ValueError):
             _plan(xs, request, outs, options)  # it names the fault
@@ -132,7 +133,7 @@ def _run(xs: _Tensors, request: Request, outs: _Results | None, options: TensorO
         addresses[index] = tensors[index].data_ptr()
     if outs is None:
         count = len(xs)
-        outs = [requests.allocate_results(own) for own in call.allocations]
+        outs = [requests.allocate_results(item) for item in call.allocations]
         tensors[count:count] = new = _by_role(outs)
         addresses[count:count] = array("q", map(torch.Tensor.data_ptr, new))
     if call.plan.kernel is not None:

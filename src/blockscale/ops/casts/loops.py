@@ -19,6 +19,7 @@ from ...jobs.casts import (
     QuantizeJob,
     QuantizeListJob,
     filled,
+    mapped,
     present,
 )
 from ...layouts import group_edges, packed_length
@@ -35,8 +36,9 @@ def run(kernel: Kernel | None, tensors: Sequence[torch.Tensor]) -> None:
 
 def _of_item(options: Options[torch.Tensor], index: int, shares_seed: bool) -> list[torch.Tensor]:
     """The options of one tensor of a list, or of one group."""
-    shared = options.skip, options.seed if shares_seed else None
-    return [t if t is shared[0] or t is shared[1] else t.data[index] for t in present(options)]
+    shared = {"skip": options.skip} | ({"seed": options.seed} if shares_seed else {})
+    separate = options._replace(**dict.fromkeys(shared))
+    return present(mapped(lambda vector: vector.data[index], separate)._replace(**shared))
 
 
 def over_list(plan: Planner[QuantizeJob], job: QuantizeListJob, device: torch.device) -> Kernel:
@@ -60,14 +62,14 @@ def _groups(
     job: GroupedJob | GroupedDequantizeJob, edges: list[int], buffers: Sequence[torch.Tensor]
 ) -> Iterator[tuple[int, int, list[torch.Tensor]]]:
     """Each group's first row and size, and its part of the buffers but the sizes."""
-    data, scales, *further = (buffer.data for buffer in buffers[:-1])
+    data, scales, *tensor_scale = (buffer.data for buffer in buffers[:-1])
     data, start = data.view(job.rows, packed_length(job.format.element, job.columns)), 0
     for group, (top, bottom) in enumerate(itertools.pairwise(edges)):
         stop = start + job.group_rows.extent(bottom - top)
         yield (
             top,
             bottom - top,
-            [data[top:bottom], scales[start:stop], *(t[group] for t in further)],
+            [data[top:bottom], scales[start:stop], *(t[group] for t in tensor_scale)],
         )
         start = stop
 

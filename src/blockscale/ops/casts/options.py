@@ -97,11 +97,11 @@ def _seed(
 
 def signature(record: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     """All that the checks read of the tensors of a record, for the key of a plan."""
-    facts: tuple[Any, ...] = ()
+    key: tuple[Any, ...] = ()
     for place, t in enumerate(record):
         if t is not None:
-            facts += (place, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
-    return facts
+            key += (place, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+    return key
 
 
 def named(record: Any) -> dict[str, torch.Tensor]:

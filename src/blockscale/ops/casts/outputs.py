@@ -17,7 +17,7 @@ def check_out(
             f"got {type(out).__name__}"
         )
     out._check(name)
-    for field, given, expected in (
+    for field, actual, expected in (
         ("format", out.format.name, encoding.format.name),
         ("direction", out.direction, encoding.direction),
         ("layout", out.layout, encoding.layout),
@@ -26,8 +26,8 @@ def check_out(
         ("groups", _grouping(out._encoding), _grouping(encoding)),
         ("shape", tuple(out.shape), shape),
     ):
-        if given != expected:
-            raise ValueError(f"{name} must have {field} {expected} for this call, got {given}")
+        if actual != expected:
+            raise ValueError(f"{name} must have {field} {expected} for this call, got {actual}")
     check_device(name, out._raw_data, device)
     scales = out._raw_scales
     if scales.dim() == 2 and not any(_lie_apart(scales, axis) for axis in (0, 1)):

@@ -38,10 +38,12 @@ def choose(device: torch.device) -> Backend:
         raise ValueError(f"the numba backend needs tensors on the CPU, got {device}")
     if forced.name != "triton":
         return forced
-    own = _triton_arch(device)
-    if forced.arch is not None and forced.arch > own:
-        raise ValueError(f"the path of sm_{forced.arch} cannot run on {device}, which has sm_{own}")
-    return Backend("triton", forced.arch or own)
+    device_arch = _triton_arch(device)
+    if forced.arch is not None and forced.arch > device_arch:
+        raise ValueError(
+            f"the path of sm_{forced.arch} cannot run on {device}, which has sm_{device_arch}"
+        )
+    return Backend("triton", forced.arch or device_arch)
 
 
 def _native(device: torch.device) -> Backend:
