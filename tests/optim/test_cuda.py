@@ -113,7 +113,7 @@ def test_replays_follow_a_loaded_checkpoint_and_a_write(kind, options):
 
 
 def test_the_manuals_training_step_learns():
-    page = (Path(__file__).parents[2] / "docs" / "optimizers.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/optimizers.md").read_text(encoding="utf-8")
     names = {}
     exec(page.split("```python")[1].split("```")[0], names)
     assert names["loss"] < names["first_loss"] / 2

@@ -19,7 +19,7 @@ from .roles import Kind
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
-#: Where another rule than the format's default gives weights less error. See docs/checkpoints.md.
+#: Where another rule than the format's default gives weights less error. See docs/choosing.md.
 _RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even"}
 
 
