@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import blockscale as bs
+from blockscale.jobs.casts import Function, Inputs
+from blockscale.ops.casts.delayed import choose_scale
 from blockscale.reference import hadamard
 from blockscale.testing import Buffer, assert_same_bytes, reference_dequantize, reference_quantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     DTYPES,
@@ -72,10 +75,11 @@ def test_its_own_amax_changes_nothing_and_a_pair_is_kept_apart(device, format):
     check_cast("both", x, format, amax=(scalar(100.0, device), scalar(3000.0, device)))
 
 
+@kernels_only
 @pytest.mark.parametrize("format", ["nvfp4", "nvfp4_16x16", "nvfp4_4over6", "fp8", "fp8_e5m2"])
 @pytest.mark.parametrize("amax", [torch.nan, torch.inf, -torch.inf])
-def test_an_amax_that_is_not_finite_decodes_to_nan(device, amax, format):
-    x = sample((128, 128), TURNS[format].dtype)
+def test_an_amax_that_is_not_finite_decodes_to_nan(device, in_interpreter, amax, format):
+    x = sample((64, 64) if in_interpreter else (128, 128), TURNS[format].dtype)
     x[:32] = 0
     for q in check_cast("both", x.to(device), format, amax=scalar(amax, device)):
         assert reference_dequantize(q.to("cpu")).isnan().all()
@@ -91,6 +95,7 @@ def test_the_sign_of_an_amax_is_ignored(device, format):
 DELAYED = [("fp8", "rowwise", WHOLE), ("fp8_e5m2", "both_transposed", RAGGED)]
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(("format", "call", "shape"), DELAYED, ids=str)
 def test_delayed_scaling(device, format, call, shape):
     """`amax_out` is only ever raised, and by the input before it is scaled or clipped."""
@@ -108,6 +113,17 @@ def test_delayed_scaling(device, format, call, shape):
     memory.check_guards()
 
 
+@pytest.mark.interpreted
+@pytest.mark.not_on("cuda", "sm80")  # where the tests of layers have many such cases
+def test_a_delayed_scale_is_the_stored_one_or_else_that_of_the_values(shape_device):
+    x, format = torch.ones(5, 70, dtype=torch.bfloat16, device=shape_device), bs.get_format("fp8")
+    x[-1, -1] = -7
+    for stored, scale, seen in [(3.0, 3.0, 0.0), (0.0, 64.0, 7.0)]:
+        chosen = choose_scale(Function(), Inputs(x), format, scalar(stored, shape_device))
+        assert_same_bytes(chosen, (scalar(scale), scalar(seen)))
+
+
+@kernels_only
 @pytest.mark.parametrize("scale", [3.0, 0.0, 2.0**-140, 3e38, torch.inf, torch.nan])
 def test_any_scale_without_amax_out(device, scale):
     x = sample(WHOLE)
@@ -169,6 +185,7 @@ def test_maxima_of_lines_are_checked():
         bs.quantize_both(x, "fp8_row", amax=torch.ones(4))
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("per_line", [False, True])
 def test_both_directions_into_a_given_vector(shape_device, per_line):
     x = sample((48, 80), device=shape_device)

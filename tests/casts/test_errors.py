@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 
 import blockscale as bs
 from blockscale.testing import Buffer
-from tests.support.helpers import guarded, run_python, sample, untouched
+from tests.support.helpers import guarded, sample, untouched
 
 X = torch.ones(4, 64, dtype=torch.bfloat16)
 CASTS = [bs.quantize, bs.quantize_both, bs.fake_quantize]
@@ -224,20 +224,3 @@ def test_decode_of_a_tensor_or_onto_its_codes():
 def test_bad_empty(shape, options, error, message):
     with pytest.raises(error, match=message):
         bs.empty(shape, "mxfp8", **options)
-
-
-def test_without_triton_the_cpu_works_and_a_gpu_says_what_to_install():
-    code = """if True:
-        import sys; sys.modules["triton"] = None
-        import torch, blockscale as bs
-        from blockscale.ops.planning import backends
-        print(bs.fake_quantize(torch.ones(2, 32), "mxfp8").sum())
-        torch.cuda.get_device_capability = lambda device: (9, 0)
-        try:
-            backends.choose(torch.device("cuda", 0))
-        except RuntimeError as error:
-            print(error)
-    """
-    decoded, message = run_python(code).splitlines()
-    assert decoded == "tensor(64.)"
-    assert "pip install 'triton>=3.6'" in message

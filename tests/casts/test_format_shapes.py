@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import blockscale as bs
 from blockscale.jobs.casts import LONGEST_BLOCK
 from blockscale.testing import TestTensor, assert_same_bytes
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     CALLS,
     DIRECTIONS,
@@ -57,6 +58,7 @@ def sample_of(format, shape, device):
     return (torch.randn(shape) * steps[0] * steps[1]).to(TURNS[format].dtype).to(device)
 
 
+@kernels_only
 @pytest.mark.parametrize("call", ["rowwise", "both_transposed", "in turn"])
 @every_format
 def test_ragged_cast_into_odd_offsets(device, format, call):
@@ -66,6 +68,7 @@ def test_ragged_cast_into_odd_offsets(device, format, call):
     check_cast(call, sample_of(format, RAGGED, device), format, layout, offset=1)
 
 
+@kernels_only
 @pytest.mark.parametrize("call", ["rowwise", "both_transposed"])
 @every_format
 def test_cast_of_whole_tiles(device, format, call):
@@ -75,6 +78,7 @@ def test_cast_of_whole_tiles(device, format, call):
     )
 
 
+@pytest.mark.interpreted
 @every_format
 def test_cast_of_a_transposed_view(device, format):
     _, layout, direction = TURNS[format]
@@ -82,6 +86,7 @@ def test_cast_of_a_transposed_view(device, format):
     check_cast(direction, sample_of(format, shape, device).T, format, layout)
 
 
+@kernels_only
 @every_format
 def test_shapes_that_broke_others(device, format):
     """On a GPU each is a class of its own, so there they take turns."""
@@ -94,6 +99,7 @@ def test_shapes_that_broke_others(device, format):
                 check_decode(q)
 
 
+@pytest.mark.slow
 @every_format
 @given(
     shape=st.sampled_from(SHAPES) | st.tuples(st.integers(1, 300), st.integers(1, 600)),
@@ -130,6 +136,7 @@ def test_cast_of_view(device, view, format):
     check_cast("both", x, format)
 
 
+@kernels_only
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_1x128"])
 def test_misaligned_input_or_output_right_after_an_aligned_call(device, format):
     flat, layout = sample_of(format, (WHOLE[0] * WHOLE[1] + 1,), device), TURNS[format].layout
@@ -138,6 +145,7 @@ def test_misaligned_input_or_output_right_after_an_aligned_call(device, format):
     check_cast("rowwise", flat[:-1].view(WHOLE), format, layout, offset=3)
 
 
+@kernels_only
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @every_format
 def test_ragged_decode_between_odd_offsets(device, format, direction):
@@ -154,6 +162,7 @@ def test_ragged_round_trip_in_the_other_direction(device, format):
     check_round_trip(x.T if format in ("mxfp4", "fp8_row") else x, format, direction)
 
 
+@kernels_only
 @pytest.mark.parametrize("columns", [4104, LONGEST_BLOCK, LONGEST_BLOCK + 8])
 def test_long_rows_as_blocks(device, columns):
     """The largest value of each row is at its start, in its middle or at its very end."""
@@ -165,6 +174,7 @@ def test_long_rows_as_blocks(device, columns):
         check_round_trip(x.to(device), "fp8_row")
 
 
+@kernels_only
 def test_long_columns_as_blocks(device):
     x = sample((515, 149))
     x[-1, ::2], x[0, 1::4] = 3000.0, -5000.0
@@ -227,6 +237,7 @@ def test_both_directions_may_share_the_tensors_scale(device, format):
     out.check_guards()
 
 
+@kernels_only
 def test_small_view_with_a_huge_row_stride(device):
     """The last row lies past 2^31 elements. The pages between the rows are never touched."""
     memory = torch.empty(2**31 + 64, dtype=torch.bfloat16, device=device)
@@ -237,6 +248,7 @@ def test_small_view_with_a_huge_row_stride(device):
     assert_same_bytes(bs.amax(x), x[2, 63].float())
 
 
+@kernels_only
 @pytest.mark.parametrize("shape", [(130, 141), (136, 144)], ids=str)
-def test_round_trip_of_large_squares_in_a_transposed_view(shape_device, shape):
-    check_round_trip(sample(shape, device=shape_device).T, "fp8_128x128")
+def test_round_trip_of_large_squares_in_a_transposed_view(device, shape):
+    check_round_trip(sample(shape, device=device).T, "fp8_128x128")

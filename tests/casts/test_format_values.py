@@ -1,4 +1,4 @@
-"""The arithmetic of the formats beyond MXFP8. All shapes here are whole tiles, and so one class."""
+"""The arithmetic of the formats beyond MXFP8. Shapes of whole tiles share a GPU's compilations."""
 
 import pytest
 import torch
@@ -6,6 +6,7 @@ import torch
 import blockscale as bs
 from blockscale.reference import codec
 from blockscale.testing import reference_dequantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     TURNS,
@@ -18,6 +19,8 @@ from tests.support.helpers import (
     sample,
     scalar,
 )
+
+pytestmark = kernels_only
 
 #: A format with another scale rule, and the dtype that it is tried on.
 RULES = {
@@ -51,12 +54,12 @@ def test_every_value_among_near_and_far_ones(device, format):
 
 
 @every_rule
-def test_values_near_their_blocks_largest(device, format):
+def test_values_near_their_blocks_largest(device, in_interpreter, format):
     """These reach every code, and in every binade of the dtype down to its subnormals."""
     dtype = DTYPE_OF[format]
-    info = torch.finfo(dtype)
+    info, shape = torch.finfo(dtype), (64, 64) if in_interpreter else (128, 128)
     for magnitude in (info.tiny / 8, 1, info.max / 8):
-        check_cast("both", (torch.randn(128, 128) * magnitude).to(dtype).to(device), format)
+        check_cast("both", (torch.randn(shape) * magnitude).to(dtype).to(device), format)
 
 
 @every_format
@@ -128,18 +131,18 @@ def decoded(x, format):
 
 
 @every_rule
-def test_nan_and_inf_never_decode_to_finite_numbers(device, format):
-    x = torch.ones(WHOLE, dtype=DTYPE_OF[format])
-    x[3, 5], x[40, 37], x[70, 70] = torch.nan, torch.inf, -torch.inf
-    x[97, 98:100] = torch.tensor([torch.inf, -torch.nan])
+def test_nan_and_inf_never_decode_to_finite_numbers(device, in_interpreter, format):
+    x = torch.ones((32, 160) if in_interpreter else WHOLE, dtype=DTYPE_OF[format])
+    x[3, 5], x[10, 37], x[20, 70] = torch.nan, torch.inf, -torch.inf
+    x[29, 98:100] = torch.tensor([torch.inf, -torch.nan])
     for y in decoded(x.to(device), format):
         assert not y[~x.isfinite()].isfinite().any()
         torch.testing.assert_close(y[:, 128:], x[:, 128:])  # other blocks are unharmed
 
 
 @every_rule
-def test_zeros_decode_to_zeros(device, format):
-    x = torch.zeros(128, 128, dtype=DTYPE_OF[format])
+def test_zeros_decode_to_zeros(device, in_interpreter, format):
+    x = torch.zeros((16, 64) if in_interpreter else (128, 128), dtype=DTYPE_OF[format])
     x[1::3, ::5] = -0.0
     for y in decoded(x.to(device), format):
         assert torch.equal(as_bytes(y), as_bytes(x))

@@ -11,6 +11,7 @@ import blockscale as bs
 from blockscale import fused
 from blockscale.formats import FORMATS
 from blockscale.testing import TestTensor, assert_same_bytes, reference_quantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import every_value, scalar
 
 
@@ -117,12 +118,14 @@ def turns():
         )
 
 
+@kernels_only
 @pytest.mark.parametrize(("name", "shape", "format", "call", "dtype", "layout"), list(turns()))
 def test_each_function(shape_device, name, shape, format, call, dtype, layout):
     inputs = inputs_of(FUNCTIONS[name], shape, shape_device, dtype)
     check(FUNCTIONS[name], inputs, format, *call, layout=layout)
 
 
+@kernels_only
 @pytest.mark.parametrize("name", ["swiglu", "swiglu_backward", "layer_norm"])
 @pytest.mark.parametrize("direction", ["rowwise", "both"])
 @pytest.mark.parametrize("shape", [(128, 256), (37, 45)])
@@ -141,6 +144,7 @@ def test_the_output_changes_no_byte_and_none_strays(shape_device, name, directio
         assert_same_bytes(actual, wanted)
 
 
+@kernels_only
 @pytest.mark.parametrize(
     "name", [name for name in FUNCTIONS if "glu" not in name and "norm" not in name]
 )
@@ -210,6 +214,7 @@ def test_delayed_scaling(shape_device):
     assert seen == values.abs().max()
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("name", ["swiglu_backward", "rms_norm"])
 def test_options_that_take_two_steps(shape_device, name):
     function = FUNCTIONS[name]
@@ -223,6 +228,7 @@ def test_options_that_take_two_steps(shape_device, name):
     assert_same_bytes(q, reference_quantize(values, "mxfp4", hadamard=True, seed=seed))
 
 
+@kernels_only
 @pytest.mark.parametrize("name", ["swiglu", "geglu_backward"])
 def test_gated_inputs_in_any_form(shape_device, name):
     function = FUNCTIONS[name]
@@ -237,8 +243,16 @@ def test_gated_inputs_in_any_form(shape_device, name):
         assert_same_bytes(function([*grad, *inputs], "mxfp8"), expected)
 
 
-@pytest.mark.parametrize("direction", ["rowwise", "columnwise"])
-@pytest.mark.parametrize("width", [1, 7168, 17000])
+@kernels_only
+@pytest.mark.parametrize(
+    ("direction", "width"),
+    [
+        *itertools.product(["rowwise", "columnwise"], [1, 7168]),
+        ("rowwise", 17000),
+        # The statistics kernel of the case above, before hundreds of tiles.
+        pytest.param("columnwise", 17000, marks=pytest.mark.not_on("interpreter")),
+    ],
+)
 def test_statistics(shape_device, direction, width):
     x = (torch.randn(3, width) + 300).to(shape_device)  # whose squares would cancel
     options = {"direction": direction, "eps": 0.25, "return_output": True, "return_stats": True}
@@ -253,11 +267,13 @@ def test_statistics(shape_device, direction, width):
     torch.testing.assert_close(rstd, (x.double().square().mean(1) + 0.25).rsqrt().float())
 
 
+@pytest.mark.interpreted
 def test_a_norms_weight_may_have_another_dtype(shape_device):
     x, weight, bias = inputs_of(FUNCTIONS["layer_norm"], (16, 256), shape_device)
     check(FUNCTIONS["layer_norm"], [x, weight.float(), bias.half()], "mxfp8")
 
 
+@kernels_only
 @pytest.mark.parametrize(
     ("shape", "format", "call"),
     [
@@ -280,6 +296,7 @@ def test_bias_gradient(shape_device, shape, format, call):
     assert_same_bytes(fused.bias_backward(grad, format, **options)[1], sums)
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("hadamard", [False, True])
 def test_bias_gradient_behind_an_activation(shape_device, hadamard):
     inputs = inputs_of(FUNCTIONS["swiglu_backward"], (70, 48), shape_device)
@@ -289,6 +306,7 @@ def test_bias_gradient_behind_an_activation(shape_device, hadamard):
     torch.testing.assert_close(sums, values.double().sum(0).float(), rtol=0, atol=1e-4)
 
 
+@kernels_only
 @pytest.mark.parametrize("name", ["swiglu", "gelu", "swiglu_backward", "rms_norm", "layer_norm"])
 def test_a_nan_stays_in_its_row(shape_device, name):
     inputs = inputs_of(FUNCTIONS[name], (37, 45), shape_device)
@@ -308,6 +326,7 @@ def test_empty_inputs_and_vectors(shape_device, shape):
     assert sums.tolist() == [float(len(shape) == 1)] * shape[-1]
 
 
+@pytest.mark.slow
 def test_compiled(native):
     def calls(x, weight):
         pair, rstd = fused.rms_norm(

@@ -14,6 +14,7 @@ from blockscale.testing import (
     reference_quantize,
     use_backend,
 )
+from tests.support.cases import crossed, kernels_only
 from tests.support.helpers import DIRECTIONS, LAYOUTS, TURNS, as_bytes, sample, scalar, untouched
 
 
@@ -74,6 +75,7 @@ def check(x, sizes, format, taken=None, dtype=torch.int32, offset=0, **options):
     return out
 
 
+@kernels_only
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_each_group_is_its_own_cast(shape_device, direction, layout):
@@ -82,6 +84,7 @@ def test_each_group_is_its_own_cast(shape_device, direction, layout):
         check(x, sizes, "mxfp8", direction=direction, layout=layout)
 
 
+@kernels_only
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(("format", "columns"), [("mxfp8", 2080), ("nvfp4", 2112), ("mxfp4", 3072)])
 def test_padded_scales_of_wide_groups(shape_device, format, columns, direction):
@@ -91,6 +94,7 @@ def test_padded_scales_of_wide_groups(shape_device, format, columns, direction):
     check(x, sizes, format, direction=direction, layout="swizzled")
 
 
+@kernels_only
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("format", TURNS)
 def test_every_format(shape_device, format, direction):
@@ -100,9 +104,8 @@ def test_every_format(shape_device, format, direction):
     check(x, [5, 0, 135, 33, 0], format, dtype=torch.int64, direction=direction, layout=turn.layout)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
-@pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("start", [0, 1, 63])
+@kernels_only
+@crossed(format=["mxfp8", "nvfp4"], start=[0, 1, 63], direction=DIRECTIONS)
 def test_groups_that_start_and_end_around_the_edge_of_a_tile(
     shape_device, start, direction, format
 ):
@@ -118,6 +121,7 @@ def check_many(device, format, direction, count):
     check(x, sizes, format, direction=direction, layout="swizzled")
 
 
+@kernels_only
 def test_more_groups_than_one_scan_takes(shape_device):
     check_many(shape_device, "mxfp8", "columnwise", 270)
 
@@ -128,6 +132,7 @@ def test_256_experts(native, format, direction):
     check_many(native, format, direction, 256)
 
 
+@kernels_only
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize(
     ("sizes", "taken"),
@@ -166,6 +171,7 @@ def test_padded_scales_keep_their_gaps(shape_device):
     assert (padded[:, 2:] == 0xAB).all()
 
 
+@pytest.mark.interpreted
 def test_a_maximum_or_a_scale_for_each_group(shape_device):
     x, sizes = sample((50, 64), device=shape_device), [20, 0, 25]
     given, values = sizes_on(shape_device, sizes), scalar([3.0, 1.0, 700.0], shape_device)
@@ -176,6 +182,7 @@ def test_a_maximum_or_a_scale_for_each_group(shape_device):
     assert seen.tolist() == [x[:20].abs().max().item(), 2.0, 1e9]
 
 
+@pytest.mark.interpreted
 def test_hadamard(shape_device):
     check(sample((50, 64), device=shape_device), [20, 25], "nvfp4", hadamard=True)
 

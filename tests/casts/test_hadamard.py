@@ -5,6 +5,7 @@ import torch
 
 from blockscale.reference import hadamard
 from blockscale.testing import assert_same_bytes, reference_dequantize, reference_quantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     WHOLE,
@@ -32,6 +33,7 @@ def test_the_transform_is_the_signed_orthonormal_matrix():
     assert_same_bytes(hadamard.inverse(y), x)
 
 
+@kernels_only
 @pytest.mark.parametrize(
     ("format", "call", "dtype"),
     [
@@ -52,6 +54,7 @@ def test_values(device, format, call, dtype):
         check_decode(q)
 
 
+@kernels_only
 @pytest.mark.parametrize(
     ("format", "call", "shape", "transposed"),
     [
@@ -73,6 +76,7 @@ def test_ragged_shapes(shape_device, format, call, shape, transposed):
         check_decode(results[-1], offset=1)
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize(("format", "direction"), [("mxfp4", "rowwise"), ("nvfp4", "columnwise")])
 def test_round_trip_undoes_it(shape_device, format, direction):
     x = torch.randn(48, 80).bfloat16().to(shape_device)

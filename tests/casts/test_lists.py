@@ -3,6 +3,7 @@ import torch
 
 import blockscale as bs
 from blockscale.testing import assert_same_bytes
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     CALLS,
     DIRECTIONS,
@@ -47,11 +48,13 @@ def samples(shapes, device, dtype=torch.bfloat16):
     return [sample(shape, dtype, device) for shape in shapes]
 
 
+@kernels_only
 @pytest.mark.parametrize("call", CALLS)
 def test_each_tensor_is_its_own_cast(shape_device, call):
     check(call, samples(SHAPES, shape_device), "mxfp8", "swizzled")
 
 
+@kernels_only
 @pytest.mark.parametrize("format", TURNS)
 def test_every_format(shape_device, format):
     turn = TURNS[format]
@@ -59,10 +62,12 @@ def test_every_format(shape_device, format):
     check(call, samples([*SHAPES, (16, 0)], shape_device, turn.dtype), format, turn.layout)
 
 
+@kernels_only
 def test_whole_tiles(shape_device):
     check("rowwise", samples([(128, 256), (256, 512)], shape_device), layout="swizzled")
 
 
+@kernels_only
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4"])
 def test_tensors_of_every_kind_in_one_list(shape_device, format):
     def of(*shape, dtype=torch.bfloat16):
@@ -81,6 +86,7 @@ def test_a_negated_view_is_not_taken_for_its_memory(native):
         assert_same_bytes(bs.quantize([own], "mxfp8")[0], bs.quantize(own.resolve_neg(), "mxfp8"))
 
 
+@pytest.mark.interpreted
 def test_options_have_an_element_for_each_tensor(shape_device):
     xs = samples([(32, 64), (16, 48)], shape_device)
     values, seeds = scalar([3.0, 700.0], shape_device), scalar([5, 6], shape_device)
@@ -101,6 +107,7 @@ def test_seeds(native):
     assert not torch.equal(bs.dequantize(first), bs.dequantize(second))
 
 
+@pytest.mark.interpreted
 def test_skip(shape_device):
     xs = samples([(32, 64), (16, 48)], shape_device)
     out = [guarded_results("rowwise", x, "nvfp4")[0].quantized for x in xs]

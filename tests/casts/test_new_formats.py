@@ -1,4 +1,4 @@
-"""A format is one definition, as docs/architecture.md says: no backend needs a line for it."""
+"""A format is one definition: no backend needs a line for it."""
 
 import pytest
 import torch

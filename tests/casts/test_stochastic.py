@@ -7,6 +7,7 @@ import torch
 
 import blockscale as bs
 from blockscale.testing import assert_same_bytes, reference_dequantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     RAGGED,
     WHOLE,
@@ -43,6 +44,7 @@ def rounded(x, format, device, seed=SEED):
     return x.float(), reference_dequantize(q.to("cpu"), torch.float32)
 
 
+@kernels_only
 @every_element
 def test_unbiased(device, format):
     """Each column holds one value. By Hoeffding's inequality the mean of its n draws strays by
@@ -64,6 +66,7 @@ def test_unbiased(device, format):
     assert errors.mean().abs() < bound(errors.numel())
 
 
+@kernels_only
 @every_element
 def test_exact_values_are_left_alone(device, format):
     grid = torch.cat([grid_of(format), -grid_of(format)])
@@ -71,6 +74,7 @@ def test_exact_values_are_left_alone(device, format):
     assert_same_bytes(y, x)
 
 
+@kernels_only
 @every_element
 def test_every_value(device, format):
     dtype = ELEMENTS[format]

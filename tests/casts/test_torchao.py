@@ -7,7 +7,7 @@ from blockscale.reference import codec
 from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import as_bytes, every_value
 
-mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
+pytestmark = pytest.mark.slow
 
 ELEMENTS = {
     "mxfp8": torch.float8_e4m3fn,
@@ -26,6 +26,7 @@ def test_rule(format, rule, dtype):
 
     torchao differs where a block has a NaN or an Inf, and in the codes under scale byte 0.
     """
+    mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
     amax = every_value(torch.bfloat16)[2**15 :]
     amax = amax[amax.isfinite()].float()[:, None]
     if dtype == torch.float32:

@@ -103,6 +103,7 @@ VECTORS = {
 }
 
 
+@pytest.mark.interpreted
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", VECTORS)
 def test_vector(device, name, direction):
@@ -154,10 +155,11 @@ FURTHER_VECTORS = {
 
 
 @pytest.mark.parametrize("name", FURTHER_VECTORS)
-def test_further_vector(device, name):
+def test_further_vector(device, in_interpreter, name):
     """The block starts the first row of a matrix of zeros, and then the first column."""
     format, amax, values, scale, codes = FURTHER_VECTORS[name]
-    x = torch.zeros(128, 128)
+    side_length = 32 if in_interpreter else 128
+    x = torch.zeros(side_length, side_length)
     x[0, : len(values)] = torch.tensor(values, dtype=torch.float32)
     amax = None if amax is None else scalar(amax, device)
     for side, source in enumerate([x, x.T.contiguous()]):
@@ -165,7 +167,7 @@ def test_further_vector(device, name):
         element = q.format.element
         stored = q.scales[0, 0].view(torch.uint8 if q.format.has_byte_scales else torch.int32)
         assert stored.item() == int(scale, 16)
-        line = codec.unpack(as_bytes(q.data), element, 128).movedim(side, 0)[:1]
+        line = codec.unpack(as_bytes(q.data), element, side_length).movedim(side, 0)[:1]
         packed = codec.pack(line, element)[0].tolist()
         assert bytes(packed) == bytes.fromhex(codes).ljust(len(packed), b"\0")
 

@@ -5,6 +5,7 @@ import torch
 
 import blockscale as bs
 from blockscale.testing import assert_same_bytes, reference_dequantize
+from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     DTYPES,
@@ -19,6 +20,7 @@ every_16_bit_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
+@kernels_only
 @every_format
 @every_16_bit_dtype
 def test_every_value_among_near_and_far_ones(device, dtype, format):
@@ -29,29 +31,34 @@ def test_every_value_among_near_and_far_ones(device, dtype, format):
     check_round_trip(x, format)
 
 
+@kernels_only
 @every_format
 @every_16_bit_dtype
-def test_every_magnitude_as_the_amax(device, dtype, format):
+def test_every_magnitude_as_the_amax(device, in_interpreter, dtype, format):
     amax = every_value(dtype)[2**15 :].to(device)
+    if in_interpreter:  # each quarter of a binade, where scales change, and its two neighbours
+        amax = amax.view(-1, int(0.25 / torch.finfo(dtype).eps))[:, [0, 1, -1]].flatten()
     check_cast("rowwise", amax.view(-1, 1), format)
     check_cast("columnwise", amax.view(1, -1), format)
 
 
+@kernels_only
 @every_format
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_values_at_every_distance_below_the_amax(device, dtype, format):
+def test_values_at_every_distance_below_the_amax(device, in_interpreter, dtype, format):
     """Each block has one small value, so the CPU's shortcut meets its limit from both sides."""
-    info = torch.finfo(dtype)
+    info, blocks = torch.finfo(dtype), 512 if in_interpreter else 4096
     lowest, highest = torch.tensor([info.tiny * info.eps, info.max], dtype=torch.float64).log2()
-    amax = 2 ** torch.empty(4096, 1, dtype=torch.float64).uniform_(lowest, highest)
-    x = amax * torch.empty(4096, 32).uniform_(0.5, 1) * (2 * torch.randint(2, (4096, 32)) - 1)
-    x[:, 7] *= 2 ** torch.empty(4096).uniform_(-36, 0)
+    amax = 2 ** torch.empty(blocks, 1, dtype=torch.float64).uniform_(lowest, highest)
+    x = amax * torch.empty(blocks, 32).uniform_(0.5, 1) * (2 * torch.randint(2, (blocks, 32)) - 1)
+    x[:, 7] *= 2 ** torch.empty(blocks).uniform_(-36, 0)
     x[::3, 9] = -0.0
     x = x.to(dtype).to(device)
     check_cast("rowwise", x, format)
     check_cast("columnwise", x[amax[:, 0].argsort().to(device)].T.contiguous(), format)
 
 
+@kernels_only
 @every_format
 def test_fp32_around_every_scale_threshold_and_tie(device, format):
     element = bs.get_format(format).element
@@ -72,6 +79,7 @@ def test_fp32_around_every_scale_threshold_and_tie(device, format):
     check_cast("rowwise", torch.cat([x, x * 2.0**-100, x * 2.0**100]).to(device), format)
 
 
+@kernels_only
 @every_format
 def test_random_fp32_patterns(device, format):
     x = torch.randint(-(2**31), 2**31, (128, 256)).int().view(torch.float32).to(device)
@@ -79,6 +87,7 @@ def test_random_fp32_patterns(device, format):
     check_round_trip(x, format, "columnwise")
 
 
+@kernels_only
 @every_format
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -91,6 +100,7 @@ def test_every_code_under_every_scale(device, dtype, direction, format):
     assert_same_bytes(bs.dequantize(q.to(device), dtype), reference_dequantize(q, dtype))
 
 
+@pytest.mark.interpreted
 def test_one_under_the_extreme_scales(device):
     codes = torch.ones(3, 32).to(torch.float8_e4m3fn)
     scales = torch.tensor([[0], [254], [255]], dtype=torch.uint8)
@@ -100,6 +110,7 @@ def test_one_under_the_extreme_scales(device):
     assert nan.view(torch.int32) == 0x7FFFFFFF
 
 
+@pytest.mark.interpreted
 @every_format
 @pytest.mark.parametrize("value", [0.0, 2.0**-120])
 def test_zeros_and_tiny_blocks_are_exact(device, value, format):

@@ -23,24 +23,17 @@ from tests.support.helpers import (
 )
 
 
-@pytest.fixture
-def threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
-
-
 @pytest.mark.parametrize("call", CALLS)
-def test_several_threads(threads, call):
+def test_several_threads(four_threads, call):
     x = sample((257, 9001))
     check_cast(call, x, layout="swizzled")
     q = cast(call, x)[-1]
     assert_same_bytes(bs.dequantize(q), reference_dequantize(q))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", TURNS)
-def test_every_format_across_panels_and_threads(threads, format):
+def test_every_format_across_panels_and_threads(four_threads, format):
     """Panels end early along both axes, and the rows of noise start inside a counter."""
     dtype, layout, direction = TURNS[format]
     x = sample((272, 4101), dtype)
@@ -50,13 +43,13 @@ def test_every_format_across_panels_and_threads(threads, format):
     check_round_trip(x, format, direction)
 
 
-def test_threads_share_amax_out(threads):
+def test_threads_share_amax_out(four_threads):
     x, seen = sample((300, 8200)), scalar(0.0)
     bs.quantize(x, "fp8", scale=scalar(1.0), amax_out=seen)
     assert seen == x.abs().max()
 
 
-def test_concurrent_callers(threads):
+def test_concurrent_callers(four_threads):
     inputs = [sample((512, 2560)) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: cast("rowwise", x), inputs))
@@ -65,16 +58,16 @@ def test_concurrent_callers(threads):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_gets_threads_of_its_own(threads):
-    from blockscale.cpu.runtime import threads as pool
+def test_a_forked_child_gets_threads_of_its_own(four_threads):
+    from blockscale.cpu.runtime import threads
 
     x = sample((512, 8192))
-    expected = bs.quantize(x, "mxfp8")._buffers[0].numpy()
+    expected = bs.quantize(x, "mxfp8")._raw_data.numpy()
 
     def child():
-        assert pool._pool._size == 0
-        assert (bs.quantize(x, "mxfp8")._buffers[0].numpy() == expected).all()
-        assert pool._pool._size == 3
+        assert threads._pool._size == 0
+        assert (bs.quantize(x, "mxfp8")._raw_data.numpy() == expected).all()
+        assert threads._pool._size == 3
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
     process.start()
@@ -102,7 +95,7 @@ for case in cases.items():
 # Code for a CPU without masks is portable, so LLVM can lower it again for another target.
 LOWER_FOR_NEON = f"""
 import re, llvmlite.binding as llvm
-from blockscale.cpu import compiler
+from blockscale.cpu.runtime import compiler
 steps, make = [], compiler.step
 compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or steps[-1]
 {EVERY_STEP}
@@ -116,6 +109,7 @@ for function in set(step.function for step in steps):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
 @pytest.mark.parametrize(
     ("cpu", "code"),
@@ -147,20 +141,7 @@ for format in "mxfp6", "nvfp4", "fp8_row", "fp8_1x128":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs mprotect")
 def test_nothing_is_read_past_the_end_of_a_buffer():
     run_python(BEFORE_A_CLOSED_PAGE)
-
-
-@pytest.mark.parametrize(("switch", "enabled"), [("enable", "True"), ("disable", "False")])
-def test_import_leaves_the_garbage_collector_as_it_was(switch, enabled):
-    code = f"import gc; gc.{switch}(); import blockscale; print(gc.isenabled())"
-    assert run_python(code) == enabled
-
-
-def test_import_loads_no_compiler_and_leaves_the_gpu_alone():
-    code = (
-        "import sys, torch, blockscale.testing;"
-        "print({'triton', 'numba'} & {*sys.modules}, torch.cuda.is_initialized())"
-    )
-    assert run_python(code) == "set() False"

@@ -39,14 +39,7 @@ def interrupted(call, event_number):
     return False
 
 
-@pytest.fixture
-def four_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
-
-
+@pytest.mark.slow
 def test_nothing_is_written_after_ctrl_c(four_threads):
     x = torch.randn(8192, 2048)
     expected, out = bs.quantize(x, "mxfp8"), bs.quantize(x, "mxfp8")
@@ -96,7 +89,7 @@ def test_helpers_share_the_work_and_end_before_the_caller(four_threads):
 #: Prints whether the step and the loop came from the disk, and how many warnings there were.
 DECODE = """
 import warnings, torch, blockscale as bs
-from blockscale.cpu import compiler, program
+from blockscale.cpu.runtime import compiler, program
 steps, make = [], compiler.step
 compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or steps[-1]
 q = bs.empty((1, 32), "mxfp8", device="cpu")
@@ -117,43 +110,35 @@ def installed(tmp_path):
     return {"PYTHONPATH": str(tmp_path), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
 
 
-def test_the_cache_notices_an_edit_to_an_imported_file(installed, tmp_path):
+@pytest.mark.slow
+@linux_only
+def test_the_cache_survives_a_full_disk_and_damage_and_notices_an_edit(installed, tmp_path):
+    """One test, since each stage is a process and sets up the next."""
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
+    assert run_python(full_disk + DECODE, **installed, PYTHONDONTWRITEBYTECODE="1") == UNSAVED
     assert run_python(DECODE, **installed) == COMPILED
-    assert run_python(DECODE, **installed) == LOADED
-    with (tmp_path / "blockscale" / "cpu" / "codec.py").open("a") as file:
-        file.write("# edited\n")
-    assert run_python(DECODE, **installed) == COMPILED
 
-
-def test_a_damaged_cache_is_mended(tmp_path):
-    def decode():
-        return run_python(DECODE, NUMBA_CACHE_DIR=str(tmp_path))
-
-    assert decode() == COMPILED
     first, second = tmp_path.rglob("*.nb?")
     os.truncate(first, 0)
     content = bytearray(second.read_bytes())
     content[1000] ^= 1  # in the machine code, so the file still unpickles
     second.write_bytes(content)
-    assert decode() == COMPILED
-    assert decode() == LOADED
+    assert run_python(DECODE, **installed) == COMPILED
+    assert run_python(DECODE, **installed) == LOADED
+
+    with (tmp_path / "blockscale/cpu/math/codec.py").open("a") as file:
+        file.write("# an edit to a file that the step only imports\n")
+    assert run_python(DECODE, **installed) == COMPILED
 
 
+@pytest.mark.slow
 @linux_only
 def test_no_folder_for_a_cache(installed, tmp_path):
     """Modes do not stop root, but no one can make a folder where a file is."""
-    for blocked in "cache", "home", "blockscale/cpu/__pycache__":
+    for blocked in "cache", "home", "blockscale/cpu/runtime/__pycache__":
         (tmp_path / blocked).touch()
     home = str(tmp_path / "home")
     assert run_python(DECODE, **installed, HOME=home, XDG_CACHE_HOME=home) == UNSAVED
-
-
-@linux_only
-def test_a_full_disk_under_the_cache(tmp_path):
-    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))"
-    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
-    assert run_python(limit + DECODE, **environment) == UNSAVED
-    assert run_python(DECODE, **environment) == COMPILED
 
 
 FORK_MEANWHILE = """
@@ -188,23 +173,25 @@ other = cast
 from numba.core import event
 class Listener(event.Listener):
     on_start, on_end = lambda *_: None, lambda *_: linger()
-import blockscale.cpu
+import blockscale.cpu.quantize
 event.register("numba:llvm_lock", Listener())
 other = cast
 """,
     "uses-numba": """
-import blockscale.cpu
+import blockscale.cpu.quantize
 from numba.core.compiler_lock import global_compiler_lock
 other = global_compiler_lock(linger)
 """,
     "caches-a-plan": """
 class Key:
     __hash__ = lambda self: linger() or 0
-other = lambda: bs.ops.plans.cache.put(Key(), None)
+from blockscale.ops.planning import plans
+other = lambda: plans.cache.put(Key(), None)
 """,
 }
 
 
+@pytest.mark.slow
 @linux_only
 @pytest.mark.parametrize("other", OTHER_THREADS)
 def test_a_fork_while_another_thread(other):
@@ -231,6 +218,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 @linux_only
 def test_ctrl_c_during_a_compilation(tmp_path):
     assert run_python(CTRL_C_IN_LLVM, NUMBA_CACHE_DIR=str(tmp_path)) == "1.0"
@@ -266,6 +254,7 @@ for result in tree_leaves(results):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this CPU cannot flush")
 def test_flushing_subnormals_changes_no_byte():
     flush, start_workers = "torch.set_flush_denormal(True)", "large.clone()"

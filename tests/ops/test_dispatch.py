@@ -63,11 +63,12 @@ def test_grids_respect_the_hardware_limits(rows):
     assert rows <= y * z * launch.arguments["TILE"].rows
 
 
+@pytest.mark.not_on("reference", "numba")
 @pytest.mark.parametrize("layout", ["linear", "swizzled"])
-def test_rows_of_tiles_that_spill_into_the_third_grid_axis(device, monkeypatch, layout):
+def test_rows_of_tiles_that_spill_into_the_third_grid_axis(shape_device, monkeypatch, layout):
     monkeypatch.setattr(tiles, "_MAX_GRID_Y", 3)
     for shape in [(384, 128), (400, 128)]:
-        x = sample(shape, device=device)
+        x = sample(shape, device=shape_device)
         check_cast("both", x, layout=layout)
         q = bs.quantize(x, "mxfp8", layout=layout)
         assert_same_bytes(bs.dequantize(q), reference_dequantize(q))

@@ -30,6 +30,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("call", CALLS)
 def test_compiled_cast_with_changing_rows(native, call, layout):
@@ -43,6 +44,7 @@ def test_compiled_cast_with_changing_rows(native, call, layout):
     assert counter.frame_count <= 3  # static, dynamic, and Inductor's own case of padding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiled_round_trip_of_an_intermediate_view(native, dynamic):
     format = bs.get_format("mxfp8_e5m2")
@@ -57,6 +59,7 @@ def test_compiled_round_trip_of_an_intermediate_view(native, dynamic):
     assert_same_bytes(y, function(x)[0])
 
 
+@pytest.mark.slow
 def test_compiled_out_and_skip(native):
     @torch.compile(fullgraph=True)
     def function(x, outs, skip, decoded):
@@ -72,6 +75,7 @@ def test_compiled_out_and_skip(native):
             assert_same_bytes(decoded, bs.fake_quantize(source, "mxfp8"))
 
 
+@pytest.mark.slow
 def test_compiled_empty_and_from_buffers(native):
     @torch.compile(fullgraph=True)
     def function(x):
@@ -84,6 +88,7 @@ def test_compiled_empty_and_from_buffers(native):
         assert_same_bytes(function(x), bs.fake_quantize(x, "mxfp8"))
 
 
+@pytest.mark.slow
 def test_compiled_gradients(native):
     @torch.compile(fullgraph=True)
     def function(x):
@@ -160,6 +165,7 @@ def assert_same_leaves(actual, expected):
         assert got.stride() == wanted.stride()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "frames"), [("nvfp4", 3), ("mxfp6", 5), ("fp8_1x128", 5)])
 def test_compiled_formats_with_changing_rows(no_kernels, format, frames):
     """Rows are the packed axis of the transposed result, so each remainder is a graph."""
@@ -176,6 +182,7 @@ def test_compiled_formats_with_changing_rows(no_kernels, format, frames):
     assert counter.frame_count <= frames
 
 
+@pytest.mark.slow
 def test_compiled_nvfp4_with_every_option(native):
     def function(x, seed):
         amax = bs.amax(x), bs.amax(x, hadamard=True, direction="columnwise")
@@ -189,6 +196,7 @@ def test_compiled_nvfp4_with_every_option(native):
         check_results(compiled(x, seed), "both_transposed", x, "nvfp4", "swizzled", **expected)
 
 
+@pytest.mark.slow
 def test_compiled_delayed_scaling_into_a_slot_of_a_history(native):
     @torch.compile(fullgraph=True)
     def function(x, scale, history):
@@ -201,6 +209,7 @@ def test_compiled_delayed_scaling_into_a_slot_of_a_history(native):
     assert history.tolist() == (later - 1).tolist() == [0, x.abs().max().item(), 0]
 
 
+@pytest.mark.slow
 def test_compiled_stochastic_casts_are_neither_merged_nor_frozen(native):
     @torch.compile(fullgraph=True)
     def function(x):
@@ -215,6 +224,7 @@ def test_compiled_stochastic_casts_are_neither_merged_nor_frozen(native):
     assert_same_leaves(function(x), first)
 
 
+@pytest.mark.slow
 def test_compiled_out_with_one_tensor_scale_for_both(no_kernels):
     x, out = sample((33, 70)), TestTensor((33, 70), "nvfp4", direction="both", layout="swizzled")
     torch.compile(bs.quantize_both, fullgraph=True)(x, "nvfp4", out=out.quantized)
