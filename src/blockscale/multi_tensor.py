@@ -15,8 +15,10 @@ import torch
 
 from .checks import check_dense
 from .formats import Format, check_takes, get_format
-from .ops.multi_tensor.calls import check_lengths, run
-from .ops.multi_tensor.checks import Lists
+from .jobs.multi_tensor import AdamSettings, HistorySettings, NormSettings, SgdSettings
+from .ops.multi_tensor import kernels
+from .ops.multi_tensor.calls import Operation
+from .ops.multi_tensor.checks import NamedLists, check_lengths
 
 __all__ = ["adam", "norm", "norms", "scale", "sgd", "update_scales"]
 
@@ -25,6 +27,12 @@ _LARGEST_MARGIN = 100
 
 _Tensors = Sequence[torch.Tensor]
 _Scalar = float | torch.Tensor
+
+_SCALE = Operation("scale", kernels.plan_scale)
+_NORM = Operation("norm", kernels.plan_norm, NormSettings)
+_ADAM = Operation("adam", kernels.plan_adam, AdamSettings)
+_SGD = Operation("sgd", kernels.plan_sgd, SgdSettings)
+_UPDATE_SCALES = Operation("update_scales", kernels.plan_histories, HistorySettings)
 
 
 def scale(
@@ -41,10 +49,10 @@ def scale(
             is never cleared.
     """
     _require(scale=scale)
-    given: Lists = {"tensors": tensors}
+    lists: NamedLists = {"tensors": tensors}
     if out is not None and out is not tensors:
-        given["out"] = out
-    run("scale", (), given, {"scale": scale, "found_inf": found_inf})
+        lists["out"] = out
+    _SCALE.run(None, lists, {"scale": scale, "found_inf": found_inf})
     results = tensors if out is None else out
     return results if isinstance(results, list) else list(results)
 
@@ -87,8 +95,8 @@ def _norm(
 ) -> torch.Tensor:
     if order not in (2, math.inf):
         raise ValueError(f"ord must be 2 or math.inf, got {order!r}")
-    given: Lists = {"tensors": tensors}
-    count = check_lengths(given)
+    lists: NamedLists = {"tensors": tensors}
+    count = check_lengths(lists)
     shape = (count,) if per_tensor else ()
     if count:
         check_dense("tensors[0]", tensors[0])
@@ -96,8 +104,8 @@ def _norm(
     else:
         devices = [s.device for s in (factor, found_inf) if isinstance(s, torch.Tensor)]
         result = torch.zeros(shape, dtype=torch.float32, device=devices[0] if devices else None)
-    scalars = {"scale": factor, "found_inf": found_inf}
-    run("norm", (order != 2, per_tensor), given, scalars, result)
+    settings = NormSettings(bool(order != 2), per_tensor)
+    _NORM.run(settings, lists, {"scale": factor, "found_inf": found_inf}, result)
     return result
 
 
@@ -128,10 +136,13 @@ def adam(
 ) -> None:
     """One step of Adam or, with `decoupled_weight_decay`, of AdamW. Gradients are only read.
 
+    `lr`, the betas, `eps`, `weight_decay` and `maximize` are as in `torch.optim.Adam`.
+
     Args:
         exp_avgs, exp_avg_sqs: the moments, in fp32 or bf16.
         step: the number of this step, from 1, as an int or an int32 or fp32 element. Or a list
             with an fp32 count of each parameter's earlier steps, which the call advances.
+        bias_correction: divides each moment by `1 - beta**step`.
         max_exp_avg_sqs: the largest second moments so far, for AMSGrad.
         masters: for each parameter its fp32 weight, or the int16 remainder that makes a bf16
             parameter one, or `None`. Both the master and the parameter are written.
@@ -139,28 +150,28 @@ def adam(
         grad_norm, max_grad_norm: clip the gradients as if their norm, after `grad_scale`, were
             `grad_norm`.
         skip: a bool, or an int32 or fp32 element. Unless it is zero, nothing is written.
-        follow_params: an element of a master that no longer rounds to its parameter's gives way
-            to it. Otherwise the masters are taken as given.
+        follow_params: where a master no longer rounds to its parameter, as after a write to the
+            parameter, the step starts from the parameter. Otherwise it starts from the master.
         stochastic_moments, stochastic_params: round the bf16 ones stochastically, with bits that
             depend only on the step and on the element's place in its tensor's memory.
     """
-    given: Lists = {"params": params, "grads": grads}
+    lists: NamedLists = {"params": params, "grads": grads}
     if masters is not None:
-        given["masters"] = masters
-    given |= {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
+        lists["masters"] = masters
+    lists |= {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
     if max_exp_avg_sqs is not None:
-        given["max_exp_avg_sqs"] = max_exp_avg_sqs
+        lists["max_exp_avg_sqs"] = max_exp_avg_sqs
     scalars = _require(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
     if isinstance(step, (list, tuple)):
-        given["steps"] = step
+        lists["steps"] = step
     elif isinstance(step, (int, float)) and not (1 <= step < 2**31 and step % 1 == 0):
         raise ValueError(f"step must be a whole number from 1 to 2**31 - 1, got {step}")
     else:
         scalars |= _require(step=step)
     scalars |= _gradient_scalars(grad_scale, grad_norm, max_grad_norm, skip)
-    flags = (bool(maximize), bool(decoupled_weight_decay), bool(bias_correction))
-    storage = _storage_flags(given, follow_params, stochastic_moments, stochastic_params)
-    run("adam", flags + storage, given, scalars)
+    storage = _storage_settings(masters, follow_params, stochastic_moments, stochastic_params)
+    rule = bool(maximize), bool(decoupled_weight_decay), bool(bias_correction)
+    _ADAM.run(AdamSettings(*rule, *storage), lists, scalars)
 
 
 def sgd(
@@ -185,7 +196,7 @@ def sgd(
     stochastic_moments: bool = False,
     stochastic_params: bool = False,
 ) -> None:
-    """One step of SGD. `masters` and the arguments after it are those of `adam`.
+    """One step of `torch.optim.SGD`. `masters` and the arguments after it are those of `adam`.
 
     Args:
         momentum_buffers: needed unless `momentum` is the number 0, and left alone if it is.
@@ -194,24 +205,24 @@ def sgd(
             or fp32 element. Or it is a list of step counts as in `adam`, of which zero means first.
             Stochastic rounding needs the list.
     """
-    given: Lists = {"params": params, "grads": grads}
+    lists: NamedLists = {"params": params, "grads": grads}
     if masters is not None:
-        given["masters"] = masters
+        lists["masters"] = masters
     scalars = _require(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
     if isinstance(momentum, torch.Tensor) or momentum != 0:
         if momentum_buffers is None:
             raise ValueError("momentum needs momentum_buffers, one for each of params")
-        given["momentum_buffers"] = momentum_buffers
+        lists["momentum_buffers"] = momentum_buffers
     if isinstance(first_run, (list, tuple)):
-        given["steps"] = first_run
+        lists["steps"] = first_run
     elif stochastic_moments or stochastic_params:
         raise ValueError("stochastic rounding needs the step: give first_run a list of step counts")
     else:
         scalars["first_run"] = first_run
     scalars |= _gradient_scalars(grad_scale, grad_norm, max_grad_norm, skip)
-    flags = (bool(maximize), bool(nesterov), bool(wd_after_momentum))
-    storage = _storage_flags(given, follow_params, stochastic_moments, stochastic_params)
-    run("sgd", flags + storage, given, scalars)
+    storage = _storage_settings(masters, follow_params, stochastic_moments, stochastic_params)
+    rule = bool(maximize), bool(nesterov), bool(wd_after_momentum)
+    _SGD.run(SgdSettings(*rule, *storage), lists, scalars)
 
 
 def update_scales(
@@ -245,9 +256,9 @@ def update_scales(
         )
     if algorithm not in ("max", "most_recent"):
         raise ValueError(f"algorithm must be 'max' or 'most_recent', got {algorithm!r}")
-    given: Lists = {"histories": histories, "scales": scales}
+    lists: NamedLists = {"histories": histories, "scales": scales}
     limit = format.element.max * 2.0**-margin
-    run("update_scales", (algorithm == "most_recent",), given, {"limit": limit})
+    _UPDATE_SCALES.run(HistorySettings(algorithm == "most_recent"), lists, {"limit": limit})
 
 
 def _require(**scalars: object) -> dict[str, object]:
@@ -257,10 +268,10 @@ def _require(**scalars: object) -> dict[str, object]:
     return scalars
 
 
-def _storage_flags(
-    given: Lists, follow_params: bool, stochastic_moments: bool, stochastic_params: bool
+def _storage_settings(
+    masters: object, follow_params: bool, stochastic_moments: bool, stochastic_params: bool
 ) -> tuple[bool, bool, bool]:
-    has_masters = "masters" in given
+    has_masters = masters is not None
     if stochastic_params and has_masters:
         raise ValueError("stochastic_params is for parameters without masters")
     return has_masters and bool(follow_params), bool(stochastic_moments), bool(stochastic_params)

@@ -109,6 +109,8 @@ alias = _find("torch._C:_dynamo.guards._reinterpret_tensor")
 current_device: Callable[[], int] = _find("torch._C:_cuda_getDevice")
 #: The handle of a device's current stream. `torch.cuda.current_stream` builds an object.
 current_raw_stream: Callable[[int], int] = _find("torch._C:_cuda_getCurrentRawStream")
+#: `torch.cuda.is_current_stream_capturing` without its wrapper. A list's launch asks twice.
+is_capturing: Callable[[], bool] = _find("torch._C:_cuda_isCurrentStreamCapturing")
 #: The module that warms up and records the CUDA graphs of `torch.compile`.
 CUDA_GRAPH_MODULE = "torch._inductor.cudagraph_trees"
 _has_thread_local = _find("torch._C:_is_key_in_tls")

@@ -12,7 +12,14 @@ import torch
 from blockscale.cli.resources import audit_resources
 from blockscale.jobs import Groups
 from blockscale.jobs.casts import Blocking, DequantizeJob
-from blockscale.jobs.multi_tensor import AdamJob, HistoryJob, NormJob, ScaleJob, SgdJob
+from blockscale.jobs.multi_tensor import (
+    AdamSettings,
+    HistorySettings,
+    Lists,
+    MultiTensorJob,
+    NormSettings,
+    SgdSettings,
+)
 from blockscale.jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
 from tests.support.helpers import DTYPES, LAYOUTS, run_python
 
@@ -40,7 +47,8 @@ def test_the_audit_can_keep_to_some_gpus(monkeypatch):
     def check(variant, arch):
         return checks.Finding(variant, arch, Resources(128, arch, 0, 0), [])
 
-    variant = histories.describe(HistoryJob((1,), {}, {}, (), True), 90).variant()
+    job = MultiTensorJob((1,), Lists(), {}, (), HistorySettings(True))
+    variant = histories.describe(job, 90).variant()
     monkeypatch.setattr(checks, "select", lambda arch, every_tile: [variant])
     monkeypatch.setattr(checks, "check", check)
     monkeypatch.setattr("blockscale.gpu.runtime.launch.INTERPRETED", False)
@@ -280,16 +288,17 @@ def random_launches(arch, generator):
     job = SwizzleListJob(items, axis, inverse, pick([None, (0,) * len(items)]))
     yield swizzle.describe_list(job, arch, aligned)
 
-    def facts(*optional):
-        names = ["first", *(name for name in optional if pick([True, False]))]
-        lists = {name: (pick([dtype, torch.float32]),) * 2 for name in names}
-        return (rows, columns), lists, *pick([({}, ("lr",)), ({"skip": torch.int32}, ())])
+    def on_lists(settings, *optional):
+        names = ["grads", *(name for name in optional if pick([True, False]))]
+        lists = Lists(**{name: (pick([dtype, torch.float32]),) * 2 for name in names})
+        scalars = pick([({}, ("lr",)), ({"skip": torch.int32}, ())])
+        return MultiTensorJob((rows, columns), lists, *scalars, settings)
 
-    flags = generator.choices([True, False], k=6)
-    yield from scale.describe(ScaleJob(*facts("out")), arch)
-    yield from norms.describe(NormJob(*facts(), *flags[:2]), arch)
-    yield from adam.describe(AdamJob(*facts("masters", "max_exp_avg_sqs", "steps"), *flags), arch)
-    yield from sgd.describe(SgdJob(*facts("masters", "momentum_buffers", "steps"), *flags), arch)
+    flags, either = generator.choices([True, False], k=6), ("masters", "steps")
+    yield from scale.describe(on_lists(None, "out"), arch)
+    yield from norms.describe(on_lists(NormSettings(*flags[:2])), arch)
+    yield from adam.describe(on_lists(AdamSettings(*flags), *either, "max_exp_avg_sqs"), arch)
+    yield from sgd.describe(on_lists(SgdSettings(*flags), *either, "momentum_buffers"), arch)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 import blockscale as bs
 from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import DIRECTIONS, sample
+from tests.support.ops import opchecked
 from tests.support.swizzles import by_formula, grouped_by_loop, random_scales
 
 
@@ -77,11 +78,11 @@ def test_tensors_without_data(kind):
 
 
 def test_opcheck(native):
-    ops, sources = torch.ops.blockscale, [random_scales(s, native) for s in [(130, 5), (4, 4)]]
-    flats = [flat.clone() for flat in bs.swizzle_scales(sources)]
+    sources = [random_scales(shape, native) for shape in [(130, 5), (4, 4)]]
     sizes = torch.tensor([9, 121], device=native)
     grouped = bs.swizzle_scales(sources[0], group_sizes=sizes)
-    torch.library.opcheck(ops.swizzle_into, (sources, flats, "rowwise", False, None))
-    torch.library.opcheck(ops.swizzle_into, ([grouped], sources[:1], "rowwise", True, sizes))
-    torch.library.opcheck(ops.swizzle_packed, (sources, "columnwise", None))
-    torch.library.opcheck(ops.swizzle_packed, (flats[1:], "rowwise", [4, 4]))
+    flats = [flat.clone() for flat in bs.swizzle_scales(sources)]
+    with opchecked("swizzle_into", "swizzle_list_into"):
+        bs.unswizzle_scales(grouped, (130, 5), group_sizes=sizes)
+        bs.swizzle_scales(sources, "columnwise")
+        bs.unswizzle_scales(flats, [(130, 5), (4, 4)], out=sources)

@@ -14,7 +14,7 @@ from .. import multi_tensor
 
 
 def _dtensor() -> Any:
-    """The class takes most of a second to import, and has no instances until someone does."""
+    """The class takes most of a second to import, and has no instances until it is imported."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
 
 
@@ -24,6 +24,7 @@ def any_in(tensors: Sequence[Any]) -> bool:
 
 
 def local(tensors: Sequence[Any]) -> Sequence[Any]:
+    """This rank's shards, or the very same list if it has no DTensor."""
     if not any_in(tensors):
         return tensors
     kind = _dtensor()

@@ -36,7 +36,7 @@ class SwizzleJob:
     @property
     def shape(self) -> tuple[int, int]:
         """Of the linear matrix."""
-        outer, inner = self.lines[:2]
+        outer, inner = self.lines.outer, self.lines.inner
         return (outer, inner) if self.axis == 1 else (inner, outer)
 
     @property

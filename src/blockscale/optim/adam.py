@@ -21,6 +21,7 @@ class Adam(FusedOptimizer):
     and `capturable` have no effect.
 
     Args:
+        bias_correction: divides each moment by `1 - beta**step`, as torch always does.
         max_grad_norm: clips the gradients of all groups together, inside the step.
         master_weights: keeps an fp32 weight for each bf16 and fp16 parameter.
         store_param_remainders: as `master_weights`, but for a bf16 parameter it keeps only the
@@ -28,6 +29,9 @@ class Adam(FusedOptimizer):
         moment_dtype: fp32 or bf16, whatever the parameters' dtype. bf16 is rounded stochastically.
         stochastic_rounding: rounds bf16 parameters stochastically, so that small updates count
             without masters.
+
+    After a step, `overflowed` is an int32 on the device that is 1 if the step was skipped. With
+    `max_grad_norm`, `grad_norm` is the gradients' norm, unscaled and before clipping.
     """
 
     def __init__(
@@ -106,13 +110,41 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
-        **options: Any,
+        *,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        bias_correction: bool = True,
+        max_grad_norm: _Scalar | None = None,
+        master_weights: bool = False,
+        store_param_remainders: bool = False,
+        moment_dtype: torch.dtype = torch.float32,
+        stochastic_rounding: bool = False,
     ) -> None:
         super().__init__(
-            params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options
+            params,
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            amsgrad,
+            foreach=foreach,
+            maximize=maximize,
+            capturable=capturable,
+            differentiable=differentiable,
+            fused=fused,
+            decoupled_weight_decay=True,
+            bias_correction=bias_correction,
+            max_grad_norm=max_grad_norm,
+            master_weights=master_weights,
+            store_param_remainders=store_param_remainders,
+            moment_dtype=moment_dtype,
+            stochastic_rounding=stochastic_rounding,
         )
 
-    def _load_group(self, own: Group, saved: Group) -> Group:
-        """The state of an Adam does not turn this into one."""
-        kept = {"decoupled_weight_decay": own["decoupled_weight_decay"]}
-        return super()._load_group(own, saved) | kept
+    def _load_group(self, current: Group, saved: Group) -> Group:
+        """The state of an Adam does not turn an AdamW into an Adam."""
+        kept = {"decoupled_weight_decay": current["decoupled_weight_decay"]}
+        return super()._load_group(current, saved) | kept

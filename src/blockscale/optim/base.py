@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from ..checks import check_dense, check_device, check_dtype, check_flag, check_scalar
 from ..distributed import shards
 from ..formats import FLOAT_DTYPES
+from ..torch_private import disable_dynamo
 from . import masters, options
 from .masters import MASTER
 from .options import Group
@@ -25,14 +25,16 @@ Columns = dict[str, Sequence[Any]]
 
 
 class _Work(NamedTuple):
-    #: With every option.
+    """What a step takes from one group."""
+
+    #: As `options.complete` gives it.
     group: Group
     columns: Columns
     scalars: dict[str, Any]
     #: The gradients, still as DTensors where they are.
     grads: list[torch.Tensor]
     #: The parameters, if `columns` has only their local shards.
-    wrappers: list[torch.Tensor]
+    dtensors: list[torch.Tensor]
 
 
 def _new_flag(device: torch.device) -> torch.Tensor:
@@ -61,16 +63,10 @@ def _check_param(name: str, param: torch.Tensor, device: torch.device) -> None:
 
 class FusedOptimizer(WholeStepOptimizer):
     """A subclass names its state and scalars, and calls its update. The groups that it is given
-    have every option.
-
-    Attributes:
-        max_grad_norm: the limit of the norm of all groups' gradients together, or `None`.
-        grad_norm: that norm in the last step, unscaled and before clipping, if there is a limit.
-        overflowed: an int32 on the device, 1 if the last step was skipped and 0 if not.
-    """
+    have every option. `Adam` describes the public attributes."""
 
     _step_supports_amp_scaling = True
-    #: The `options.state_form` of each group when its state last got those dtypes.
+    #: The `options.state_form` of each group when its state was last converted.
     _forms: Sequence[tuple[Any, ...]] = ()
 
     def __init__(
@@ -83,7 +79,7 @@ class FusedOptimizer(WholeStepOptimizer):
         self.overflowed = _new_flag(self._step_device())
 
     def _state_keys(self, group: Group) -> Sequence[str]:
-        """But for the master."""
+        """The keys of a parameter's state, apart from its master."""
         raise NotImplementedError
 
     def _scalars(self, group: Group) -> dict[str, Any]:
@@ -123,8 +119,8 @@ class FusedOptimizer(WholeStepOptimizer):
         return [options.complete(group, self.defaults) for group in self.param_groups]
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "overflowed")}
-        return super().__getstate__() | own
+        kept = {name: getattr(self, name) for name in ("max_grad_norm", "grad_norm", "overflowed")}
+        return super().__getstate__() | kept
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. It holds only tensors and plain values, as a distributed checkpoint must."""
@@ -135,8 +131,8 @@ class FusedOptimizer(WholeStepOptimizer):
                 group["moment_dtype"] = str(group["moment_dtype"]).removeprefix("torch.")
         return state_dict
 
-    def _load_group(self, own: Group, saved: Group) -> Group:
-        group = options.merge(own, saved, self.defaults)
+    def _load_group(self, current: Group, saved: Group) -> Group:
+        group = options.merge(current, saved, self.defaults)
         options.check(options.complete(group, self.defaults))
         self._forms = ()
         return group
@@ -166,7 +162,7 @@ class FusedOptimizer(WholeStepOptimizer):
                     _check_param(self._name_at(group, place), param, param.device)
                     self._fill_state(group, param, [])
 
-    @_disable_dynamo
+    @disable_dynamo
     def step(
         self,
         closure: Callable[[], Any] | None = None,
@@ -190,8 +186,8 @@ class FusedOptimizer(WholeStepOptimizer):
                 for work in works:
                     self._submit(work, shared)
         for work in works:
-            if work.wrappers:
-                torch.autograd.graph.increment_version(work.wrappers)
+            if work.dtensors:
+                torch.autograd.graph.increment_version(work.dtensors)
         return loss
 
     def _measure(self, works: list[_Work], grad_scale: Any, device: torch.device) -> dict[str, Any]:
@@ -218,15 +214,15 @@ class FusedOptimizer(WholeStepOptimizer):
             self.overflowed.zero_()
         else:
             self.overflowed.copy_(found_inf.reshape(()) != 0)
-        # GradScaler has looked for overflows itself.
-        must_look = limit is not None or grad_scale is not None
+        # The norm shows overflows too. GradScaler has already looked under its own scale.
+        needs_norm = limit is not None or grad_scale is not None
         if amp_scale is not None:
             grad_scale = amp_scale if grad_scale is None else amp_scale * grad_scale
         shared = {"grad_scale": grad_scale}
-        if must_look or found_inf is not None:
+        if needs_norm or found_inf is not None:
             shared["skip"] = self.overflowed
         self.grad_norm = None
-        if must_look:
+        if needs_norm:
             grads = [grad for work in works for grad in work.grads]
             factor = None if grad_scale is None else _reciprocal(grad_scale)
             total = shards.norm(grads, math.inf if limit is None else 2, factor, self.overflowed)
@@ -246,7 +242,7 @@ class FusedOptimizer(WholeStepOptimizer):
         try:
             self._update(group, columns, work.scalars | shared | storage)
         except (TypeError, ValueError) as error:
-            first = self._name(group, (work.wrappers or columns["params"])[0])
+            first = self._name(group, (work.dtensors or columns["params"])[0])
             raise type(error)(f"{error} (among those with a gradient, 0 is {first})") from None
 
     def _name_at(self, group: Group, place: int) -> str:
@@ -282,11 +278,11 @@ class FusedOptimizer(WholeStepOptimizer):
                 self._fill_state(group, param, made)
             columns = self._read_state(group, params, device)
         columns |= {"params": params, "grads": grads}
-        wrappers = params if shards.any_in(params) else []
-        if wrappers:
+        dtensors = params if shards.any_in(params) else []
+        if dtensors:
             grads = columns["grads"] = list(map(shards.placed_like, grads, params))
             columns = {key: shards.local(column) for key, column in columns.items()}
-        return _Work(group, columns, scalars, grads, wrappers)
+        return _Work(group, columns, scalars, grads, dtensors)
 
     def _read_state(
         self, group: Group, params: list[torch.Tensor], device: torch.device

@@ -32,11 +32,11 @@ def convert(param: torch.Tensor, master: torch.Tensor, dtype: torch.dtype) -> to
     The two forms round a tie differently, so a tie moves towards the parameter by its last bit.
     """
     result = new(param, dtype)
-    own, extra, out = shards.local([param.detach(), master, result])
-    bits = own.float().view(torch.int32)
+    local, extra, out = shards.local([param.detach(), master, result])
+    bits = local.float().view(torch.int32)
     if master.dtype == torch.int16:
         extra = (bits + extra.clamp(min=-_LARGEST_REMAINDER)).view(torch.float32)
-    weight = extra.where(extra.to(own.dtype) == own, own.float())
+    weight = extra.where(extra.to(local.dtype) == local, local.float())
     if dtype == torch.int16:
         weight = (weight.view(torch.int32) - bits).clamp(-_LARGEST_REMAINDER, _LARGEST_REMAINDER)
     out.copy_(weight)

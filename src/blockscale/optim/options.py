@@ -1,7 +1,7 @@
 """The options that torch's optimizers lack, and which of them a group spells out.
 
 `torch.distributed.checkpoint` wants every key of a group in the checkpoint that it reads. So that
-torch's checkpoints fit, a group has such a key only where it says something.
+torch's checkpoints fit, a group has such a key only where it differs from the default.
 """
 
 from __future__ import annotations
@@ -58,17 +58,17 @@ def state_form(group: Group) -> tuple[Any, ...]:
     return group["moment_dtype"], group["master_weights"], group["store_param_remainders"]
 
 
-def merge(own: Group, saved: Group, defaults: Group) -> Group:
+def merge(current: Group, saved: Group, defaults: Group) -> Group:
     """The saved group. An option that it lacks, as torch's lack ours, stays as it is."""
-    if ("betas" in own) != ("betas" in saved):
+    if ("betas" in current) != ("betas" in saved):
         raise ValueError("the saved state is that of another kind of optimizer")
-    mine, merged = complete(own, defaults), own | saved
+    ours, merged = complete(current, defaults), current | saved
     merged.pop("max_grad_norm", None)  # whoever saved one in a group did not apply it
     merged.pop("step", None)  # Transformer Engine's count goes to each parameter
     # Saved masters are not thrown away, unless this run has chosen how to keep small updates.
-    has_chosen = has_masters(mine) or mine["stochastic_rounding"]
+    has_chosen = has_masters(ours) or ours["stochastic_rounding"]
     kept = _STORAGE + _MASTERS * has_chosen
-    return merged | {key: mine[key] for key in kept if key in merged}
+    return merged | {key: ours[key] for key in kept if key in merged}
 
 
 def check(group: Group) -> None:

@@ -60,7 +60,7 @@ class WholeStepOptimizer(torch.optim.Optimizer):
     #: Whether a CUDA graph has the addresses of the state and of the groups' tensors.
     _is_captured = False
 
-    def _load_group(self, own: Group, saved: Group) -> Group:
+    def _load_group(self, current: Group, saved: Group) -> Group:
         """The group from now on, still with the saved `params`."""
         raise NotImplementedError
 
@@ -117,15 +117,15 @@ class WholeStepOptimizer(torch.optim.Optimizer):
         old_groups, old_states = self.param_groups, self.state
         states: dict[Any, Any] = {}
 
-        def withhold(_: object, given: dict[str, Any]) -> dict[str, Any]:
-            saved = given["param_groups"]
+        def withhold(_: object, loaded: dict[str, Any]) -> dict[str, Any]:
+            saved = loaded["param_groups"]
             sizes = [[len(group["params"]) for group in groups] for groups in (saved, old_groups)]
             if sizes[0] != sizes[1]:
                 raise ValueError(f"the saved groups have {sizes[0]} parameters, not {sizes[1]}")
             groups = list(map(self._load_group, old_groups, saved))
-            states.update(given["state"])  # what belongs to no parameter stays
-            for own, theirs, group in zip(old_groups, saved, groups, strict=True):
-                for param, number in zip(own["params"], theirs["params"], strict=True):
+            states.update(loaded["state"])  # what belongs to no parameter stays
+            for old, theirs, group in zip(old_groups, saved, groups, strict=True):
+                for param, number in zip(old["params"], theirs["params"], strict=True):
                     state = _recast(states.pop(number, {}), torch.int32, torch.int16)
                     if state := self._load_state(group, theirs, param, number, state):
                         states[param] = state

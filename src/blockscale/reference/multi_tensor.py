@@ -14,8 +14,8 @@ from ..jobs.multi_tensor import (
     CLIP_EPSILON,
     UPDATE_STREAM,
     AdamJob,
+    AnyJob,
     HistoryJob,
-    MultiTensorJob,
     NormJob,
     ScaleJob,
     SgdJob,
@@ -23,7 +23,7 @@ from ..jobs.multi_tensor import (
 from . import philox
 
 #: Elements at a time, so that temporaries are small and stay in the cache.
-_PIECE = 1 << 18
+_CHUNK = 1 << 18
 
 _Tensors = dict[str, torch.Tensor]
 _Scalars = dict[str, Any]
@@ -33,24 +33,24 @@ def _fp32(number: float) -> float:
     return array("f", [number])[0]
 
 
-def _unpack(job: MultiTensorJob, operands: Sequence[Any]) -> tuple[list[_Tensors], _Scalars]:
+def _unpack(job: AnyJob, operands: Sequence[Any]) -> tuple[list[_Tensors], _Scalars]:
     """Each item's tensors and the scalars, by name. `found_inf` stays a tensor."""
-    count = len(job.sizes)
+    count, names = len(job.sizes), job.list_names
     items = [
-        {name: operands[role * count + item].data for role, name in enumerate(job.lists)}
+        {name: operands[role * count + item].data for role, name in enumerate(names)}
         for item in range(count)
     ]
-    given = zip([*job.on_device, *job.numbers], operands[len(job.lists) * count :], strict=False)
+    named = zip([*job.on_device, *job.numbers], operands[len(names) * count :], strict=False)
     return items, {
-        name: value.data if name == "found_inf" else _fp32(float(value)) for name, value in given
+        name: value.data if name == "found_inf" else _fp32(float(value)) for name, value in named
     }
 
 
-def _pieces(item: _Tensors, size: int = _PIECE) -> Iterable[_Tensors]:
+def _chunks(item: _Tensors, size: int = _CHUNK) -> Iterable[_Tensors]:
     if next(iter(item.values())).numel() <= size:
         return [item]
     flat = [tensor.as_strided((tensor.numel(),), (1,)).split(size) for tensor in item.values()]
-    return (dict(zip(item, pieces, strict=True)) for pieces in zip(*flat, strict=True))
+    return (dict(zip(item, chunks, strict=True)) for chunks in zip(*flat, strict=True))
 
 
 def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
@@ -59,47 +59,53 @@ def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
         scalars["found_inf"].fill_(1)
 
 
-def plan_scale(job: ScaleJob, piece_size: int = _PIECE) -> Kernel:
+def plan_scale(job: ScaleJob, chunk_size: int = _CHUNK) -> Kernel:
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         for item in items:
-            for piece in _pieces(item, piece_size):
-                out = piece.get("out", piece["tensors"])
+            for chunk in _chunks(item, chunk_size):
+                out = chunk.get("out", chunk["tensors"])
                 if out.dtype == torch.float32:
-                    torch.mul(piece["tensors"].float(), scalars["scale"], out=out)
+                    torch.mul(chunk["tensors"].float(), scalars["scale"], out=out)
                 else:
-                    out.copy_(piece["tensors"].float() * scalars["scale"])
+                    out.copy_(chunk["tensors"].float() * scalars["scale"])
                 _flag_non_finite(out, scalars)
 
     return kernel
 
 
 def plan_norm(job: NormJob) -> Kernel:
+    settings = job.settings
+
     def join(terms: torch.Tensor) -> torch.Tensor:
-        return terms.max() if job.largest and terms.numel() else terms.sum()
+        return terms.max() if settings.largest and terms.numel() else terms.sum()
 
     def partial(values: torch.Tensor, scalars: _Scalars) -> torch.Tensor:
         values = values.float() * scalars["scale"] if "scale" in scalars else values.float()
-        return join(values.abs() if job.largest else values.square())
+        return join(values.abs() if settings.largest else values.square())
 
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
-        each = [[partial(piece["tensors"], scalars) for piece in _pieces(item)] for item in items]
+        each = [[partial(chunk["tensors"], scalars) for chunk in _chunks(item)] for item in items]
         totals = torch.stack([join(torch.stack(partials)) for partials in each])
-        totals = totals if job.per_tensor else join(totals)
-        totals = (totals if job.largest else totals.sqrt()).abs()  # torch's NaN may have a sign
+        totals = totals if settings.per_tensor else join(totals)
+        totals = (
+            totals if settings.largest else totals.sqrt()
+        ).abs()  # a NaN may have a sign
         _flag_non_finite(operands[-1].copy_(totals), scalars)
 
     return kernel
 
 
 def plan_histories(job: HistoryJob) -> Kernel:
+    most_recent = job.settings.most_recent
+
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         for item in items:
             history, scale = item["histories"], item["scales"]
             is_used = history[0] != 0
-            amax = history[0] if job.most_recent else history.where(~history.isnan(), 0).max()
+            amax = history[0] if most_recent else history.where(~history.isnan(), 0).max()
             # With a number for a dividend, torch would multiply by a reciprocal.
             quotient = torch.full_like(amax, scalars["limit"]) / amax
             quotient = quotient.clamp(max=torch.finfo(torch.float32).max)
@@ -131,8 +137,8 @@ def _noise(job: AdamJob | SgdJob, param: torch.Tensor, start: int, step: float) 
     seed = torch.tensor(int(step), device=param.device)
     halves = philox.noise(seed, param.numel(), 2, UPDATE_STREAM, 2 * start).unbind(1)
     low, high = (half.contiguous().as_strided(param.shape, param.stride()) for half in halves)
-    noise = {"params": low ^ high} if job.stochastic_params else {}
-    if job.stochastic_moments:
+    noise = {"params": low ^ high} if job.settings.stochastic_params else {}
+    if job.settings.stochastic_moments:
         noise |= dict.fromkeys(("exp_avgs", "momentum_buffers"), low)
         noise |= dict.fromkeys(("exp_avg_sqs", "max_exp_avg_sqs"), high)
     return noise
@@ -145,30 +151,32 @@ def _store(target: torch.Tensor, values: torch.Tensor, noise: torch.Tensor | Non
     target.copy_(values)
 
 
-def _store_weight(piece: _Tensors, weight: torch.Tensor, noise: torch.Tensor | None) -> None:
-    master = piece.get("masters")
+def _store_weight(chunk: _Tensors, weight: torch.Tensor, noise: torch.Tensor | None) -> None:
+    master = chunk.get("masters")
     if master is None:
-        _store(piece["params"], weight, noise)
+        _store(chunk["params"], weight, noise)
     elif master.dtype == torch.int16:
         bits = weight.view(torch.int32).masked_fill(weight.isnan(), 0x7FC00000)
         master.copy_(bits)
-        piece["params"].view(torch.int16).copy_((bits + 0x8000) >> 16)
+        chunk["params"].view(torch.int16).copy_((bits + 0x8000) >> 16)
     else:
-        piece["params"].copy_(weight)
+        chunk["params"].copy_(weight)
         master.copy_(weight)
 
 
-#: Takes a piece's state, weight and gradient. Gives the direction of descent and the new moments.
+#: Takes a chunk's state, weight and gradient. Gives the direction of descent and the new moments.
 _Descent = tuple[torch.Tensor, _Tensors]
 _Rule = Callable[[_Tensors, torch.Tensor, torch.Tensor, _Scalars], _Descent]
 
 
 def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
+    settings = job.settings
+
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         if scalars.get("skip"):
             return
-        factor = -1.0 if job.maximize else 1.0
+        factor = -1.0 if settings.maximize else 1.0
         if "grad_norm" in scalars:
             ratio = scalars["max_grad_norm"] / _fp32(scalars["grad_norm"] + CLIP_EPSILON)
             factor *= 1.0 if ratio > 1 else _fp32(ratio)
@@ -176,48 +184,51 @@ def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
             if "steps" in item:
                 step = float(item.pop("steps").add_(1))
                 scalars |= {"step": step, "first_run": step == 1}
-            for number, piece in enumerate(_pieces(item)):
-                param, g, noise = piece["params"], piece["grads"].float(), {}
-                p = _load_weight(param, piece.get("masters", param), job.follow_params)
+            for number, chunk in enumerate(_chunks(item)):
+                param, g, noise = chunk["params"], chunk["grads"].float(), {}
+                p = _load_weight(param, chunk.get("masters", param), settings.follow_params)
                 g = g / scalars["grad_scale"] if "grad_scale" in scalars else g
-                direction, moments = rule(piece, p, g if factor == 1 else g * factor, scalars)
-                if job.stochastic_moments or job.stochastic_params:
-                    noise = _noise(job, param, number * _PIECE, scalars["step"])
+                direction, moments = rule(chunk, p, g if factor == 1 else g * factor, scalars)
+                if settings.stochastic_moments or settings.stochastic_params:
+                    noise = _noise(job, param, number * _CHUNK, scalars["step"])
                 for name, moment in moments.items():
-                    _store(piece[name], moment, noise.get(name))
-                _store_weight(piece, p.sub_(direction, alpha=scalars["lr"]), noise.get("params"))
+                    _store(chunk[name], moment, noise.get(name))
+                _store_weight(chunk, p.sub_(direction, alpha=scalars["lr"]), noise.get("params"))
 
     return kernel
 
 
 def plan_adam(job: AdamJob) -> Kernel:
-    def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
+    settings = job.settings
+
+    def rule(chunk: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
         beta1, beta2, decay = scalars["beta1"], scalars["beta2"], scalars["weight_decay"]
-        if decay and not job.decoupled_weight_decay:
+        if decay and not settings.decoupled_weight_decay:
             g = g.add(p, alpha=decay)
-        m = (g * (1 - beta1)).add_(piece["exp_avgs"].float(), alpha=beta1)
-        v = (g * (1 - beta2)).mul_(g).add_(piece["exp_avg_sqs"].float(), alpha=beta2)
+        m = (g * (1 - beta1)).add_(chunk["exp_avgs"].float(), alpha=beta1)
+        v = (g * (1 - beta2)).mul_(g).add_(chunk["exp_avg_sqs"].float(), alpha=beta2)
         moments = {"exp_avgs": m, "exp_avg_sqs": v}
-        if "max_exp_avg_sqs" in piece:
-            v = moments["max_exp_avg_sqs"] = v.maximum(piece["max_exp_avg_sqs"])
-        c1, c2 = (1 - b ** scalars["step"] if job.bias_correction else 1 for b in (beta1, beta2))
+        if "max_exp_avg_sqs" in chunk:
+            v = moments["max_exp_avg_sqs"] = v.maximum(chunk["max_exp_avg_sqs"])
+        step = scalars["step"]
+        c1, c2 = (1 - beta**step if settings.bias_correction else 1 for beta in (beta1, beta2))
         u = (m / c1).div_((v / c2).sqrt_().add_(scalars["eps"]))
-        return u.add_(p, alpha=decay) if decay and job.decoupled_weight_decay else u, moments
+        return u.add_(p, alpha=decay) if decay and settings.decoupled_weight_decay else u, moments
 
     return _plan_update(job, rule)
 
 
 def plan_sgd(job: SgdJob) -> Kernel:
-    def rule(piece: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
+    def rule(chunk: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
         momentum, decay, moments = scalars["momentum"], scalars["weight_decay"], {}
-        if decay and not job.wd_after_momentum:
+        if decay and not job.settings.wd_after_momentum:
             g = g.add(p, alpha=decay)
-        if (stored := piece.get("momentum_buffers")) is not None:
+        if (stored := chunk.get("momentum_buffers")) is not None:
             buffer = g
             if not scalars.get("first_run"):
                 buffer = (g * (1 - scalars["dampening"])).add_(stored.float(), alpha=momentum)
             moments["momentum_buffers"] = buffer
-            g = g.add(buffer, alpha=momentum) if job.nesterov else buffer
-        return g.add(p, alpha=decay) if decay and job.wd_after_momentum else g, moments
+            g = g.add(buffer, alpha=momentum) if job.settings.nesterov else buffer
+        return g.add(p, alpha=decay) if decay and job.settings.wd_after_momentum else g, moments
 
     return _plan_update(job, rule)

@@ -16,7 +16,7 @@ from .. import multi_tensor
 from ..checks import check_dense, check_device, check_dtype
 from ..distributed import shards
 from ..formats import E4M3
-from ..ops.multi_tensor.calls import check_lengths
+from ..ops.multi_tensor.checks import check_lengths
 
 __all__ = [
     "MultiTensorApply",

@@ -9,7 +9,6 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import compress, product
-from typing import Any
 
 import torch
 
@@ -17,7 +16,15 @@ from ...formats import FLOAT_DTYPES, FORMATS, VARIANTS, Format
 from ...jobs import Groups
 from ...jobs.casts import Blocking, DequantizeJob, Options, QuantizeJob
 from ...jobs.gemm import BlockProductJob, BlockScales
-from ...jobs.multi_tensor import AdamJob, HistoryJob, NormJob, ScaleJob, SgdJob
+from ...jobs.multi_tensor import (
+    AdamSettings,
+    AnyJob,
+    HistorySettings,
+    Lists,
+    MultiTensorJob,
+    NormSettings,
+    SgdSettings,
+)
 from ...jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
 from .. import stream
 from ..casts import amax, dequantize, quantize
@@ -139,21 +146,22 @@ def _swizzles() -> Iterator[SwizzleJob]:
 def _multi_tensor(arch: int) -> Iterator[Launch]:
     """Sizes, dtypes, alignments and scalars are run-time values of these kernels."""
 
-    def lists(*optional: str) -> Iterator[tuple[Any, ...]]:
+    def jobs(settings: object, *optional: str) -> Iterator[AnyJob]:
         for present in product(_FLAGS, repeat=len(optional)):
-            yield (1,), dict.fromkeys(compress(optional, present), (torch.float32,)), {}, ()
+            lists = dict.fromkeys(compress(optional, present), (torch.float32,))
+            yield MultiTensorJob((1,), Lists(**lists), {}, (), settings)
 
-    for facts in lists("out"):
-        yield from scale.describe(ScaleJob(*facts), arch)
-    for facts, flags in product(lists(), product(_FLAGS, repeat=2)):
-        yield from norms.describe(NormJob(*facts, *flags), arch)
+    for job in jobs(None, "out"):
+        yield from scale.describe(job, arch)
+    for flags in product(_FLAGS, repeat=2):
+        yield from norms.describe(next(jobs(NormSettings(*flags))), arch)
     for most_recent in _FLAGS:
-        yield histories.describe(HistoryJob((1,), {}, {}, (), most_recent), arch)
+        yield histories.describe(next(jobs(HistorySettings(most_recent))), arch)
     for flags in product(_FLAGS, repeat=6):
-        for facts in lists("masters", "max_exp_avg_sqs", "steps"):
-            yield from adam.describe(AdamJob(*facts, *flags), arch)
-        for facts in lists("masters", "momentum_buffers", "steps"):
-            yield from sgd.describe(SgdJob(*facts, *flags), arch)
+        for job in jobs(AdamSettings(*flags), "masters", "max_exp_avg_sqs", "steps"):
+            yield from adam.describe(job, arch)
+        for job in jobs(SgdSettings(*flags), "masters", "momentum_buffers", "steps"):
+            yield from sgd.describe(job, arch)
 
 
 def _traffic() -> Iterator[stream.Traffic]:

@@ -7,12 +7,10 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.multi_tensor import AdamJob
+from ...jobs.multi_tensor import AdamJob, Dtypes, Lists
 from ..runtime.launch import Launch
 from . import chunks, scalars, update
 from .chunks import Slots, Span, Values
-
-_ROLES = (*update.ROLES, "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps")
 
 
 @dataclass(frozen=True)
@@ -101,15 +99,20 @@ def adam_kernel(
         chunks.apply(_adam, slots, start, count, values, 6, OPTIONS, TILE)
 
 
+def _roles(lists: Lists) -> tuple[Dtypes, ...]:
+    moments = lists.exp_avgs, lists.exp_avg_sqs, lists.max_exp_avg_sqs
+    return lists.params, lists.grads, lists.masters, *moments, lists.steps
+
+
 def describe(job: AdamJob, arch: int) -> list[Launch]:
     options = Options(
         **update.options(job),
-        amsgrad="max_exp_avg_sqs" in job.lists,
-        decoupled=job.decoupled_weight_decay,
-        bias_correction=job.bias_correction,
+        amsgrad=bool(job.lists.max_exp_avg_sqs),
+        decoupled=job.settings.decoupled_weight_decay,
+        bias_correction=job.settings.bias_correction,
     )
-    return update.describe(adam_kernel, job, len(_ROLES), options, arch)
+    return update.describe(adam_kernel, job, len(_roles(job.lists)), options, arch)
 
 
 def plan_adam(job: AdamJob, device: torch.device, arch: int) -> Kernel:
-    return chunks.bind(job, _ROLES, describe(job, arch), device)
+    return chunks.bind(job, _roles(job.lists), describe(job, arch), device)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.multi_tensor import MultiTensorJob
+from ...jobs.multi_tensor import AnyJob, Dtypes
 from ...layouts import cdiv
 from .. import ptx
 from ..math import codec
@@ -24,8 +24,8 @@ from . import scalars
 
 _KINDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int16: 3}
 FP32, BF16, FP16, INT16 = map(tl.constexpr, _KINDS.values())
-#: The facts of a row: the size and the dtypes.
-FACTS = tl.constexpr(2)
+#: Of a row, after its addresses: the size and the dtypes.
+CONSTANTS = tl.constexpr(2)
 
 # Kernels quote these names, because Triton refuses a global that it does not know.
 #: An address and the kind of its elements.
@@ -42,8 +42,9 @@ class Tile:
     elements: int
     warps: int
     arch: int
+    #: Programmatic dependent launch.
     overlap: bool
-    #: What a program takes at a time under masks, where each element needs an address.
+    #: The elements that a program takes at a time under masks, where each needs an address.
     piece: int
 
     @classmethod
@@ -56,12 +57,12 @@ class Tile:
         return 1, self.elements
 
 
-def programs(job: MultiTensorJob, tile: Tile) -> list[int]:
+def programs(job: AnyJob, tile: Tile) -> list[int]:
     """An empty tensor has one too, so that it has a norm and no grid is empty."""
     return [max(1, cdiv(size, tile.elements)) for size in job.sizes]
 
 
-def describe(function: Any, job: MultiTensorJob, tile: Tile, grid: int, **others: Any) -> Launch:
+def describe(function: Any, job: AnyJob, tile: Tile, grid: int, **others: Any) -> Launch:
     """Parameters that are neither the table's nor among `others` are scalars of the job."""
     arguments = tables.ARGUMENTS | {"items": len(job.sizes), "TILE": tile} | others
     arguments = {
@@ -72,16 +73,16 @@ def describe(function: Any, job: MultiTensorJob, tile: Tile, grid: int, **others
 
 
 def bind(
-    job: MultiTensorJob, roles: Sequence[str], launches: Sequence[Launch], device: torch.device
+    job: AnyJob, roles: Sequence[Dtypes], launches: Sequence[Launch], device: torch.device
 ) -> Kernel:
-    """`roles` name the table's columns, in the order of the job's lists."""
+    """`roles` are the job's lists, in order, that the kernel has a column of the table for."""
     kinds = [0] * len(job.sizes)
-    for column, role in enumerate(roles):
-        for item, dtype in enumerate(job.lists.get(role, ())):
+    for column, dtypes in enumerate(roles):
+        for item, dtype in enumerate(dtypes):
             kinds[item] |= _KINDS[dtype] << 2 * column
     kernel = tables.bind_list(
         lambda aligned: list(launches),
-        [role in job.lists for role in roles],
+        [bool(dtypes) for dtypes in roles],
         programs(job, launches[0].arguments["TILE"]),
         list(zip(job.sizes, kinds, strict=True)),
         device,
@@ -95,7 +96,7 @@ def find(
 ) -> tuple["Slots", tl.tensor, tl.tensor]:
     """Each role's slot, where this program's chunk starts, and its length. It then waits for the
     previous kernel."""
-    row_ptr, chunk = tables.find(table_ptr, owners_ptr, ROLES + FACTS)
+    row_ptr, chunk = tables.find(table_ptr, owners_ptr, ROLES + CONSTANTS)
     start = chunk.to(tl.int64) * TILE.elements
     count = tl.minimum(tl.load(row_ptr + ROLES) - start, TILE.elements).to(tl.int32)
     kinds = tl.load(row_ptr + ROLES + 1).to(tl.int32)

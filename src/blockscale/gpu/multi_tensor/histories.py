@@ -20,7 +20,7 @@ _SHAPE = (1024, 4)
 def history_kernel(
     table_ptr: tl.tensor, limit: tl.tensor, MOST_RECENT: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    """It works on bits: those of positive floats are in the order of their values."""
+    """Works on bits, since those of positive floats are in the order of their values."""
     row_ptr = tables.row(table_ptr, tl.program_id(0), 3)
     history_ptr = tables.pointer(tl.load(row_ptr), tl.int32, False)
     scale_ptr = tables.pointer(tl.load(row_ptr + 1), tl.int32, False)
@@ -45,8 +45,8 @@ def history_kernel(
 
 
 def describe(job: HistoryJob, arch: int) -> Launch:
-    tile = chunks.Tile.of(*_SHAPE, arch)
-    return chunks.describe(history_kernel, job, tile, len(job.sizes), MOST_RECENT=job.most_recent)
+    tile, most_recent = chunks.Tile.of(*_SHAPE, arch), job.settings.most_recent
+    return chunks.describe(history_kernel, job, tile, len(job.sizes), MOST_RECENT=most_recent)
 
 
 def plan_histories(job: HistoryJob, device: torch.device, arch: int) -> Kernel:

@@ -91,9 +91,9 @@ def final_norm_kernel(
     item = tl.program_id(0)
     start, end = tl.zeros((), tl.int32), tl.cast(partials, tl.int32)
     if PER_TENSOR:
-        start = tables.first_program(tables.row(table_ptr, item, 1 + chunks.FACTS))
+        start = tables.first_program(tables.row(table_ptr, item, 1 + chunks.CONSTANTS))
         if item + 1 < items:
-            end = tables.first_program(tables.row(table_ptr, item + 1, 1 + chunks.FACTS))
+            end = tables.first_program(tables.row(table_ptr, item + 1, 1 + chunks.CONSTANTS))
     ptx.follow_previous_kernel(TILE.overlap)
     lanes = tl.full((TILE.elements,), 0, tl.float32)
     while start < end:
@@ -108,16 +108,16 @@ def final_norm_kernel(
 
 
 def describe(job: NormJob, arch: int) -> list[Launch]:
-    tile = chunks.Tile.of(*_SHAPE, arch)
+    tile, per_tensor = chunks.Tile.of(*_SHAPE, arch), job.settings.per_tensor
     partials = sum(chunks.programs(job, tile))
     shared = {
         "result_ptr": Pointer(scalars.end(job), torch.float32),
         "partials_ptr": Pointer(scalars.end(job) + 1, torch.float32),
         "partials": partials,
-        "PER_TENSOR": job.per_tensor,
-        "LARGEST": job.largest,
+        "PER_TENSOR": per_tensor,
+        "LARGEST": job.settings.largest,
     }
-    shape, results = (_EACH_TENSOR, len(job.sizes)) if job.per_tensor else (_WHOLE_LIST, 1)
+    shape, results = (_EACH_TENSOR, len(job.sizes)) if per_tensor else (_WHOLE_LIST, 1)
     return [
         chunks.describe(partial_norm_kernel, job, tile, partials, **shared),
         chunks.describe(final_norm_kernel, job, chunks.Tile.of(*shape, arch), results, **shared),
@@ -126,7 +126,7 @@ def describe(job: NormJob, arch: int) -> list[Launch]:
 
 def plan_norm(job: NormJob, device: torch.device, arch: int) -> Kernel:
     launches = describe(job, arch)
-    both, count = chunks.bind(job, ("tensors",), launches, device), launches[0].grid[0]
+    both, count = chunks.bind(job, [job.lists.tensors], launches, device), launches[0].grid[0]
 
     def kernel(tensors: Sequence[Any], addresses: Addresses) -> None:
         partials = tensors[-1].new_empty(count)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from ...jobs import Addresses, Kernel
-from ...jobs.multi_tensor import MultiTensorJob
+from ...jobs.multi_tensor import AnyJob
 from ..runtime.launch import Word
 from ..runtime.tables import FIRST_DIRECT
 
@@ -26,23 +26,21 @@ def _words(numbers: Iterable[float]) -> list[int]:
     return [~bits for bits in array("I", array("f", numbers).tobytes())]
 
 
-def argument(job: MultiTensorJob, name: str) -> Word | int:
+def argument(job: AnyJob, name: str) -> Word | int:
     names = [*job.on_device, *job.numbers]
-    return (
-        Word(FIRST_DIRECT + names.index(name))
-        if name in names
-        else _words([_NEUTRAL.get(name, 0.0)])[0]
-    )
+    if name in names:
+        return Word(FIRST_DIRECT + names.index(name))
+    return _words([_NEUTRAL.get(name, 0.0)])[0]
 
 
-def end(job: MultiTensorJob) -> int:
+def end(job: AnyJob) -> int:
     """The number, among a launch's tensors, of the first one after the scalars."""
     return FIRST_DIRECT + len(job.on_device) + len(job.numbers)
 
 
-def encoding(job: MultiTensorJob, kernel: Kernel) -> Kernel:
+def encoding(job: AnyJob, kernel: Kernel) -> Kernel:
     """`kernel`, with the job's scalars turned into words, in the caller's list of addresses."""
-    first = len(job.lists) * len(job.sizes)
+    first = len(job.list_names) * len(job.sizes)
     integers = [first + i for i, dtype in enumerate(job.on_device.values()) if dtype == torch.int32]
     first += len(job.on_device)
     numbers = slice(first, first + len(job.numbers))

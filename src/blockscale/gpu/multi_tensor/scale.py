@@ -10,7 +10,6 @@ from ..runtime.launch import Launch
 from . import chunks, scalars
 from .chunks import Slots, Span, Values
 
-_ROLES = ("tensors", "out")
 #: Elements and warps. On an H100, 4 warps take half as long again on 1000 tensors of 4096.
 _SHAPE = (4096, 8)
 
@@ -52,8 +51,8 @@ def scale_kernel(
 def describe(job: ScaleJob, arch: int) -> list[Launch]:
     tile = chunks.Tile.of(*_SHAPE, arch)
     grid = sum(chunks.programs(job, tile))
-    return [chunks.describe(scale_kernel, job, tile, grid, IN_PLACE="out" not in job.lists)]
+    return [chunks.describe(scale_kernel, job, tile, grid, IN_PLACE=not job.lists.out)]
 
 
 def plan_scale(job: ScaleJob, device: torch.device, arch: int) -> Kernel:
-    return chunks.bind(job, _ROLES, describe(job, arch), device)
+    return chunks.bind(job, (job.lists.tensors, job.lists.out), describe(job, arch), device)

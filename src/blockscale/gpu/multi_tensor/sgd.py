@@ -7,12 +7,10 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.multi_tensor import SgdJob
+from ...jobs.multi_tensor import Dtypes, Lists, SgdJob
 from ..runtime.launch import Launch
 from . import chunks, scalars, update
 from .chunks import Slots, Span, Values
-
-_ROLES = (*update.ROLES, "momentum_buffers", "steps")
 
 
 @dataclass(frozen=True)
@@ -80,15 +78,19 @@ def sgd_kernel(
         chunks.apply(_sgd, slots, start, count, values, 4, OPTIONS, TILE)
 
 
+def _roles(lists: Lists) -> tuple[Dtypes, ...]:
+    return lists.params, lists.grads, lists.masters, lists.momentum_buffers, lists.steps
+
+
 def describe(job: SgdJob, arch: int) -> list[Launch]:
     options = Options(
         **update.options(job),
-        momentum="momentum_buffers" in job.lists,
-        nesterov=job.nesterov,
-        wd_after_momentum=job.wd_after_momentum,
+        momentum=bool(job.lists.momentum_buffers),
+        nesterov=job.settings.nesterov,
+        wd_after_momentum=job.settings.wd_after_momentum,
     )
-    return update.describe(sgd_kernel, job, len(_ROLES), options, arch)
+    return update.describe(sgd_kernel, job, len(_roles(job.lists)), options, arch)
 
 
 def plan_sgd(job: SgdJob, device: torch.device, arch: int) -> Kernel:
-    return chunks.bind(job, _ROLES, describe(job, arch), device)
+    return chunks.bind(job, _roles(job.lists), describe(job, arch), device)

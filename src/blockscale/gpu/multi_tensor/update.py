@@ -1,4 +1,8 @@
-"""What every optimizer's kernel does around its rule: gradients, masters, rounding and counts."""
+"""What every optimizer's kernel does around its rule: gradients, masters, rounding and counts.
+
+A rule's first three slots are the parameter, the gradient and the master. Its moments follow, and
+the step count comes last.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -6,7 +10,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from ...jobs.multi_tensor import CLIP_EPSILON, UPDATE_STREAM, AdamJob, MultiTensorJob, SgdJob
+from ...jobs.multi_tensor import CLIP_EPSILON, UPDATE_STREAM, AdamJob, SgdJob
 from ...layouts import cdiv
 from .. import ptx
 from ..math import codec, philox
@@ -15,8 +19,6 @@ from ..runtime.launch import Launch
 from . import chunks, scalars
 from .chunks import Slot, Slots, Span, Values
 
-#: The first roles of every rule. Its own state follows, and the step counts come last.
-ROLES = ("params", "grads", "masters")
 #: Elements and warps. On an H100, with bf16 parameters, 4 or 16 elements to a thread are slower
 #: than 8.
 _SHAPE = (2048, 8)
@@ -30,7 +32,7 @@ _STREAM = tl.constexpr(UPDATE_STREAM)
 
 @dataclass(frozen=True)
 class Options:
-    """What the functions here read. A rule adds its own."""
+    """What the functions here read. Adam and SGD each add fields."""
 
     masters: bool
     counts: bool
@@ -42,12 +44,12 @@ class Options:
 
 def options(job: AdamJob | SgdJob) -> dict[str, bool]:
     return {
-        "masters": "masters" in job.lists,
-        "counts": "steps" in job.lists,
-        "maximize": job.maximize,
-        "follow_params": job.follow_params,
-        "stochastic_moments": job.stochastic_moments,
-        "stochastic_params": job.stochastic_params,
+        "masters": bool(job.lists.masters),
+        "counts": bool(job.lists.steps),
+        "maximize": job.settings.maximize,
+        "follow_params": job.settings.follow_params,
+        "stochastic_moments": job.settings.stochastic_moments,
+        "stochastic_params": job.settings.stochastic_params,
     }
 
 
@@ -182,9 +184,9 @@ def steps_taken(slot: "Slot") -> tl.tensor:
 def count_kernel(
     table_ptr: tl.tensor, items: tl.tensor, roles: tl.tensor, skip: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    """A launch of its own, because every program of an update reads its tensor's count."""
+    """A separate launch, because every program of an update reads its tensor's count."""
     item = tl.program_id(0) * TILE.elements + tl.arange(0, TILE.elements)
-    row_ptrs = tables.row(table_ptr, item, roles + chunks.FACTS)
+    row_ptrs = tables.row(table_ptr, item, roles + chunks.CONSTANTS)
     addresses = tl.load(row_ptrs + roles - 1, mask=item < items, other=0)
     pointers = addresses.to(tl.pointer_type(tl.float32))
     ptx.follow_previous_kernel(TILE.overlap)
@@ -193,7 +195,7 @@ def count_kernel(
 
 
 def describe(
-    function: Any, job: MultiTensorJob, roles: int, constants: Options, arch: int
+    function: Any, job: AdamJob | SgdJob, roles: int, constants: Options, arch: int
 ) -> list[Launch]:
     tile = chunks.Tile.of(*_SHAPE, arch)
     grid = sum(chunks.programs(job, tile))
@@ -201,7 +203,7 @@ def describe(
     if constants.stochastic_moments or constants.stochastic_params:
         launch = replace(launch, registers=_STOCHASTIC_REGISTERS)
     launches = [launch]
-    if "steps" in job.lists:
+    if job.lists.steps:
         tile = chunks.Tile.of(*_COUNTS_SHAPE, arch)
         grid = cdiv(len(job.sizes), tile.elements)
         launches.append(chunks.describe(count_kernel, job, tile, grid, roles=roles))

@@ -1,8 +1,8 @@
 """One launch for a list of tensors, through a table on the device.
 
 A table has a row of int64 for each item of the list: its first program, the address of each of
-its tensors, then facts such as sizes. The item of each program, its owner, is in a vector of its
-own, which is long and stays the same when the tensors move.
+its tensors, then constants such as sizes. A separate vector gives each program's item, its
+owner. That vector is long, and stays the same when the tensors move.
 """
 
 import functools
@@ -18,18 +18,17 @@ from numpy.typing import NDArray
 
 from ...caches import Cache
 from ...jobs import Addresses, Kernel
+from ...torch_private import cuda_graph_stream, current_device, current_raw_stream, is_capturing
 from .launch import Launch, Pointer, bind
 
 #: Weighed in bytes. Each entry counts 64 KiB more, so that there are at most 1024.
 cache = Cache(64 << 20)
 _ENTRY_WEIGHT = 64 << 10
-#: What the replays of CUDA graphs read: cached tables, and the pinned sources of the graphs' own.
-#: Nothing tells us when a graph is destroyed, so none of it may lie in a graph's pool.
+#: What the replays of CUDA graphs read: cached tables, and the pinned sources of captured uploads.
+#: Nothing tells when a graph is destroyed, so these live until exit, outside any graph's pool.
 _captured: set[torch.Tensor] = set()
 _serials = itertools.count(1)
 _ECHO_SLOTS = 4096
-#: Where `torch._inductor.cudagraph_trees` keeps them, for each thread and its backward passes.
-_GRAPH_MANAGERS = "tree_manager_containers"
 #: The number, among a launch's tensors, of the first one that is neither the table nor the owners.
 FIRST_DIRECT = 2
 #: What a kernel must be given to call `find`.
@@ -43,7 +42,7 @@ ARGUMENTS: dict[str, Any] = {
 def find(
     table_ptr: tl.tensor, owners_ptr: tl.tensor, FIELDS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A pointer to the addresses and facts of this program's item, and its number in that item.
+    """A pointer to the addresses and constants of this program's item, and its number there.
 
     No kernel writes a table, so this may come before `ptx.follow_previous_kernel`.
     """
@@ -109,21 +108,12 @@ def _remember(key: Hashable, upload: _Upload) -> _Upload:
     return cache.put(key, upload, upload.tensor.nbytes + _ENTRY_WEIGHT)
 
 
-def _is_warming_up_a_graph(device: torch.device, stream: int) -> bool:
-    """`torch.compile` runs a graph's first call in the graph's pool, where nothing may stay."""
-    if not torch._C._is_key_in_tls(_GRAPH_MANAGERS):
-        return False
-    container = torch._C._get_obj_in_tls(_GRAPH_MANAGERS).get(device.index)
-    manager = container and container.tree_manager
-    return manager is not None and bool(manager.stream.cuda_stream == stream)
-
-
 def _resident(key: Any, build: Callable[[Any], _Upload], device: torch.device) -> _Upload:
     """The upload for `key`, safe to read on the current stream of `device`, which is current."""
     upload: _Upload | None = cache.get(key)
     if device.type != "cuda":
         return upload or _remember(key, build(key))
-    if torch._C._cuda_isCurrentStreamCapturing():
+    if is_capturing():
         if upload is not None and upload.has_arrived():
             _captured.add(upload.tensor)
             return upload
@@ -131,12 +121,13 @@ def _resident(key: Any, build: Callable[[Any], _Upload], device: torch.device) -
         upload = build(key)
         _captured.add(upload.source)
         return upload
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    stream = current_raw_stream(device.index)
     if upload is not None and stream in upload.streams:
         return upload
     if upload is not None and upload.has_arrived():
         upload.tensor.record_stream(torch.cuda.current_stream())
-    elif _is_warming_up_a_graph(device, stream):
+    elif cuda_graph_stream(device.index) == stream:
+        # `torch.compile` runs a graph's first call in the graph's pool, where nothing may stay.
         return build(key)
     else:
         upload = build(key)
@@ -150,21 +141,20 @@ def bind_list(
     describe: Callable[[bool], Launch | list[Launch]],
     roles: Sequence[bool],
     programs: Sequence[int],
-    facts: Sequence[Sequence[int]],
+    constants: Sequence[Sequence[int]],
     device: torch.device,
 ) -> Kernel:
-    """Launches, on one table, for a list whose item i has `programs[i]` programs and `facts[i]`.
+    """Launches, on one table, for a list whose item i has `programs[i]` and `constants[i]`.
 
-    The kernel's tensors are those of every item in the first role, then those in the next, and
-    after them any that a launch takes directly. A role that is `False` has no tensors, and zeros
-    for addresses. `describe(True)` may assume that all are aligned.
+    A role is a column of addresses, such as the inputs or the results; one that is `False` holds
+    zeros. The kernel's tensors are those of the first role, then those of the next, and last any
+    that a launch takes directly. `describe(True)` may assume that all are aligned.
     """
     counts = np.array(programs, dtype=np.int64)
     columns = 1 + np.flatnonzero(roles)
     listed = len(columns) * len(counts)
-    template = np.column_stack(
-        [counts.cumsum() - counts, np.zeros((len(counts), len(roles)), np.int64), np.array(facts)]
-    )
+    no_addresses = np.zeros((len(counts), len(roles)), np.int64)
+    template = np.column_stack([counts.cumsum() - counts, no_addresses, np.array(constants)])
     token, index = object(), device.index if device.type == "cuda" else None
 
     def build_table(key: tuple[object, bytes]) -> _Upload:
@@ -181,7 +171,7 @@ def bind_list(
         return bind(lambda direct_aligned: describe(aligned and direct_aligned), device)
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        if index is not None and torch._C._cuda_getDevice() != index:
+        if index is not None and current_device() != index:
             with torch.cuda.device(index):
                 return kernel(tensors, addresses)
         table = _resident((token, bytes(addresses[:listed])), build_table, device)

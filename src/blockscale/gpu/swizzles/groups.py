@@ -31,11 +31,11 @@ def load_sizes(
     room: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> tl.tensor:
-    """A chunk of them from the `first`, none negative, and cut off where they exceed the `room`."""
+    """`CHUNK` sizes from group `first` on, none negative, and cut off at `room` rows in all."""
     group = first + tl.arange(0, CHUNK)
     sizes = tl.load(sizes_ptr + group.to(tl.int64) * sizes_stride, mask=group < count, other=0)
     sizes = tl.minimum(tl.maximum(sizes, 0), room).to(tl.int32)
-    # Cutting off takes a 64-bit scan, which sound sizes need not wait for.
+    # Cutting off takes a 64-bit scan, which valid sizes need not wait for.
     if (tl.sum(sizes) > room) | (room >= 2**31 // CHUNK):
         ends = tl.cumsum(sizes.to(tl.int64))
         sizes = (tl.minimum(ends, room) - tl.minimum(ends - sizes, room)).to(tl.int32)
@@ -55,7 +55,7 @@ def find(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The first row, size and first tile of this program's group, and its number in that group.
 
-    Each group is tiled on its own. Programs past the last group get one of size 0, which starts
+    Each group is tiled separately. Programs past the last group get one of size 0, which starts
     where that one ends.
     """
     program, zero = tl.program_id(0), tl.cast(0, tl.int32)

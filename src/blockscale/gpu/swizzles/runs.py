@@ -17,8 +17,10 @@ import triton.language as tl
 from ...jobs.swizzles import ScaleLines
 from .. import ptx
 
-#: Thresholds of the tile rule: two in tiles of the whole launch, and one in scales of a line.
-TINY, SMALL, THIN = 512, 2048, 12
+#: Up to so many tiles in all, a launch lets the next kernel start early, and is bound by latency.
+TINY, SMALL = 512, 2048
+#: Up to so many scales in a line, a program takes whole tiles.
+THIN = 12
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def choose_run(
         nbytes, warps = 2048, 4  # latency decides, so spread the work
     else:
         nbytes, warps = 4096, 2  # the rate at which programs start decides: 3.6 against 4.6
-    # Inviting the next kernel saves 0.15 on tiny ones, but is erratic above: 2.6 against 1.3.
+    # Starting the next kernel early saves 0.15 when tiny, but is erratic above: 2.6 against 1.3.
     invites = arch >= 90 and total <= TINY and grouped_axis is None
     warps = warps if wide else 8  # single bytes take a register and an address each
     return Run(nbytes // (16 * rows), rows, warps, along_outer, wide, arch >= 90, invites)

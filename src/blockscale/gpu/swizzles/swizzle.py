@@ -147,9 +147,9 @@ def plan_swizzle(job: SwizzleJob, device: torch.device, arch: int) -> Kernel:
 def plan_swizzle_list(job: SwizzleListJob, device: torch.device, arch: int) -> Kernel:
     tiles = runs.choose_run(job.items, arch, True).tiles  # the same at any alignment
     programs = [cdiv(lines.tiles, tiles) for lines in job.items]
-    facts: Sequence[Sequence[int]] = job.items
+    constants: Sequence[Sequence[int]] = job.items
     if job.offsets is not None:
-        facts = [(offset, *lines) for offset, lines in zip(job.offsets, job.items, strict=True)]
+        constants = [(start, *lines) for start, lines in zip(job.offsets, job.items, strict=True)]
     roles = [True] * (2 if job.offsets is None else 1)
     launch = functools.partial(describe_list, job, arch)
-    return tables.bind_list(launch, roles, programs, facts, device)
+    return tables.bind_list(launch, roles, programs, constants, device)

@@ -1,141 +1,155 @@
-"""Runs a multi-tensor job: named lists whose items are read as flat memory, and named scalars."""
+"""Runs a multi-tensor call: named lists whose items are read as flat memory, and named scalars."""
 
 from __future__ import annotations
 
 import functools
-import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from numbers import Real
+from typing import Any, Generic, NamedTuple
 
 import torch
 
-from ...checks import check_list_like
 from ...jobs import Addresses
-from ...jobs.multi_tensor import AdamJob, HistoryJob, MultiTensorJob, NormJob, ScaleJob, SgdJob
+from ...jobs.multi_tensor import Lists, MultiTensorJob, Settings
 from ..planning import list_plans, plans
-from . import kernels
-from .checks import SINGLES, Lists, check_call, is_written
+from ..planning.registered import Written, register
+from .checks import LISTS_OF_SCALARS, NamedLists, check_call, check_lengths, written_names
 
-_JOBS: dict[str, type[MultiTensorJob]] = {
-    "scale": ScaleJob,
-    "norm": NormJob,
-    "adam": AdamJob,
-    "sgd": SgdJob,
-    "update_scales": HistoryJob,
-}
-_PLANNERS = {name: f"plan_{name}" for name in _JOBS} | {"update_scales": "plan_histories"}
 #: Telling autograd of a write costs a sixth of a tensor's host time, and it never saves an
 #: optimizer's state.
 _SEEN_BY_AUTOGRAD = ("tensors", "out", "params", "masters", "histories", "scales")
 _Tensor = torch.Tensor
+_Launch = Callable[[], None]
 
 
-class _Call(NamedTuple):
-    plan: list_plans.ListPlan
-    #: The ranges of the call's tensors whose writes autograd is told of.
-    written: list[slice]
-    #: Each tensor that the kernel takes a copy of: its place, the copy's strides, and whether it
-    #: is written.
-    staged: list[tuple[int, tuple[int, ...], bool]]
-
-
-class _Held(threading.local):
+class _Deferred(threading.local):
     #: What `all_or_nothing` has yet to launch on this thread, or `None` outside it.
-    launches: list[Callable[[], None]] | None = None
+    launches: list[_Launch] | None = None
 
 
-_held = _Held()
+_deferred = _Deferred()
 
 
 @contextmanager
 def all_or_nothing() -> Iterator[None]:
     """Calls in the block are checked at once, and run when it ends, unless it raises. A norm,
     which the caller needs, is not held back."""
-    outer, launches = _held.launches, list[Callable[[], None]]()
-    _held.launches = launches
+    outer, launches = _deferred.launches, list[_Launch]()
+    _deferred.launches = launches
     try:
         yield
     finally:
-        _held.launches = outer
+        _deferred.launches = outer
     for launch in launches:
         _submit(launch)
 
 
-def _submit(launch: Callable[[], None]) -> None:
-    if _held.launches is None:
+def _submit(launch: _Launch) -> None:
+    if _deferred.launches is None:
         launch()
     else:
-        _held.launches.append(launch)
+        _deferred.launches.append(launch)
 
 
-def check_lengths(given: Lists) -> int:
-    """The length that all the lists have."""
-    (leader, first), *others = given.items()
-    if not isinstance(first, list_plans.SEQUENCES):
-        raise TypeError(f"{leader} must be a list of tensors, got {type(first).__name__}")
-    for name, items in others:
-        check_list_like(name, items, leader, first)
-    return len(first)
+class _Call(NamedTuple):
+    plan: list_plans.ListPlan
+    #: The ranges of the call's tensors whose writes autograd is told of.
+    versioned: list[slice]
+    #: Each tensor that the kernel takes a copy of: its place, the copy's strides, and whether it
+    #: is written.
+    staged: list[tuple[int, tuple[int, ...], bool]]
 
 
-def run(
-    operation: str,
-    flags: tuple[bool, ...],
-    given: Lists,
-    scalars: dict[str, Any],
-    result: torch.Tensor | None = None,
-) -> None:
-    """`flags` are the job's own fields. A scalar of `None` is left out, and a master of `None`
-    stands for its parameter. `result` is a new tensor."""
-    on_device, values = {}, {}
-    for name, scalar in scalars.items():
-        if type(scalar) is float and name != "found_inf":
-            values[name] = scalar
-        elif scalar is None:
-            continue
-        elif isinstance(scalar, _Tensor):
-            on_device[name] = scalar
-        elif isinstance(scalar, numbers.Real) and name != "found_inf":
-            values[name] = float(scalar)
+class Operation(Generic[Settings]):
+    """A function of `kernels.py`, with the checks, the plans and the registered op around it."""
+
+    def __init__(
+        self, name: str, planner: plans.Planner[MultiTensorJob[Settings]], *records: type[Settings]
+    ) -> None:
+        self._planner = planner
+        self._op = register(f"multi_tensor_{name}", self._run_op, *records)
+
+    def run(
+        self,
+        settings: Settings,
+        lists: NamedLists,
+        scalars: dict[str, Any],
+        result: torch.Tensor | None = None,
+    ) -> None:
+        """A scalar of `None` is left out. `result` is a new tensor."""
+        on_device, numbers = {}, {}
+        for name, scalar in scalars.items():
+            if type(scalar) is float and name != "found_inf":
+                numbers[name] = scalar
+            elif scalar is None:
+                continue
+            elif isinstance(scalar, _Tensor):
+                on_device[name] = scalar
+            elif isinstance(scalar, Real) and name != "found_inf":
+                numbers[name] = float(scalar)
+            else:
+                allowed = "a tensor" if name == "found_inf" else "a number or a tensor"
+                raise TypeError(f"{name} must be {allowed}, got {type(scalar).__name__}")
+        if not check_lengths(lists):
+            return
+        tensors, no_master = _flatten(lists, on_device)
+        if list_plans.is_eager(tensors):
+            launch = self._prepare(settings, lists, on_device, numbers, result, tensors, no_master)
+            return _submit(launch) if result is None else launch()
+
+        written = written_names(lists, result is not None)
+        check_call(lists, on_device, written)
+        lists = {k: [t if t is None else t.detach() for t in items] for k, items in lists.items()}
+        on_device = {name: scalar.detach() for name, scalar in on_device.items()}
+        marked = [
+            {name: Written(value) if name in written else value for name, value in named.items()}
+            for named in (lists, on_device)
+        ]
+        if torch.compiler.is_dynamo_compiling() or result is not None or _deferred.launches is None:
+            self._op(settings, *marked, numbers, Written(result))
+        elif list_plans.is_eager(_flatten(lists, on_device)[0]):
+            # A subclass of `Parameter` detaches to a plain tensor, whose addresses can be checked.
+            self.run(settings, lists, on_device | numbers)
         else:
-            allowed = "a tensor" if name == "found_inf" else "a number or a tensor"
-            raise TypeError(f"{name} must be {allowed}, got {type(scalar).__name__}")
-    count = check_lengths(given)
-    if not count:
-        return
+            _submit(functools.partial(self._op, settings, *marked, numbers, None))
 
-    tensors, no_master = _flatten(given, on_device)
-    if list_plans.is_eager(tensors):
-        launch = _prepare(operation, flags, given, on_device, values, result, tensors, no_master)
-        return _submit(launch) if result is None else launch()
-    check_call(operation, given, on_device)
-    groups = given | {name: [scalar] for name, scalar in on_device.items()}
-    present = [(name, t) for name, items in groups.items() for t in items if t is not None]
-    read = [t.detach() for name, t in present if not is_written(operation, name, given)]
-    written = [t.detach() for name, t in present if is_written(operation, name, given)]
-    names = ";".join([" ".join(given), " ".join(on_device), " ".join(values)])
-    written += [] if result is None else [result]
-    facts = [count, *no_master]
-    arguments = operation, list(flags), names, facts, read, written, list(values.values())
-    if torch.compiler.is_dynamo_compiling() or result is not None or _held.launches is None:
-        _multi_tensor(*arguments)
-    elif list_plans.is_eager(
-        read + written
-    ):  # a subclass of `Parameter` detaches to a plain tensor
-        _submit(_prepare_op(*arguments))
-    else:
-        _submit(functools.partial(_multi_tensor, *arguments))
+    def _run_op(
+        self, settings: Settings, lists: NamedLists, on_device: Any, numbers: Any, result: Any
+    ) -> None:
+        self._prepare(settings, lists, on_device, numbers, result, *_flatten(lists, on_device))()
+
+    def _prepare(
+        self,
+        settings: Settings,
+        lists: NamedLists,
+        on_device: dict[str, torch.Tensor],
+        numbers: dict[str, float],
+        result: torch.Tensor | None,
+        tensors: list[Any],
+        no_master: tuple[int, ...],
+    ) -> _Launch:
+        """Make every check, and give the launch."""
+        call, addresses = list_plans.find(
+            (self, settings, no_master, *lists, None, *on_device, None, *numbers),
+            tensors,
+            lambda: _plan(self._planner, settings, lists, on_device, numbers, result, tensors),
+        )
+        # Even a copy of a list of thousands shows in the host time, so this one grows in place.
+        tensors += numbers.values()
+        if result is not None:
+            tensors.append(result)
+        return functools.partial(_launch, call, tensors, addresses, result)
 
 
 def _flatten(
-    given: Lists, on_device: dict[str, torch.Tensor]
+    lists: NamedLists, on_device: dict[str, torch.Tensor]
 ) -> tuple[list[torch.Tensor], tuple[int, ...]]:
-    """The job's tensors, and the items that have no master."""
+    """The job's tensors, and the items whose master is `None`. Their parameter takes its place."""
     tensors: list[Any] = []
     no_master: tuple[int, ...] = ()
-    for name, items in given.items():
+    for name, items in lists.items():
         if name == "masters":
             no_master = tuple([i for i, master in enumerate(items) if master is None])
             items = list(items)
@@ -144,73 +158,6 @@ def _flatten(
         tensors += items
     tensors += on_device.values()
     return tensors, no_master
-
-
-@torch.library.custom_op("blockscale::multi_tensor", mutates_args=("written",))
-def _multi_tensor(
-    operation: str,
-    flags: list[bool],
-    names: str,
-    facts: list[int],
-    read: list[torch.Tensor],
-    written: list[torch.Tensor],
-    values: list[float],
-) -> None:
-    _prepare_op(operation, flags, names, facts, read, written, values)()
-
-
-_multi_tensor.register_fake(lambda *arguments: None)
-
-
-def _prepare_op(
-    operation: str,
-    flags: list[bool],
-    names: str,
-    facts: list[int],
-    read: list[torch.Tensor],
-    written: list[torch.Tensor],
-    values: list[float],
-) -> Callable[[], None]:
-    """`names` are those of the lists, the device scalars and the `values`. `facts` are the lists'
-    length, then the items that have no master."""
-    roles, scalars, numbered = (part.split() for part in names.split(";"))
-    count, no_master = facts[0], set(facts[1:])
-    inputs, outputs = iter(read), iter(written)
-
-    def take(name: str) -> torch.Tensor:
-        return next(outputs if is_written(operation, name, roles) else inputs)
-
-    given: Lists = {
-        name: [None if name == "masters" and i in no_master else take(name) for i in range(count)]
-        for name in roles
-    }
-    on_device = {name: take(name) for name in scalars}
-    by_name, result = dict(zip(numbered, values, strict=True)), next(outputs, None)
-    flat = _flatten(given, on_device)
-    return _prepare(operation, tuple(flags), given, on_device, by_name, result, *flat)
-
-
-def _prepare(
-    operation: str,
-    flags: tuple[bool, ...],
-    given: Lists,
-    on_device: dict[str, torch.Tensor],
-    values: dict[str, float],
-    result: torch.Tensor | None,
-    tensors: list[Any],
-    no_master: tuple[int, ...],
-) -> Callable[[], None]:
-    """Make every check, and give the launch."""
-    call, addresses = list_plans.find(
-        (operation, flags, no_master, *given, None, *on_device, None, *values),
-        tensors,
-        lambda: _plan(operation, flags, given, on_device, tuple(values), tensors),
-    )
-    # Even a copy of a list of thousands shows in the host time, so these grow in place.
-    tensors += values.values()
-    if result is not None:
-        tensors.append(result)
-    return functools.partial(_launch, call, tensors, addresses, result)
 
 
 def _launch(
@@ -226,15 +173,15 @@ def _launch(
         operands[index] = source.new_empty_strided(source.shape, strides).copy_(source)
         addresses[index] = operands[index].data_ptr()
     call.plan.kernel(operands, addresses)
-    for index, _, is_output in call.staged:
-        if is_output:
+    for index, _, is_written in call.staged:
+        if is_written:
             tensors[index].data.copy_(operands[index])
-    for part in call.written:
+    for part in call.versioned:
         plans.mark_written(tensors[part])
 
 
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:
-    """The strides that matter."""
+    """The strides of the dimensions that have more than one element."""
     return tuple(s for s, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
 
 
@@ -244,54 +191,45 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _plan(
-    operation: str,
-    flags: tuple[bool, ...],
-    given: Lists,
+    planner: plans.Planner[MultiTensorJob[Settings]],
+    settings: Settings,
+    lists: NamedLists,
     on_device: dict[str, torch.Tensor],
-    number_names: tuple[str, ...],
+    numbers: dict[str, float],
+    result: torch.Tensor | None,
     tensors: Sequence[torch.Tensor],
 ) -> _Call:
-    check_call(operation, given, on_device)
-    count = check_lengths(given)
-    leaders = tensors[:count]
+    written = written_names(lists, result is not None)
+    check_call(lists, on_device, written)
+    firsts = tensors[: check_lengths(lists)]
     # An item's order in memory is its first tensor's, or row by row if that one has gaps.
-    models = [t if _is_dense(t) else torch.empty(t.shape, device="meta") for t in leaders]
+    models = [t if _is_dense(t) else torch.empty(t.shape, device="meta") for t in firsts]
     spans: dict[str, int] = {}
-    written, parts, staged, aliases = [], [], [], []
-    for role, name in enumerate(given):
-        is_output = is_written(operation, name, given)
-        if is_output and name in _SEEN_BY_AUTOGRAD:
-            parts.append(slice(role * count, (role + 1) * count))
-        for item, model in enumerate(models):
-            index = role * count + item
-            tensor, leader = tensors[index], leaders[item]
-            spans[f"{name}[{item}]"] = tensor.nbytes
-            written.append(is_output)
-            if name not in SINGLES and tensor.numel() and _order(tensor) != _order(model):
-                staged.append((index, model.stride(), is_output))
-                # It may interleave with others, so only its first element is known to be its own.
-                spans[f"{name}[{item}]"] = tensor.itemsize * is_output
-            is_alike = (tensor.dtype, _order(tensor)) == (leader.dtype, _order(leader))
+    dtypes, writes, versioned, staged, aliases = {}, [], [], [], []
+    for name in lists:
+        part, is_written = slice(len(spans), len(spans) + len(firsts)), name in written
+        dtypes[name] = tuple(tensor.dtype for tensor in tensors[part])
+        writes += [is_written] * len(firsts)
+        if is_written and name in _SEEN_BY_AUTOGRAD:
+            versioned.append(part)
+        for item, tensor in enumerate(tensors[part]):
+            first, model, span = firsts[item], models[item], tensor.nbytes
+            if name not in LISTS_OF_SCALARS and span and _order(tensor) != _order(model):
+                staged.append((part.start + item, model.stride(), is_written))
+                # It may interleave with others, so only its first element surely belongs to it.
+                span = tensor.itemsize * is_written
+            spans[f"{name}[{item}]"] = span
+            is_alike = (tensor.dtype, _order(tensor)) == (first.dtype, _order(first))
             if name in ("out", "masters") and is_alike:
-                aliases.append((item, index))
+                aliases.append((item, part.start + item))
     for name, scalar in on_device.items():
-        if name == "found_inf":
-            parts.append(slice(len(spans), len(spans) + 1))
+        if name in written:
+            versioned.append(slice(len(spans), len(spans) + 1))
         spans[name] = scalar.nbytes
-        written.append(name == "found_inf")
+        writes.append(name in written)
 
-    dtypes = {
-        name: tuple(tensor.dtype for tensor in tensors[role * count : (role + 1) * count])
-        for role, name in enumerate(given)
-    }
-    sizes = tuple(leader.numel() for leader in leaders)
+    sizes = tuple(first.numel() for first in firsts)
     scalar_dtypes = {name: scalar.dtype for name, scalar in on_device.items()}
-    job = _JOBS[operation](sizes, dtypes, scalar_dtypes, number_names, *flags)
-    footprint = list_plans.Footprint(spans, written, aliases)
-    return _Call(
-        list_plans.ListPlan(
-            getattr(kernels, _PLANNERS[operation]), job, leaders[0].device, footprint
-        ),
-        parts,
-        staged,
-    )
+    job = MultiTensorJob(sizes, Lists(**dtypes), scalar_dtypes, tuple(numbers), settings)
+    footprint = list_plans.Footprint(spans, writes, aliases)
+    return _Call(list_plans.ListPlan(planner, job, firsts[0].device, footprint), versioned, staged)

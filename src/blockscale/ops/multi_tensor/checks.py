@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from ...checks import check_dense, check_device, check_dtype, check_scalar
+from ...checks import check_dense, check_device, check_dtype, check_list_like, check_scalar
 from ...formats import FLOAT_DTYPES
+from ..planning.list_plans import SEQUENCES
 
-#: By the public parameter's name. The first list is the model of the others.
-Lists = dict[str, Sequence[Any]]
+#: By the names, and in the order, of the job's `Lists`. The first gives the others their shapes.
+NamedLists = dict[str, Sequence[Any]]
 
-#: The lists that have one fp32 element for each item.
-SINGLES = ("steps", "scales")
+#: Each of their tensors is one fp32 element.
+LISTS_OF_SCALARS = ("steps", "scales")
 _MOMENT_DTYPES = (torch.float32, torch.bfloat16)
 _LIST_DTYPES = {
     "histories": (torch.float32,),
@@ -24,31 +25,42 @@ _LIST_DTYPES = {
     "max_exp_avg_sqs": _MOMENT_DTYPES,
 }
 _MAY_BE_INTEGERS = ("found_inf", "skip", "first_run", "step")
-_WRITTEN = ("out", "params", "momentum_buffers", "found_inf", *SINGLES, *_LIST_DTYPES)
 
 
-def is_written(operation: str, name: str, given: Container[str]) -> bool:
-    return name in _WRITTEN or (name == "tensors" and operation == "scale" and "out" not in given)
+def written_names(lists: NamedLists, has_result: bool) -> list[str]:
+    """The lists and scalars that a call writes. Without `out`, `scale` works in place."""
+    only_read = ("grads", "tensors") if has_result or "out" in lists else ("grads",)
+    return [name for name in (*lists, "found_inf") if name not in only_read]
 
 
-def check_call(operation: str, given: Lists, on_device: dict[str, torch.Tensor]) -> None:
-    """Of lists that have one length, and are not empty."""
-    leader, models = next(iter(given.items()))
-    check_dense(f"{leader}[0]", models[0])
+def check_lengths(lists: NamedLists) -> int:
+    """The length that all the lists have."""
+    (first_name, first), *others = lists.items()
+    if not isinstance(first, SEQUENCES):
+        raise TypeError(f"{first_name} must be a list of tensors, got {type(first).__name__}")
+    for name, items in others:
+        check_list_like(name, items, first_name, first)
+    return len(first)
+
+
+def check_call(lists: NamedLists, on_device: dict[str, Any], written: Container[str]) -> None:
+    """The lists have passed `check_lengths`, and are not empty."""
+    first_name, models = next(iter(lists.items()))
+    check_dense(f"{first_name}[0]", models[0])
     device = models[0].device
-    for role, tensors in given.items():
+    for role, tensors in lists.items():
         for index, (tensor, model) in enumerate(zip(tensors, models, strict=True)):
             name = f"{role}[{index}]"
-            if role in SINGLES:
+            if role in LISTS_OF_SCALARS:
                 check_scalar(name, tensor, (torch.float32,), device)
             elif role != "masters" or tensor is not None:
                 check_dense(name, tensor)
                 check_dtype(name, tensor, _LIST_DTYPES.get(role, FLOAT_DTYPES))
                 check_device(name, tensor, device)
-                _check_like(name, tensor, f"{leader}[{index}]", model)
+                _check_like(name, tensor, f"{first_name}[{index}]", model)
                 if role == "histories":
                     _check_history(name, tensor)
-                if is_written(operation, role, given):
+                if role in written:
                     _check_not_expanded(name, tensor)
     for name, scalar in on_device.items():
         integers = (torch.int32,) if name in _MAY_BE_INTEGERS else ()

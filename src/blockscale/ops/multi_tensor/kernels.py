@@ -10,9 +10,7 @@ from ...jobs.multi_tensor import AdamJob, HistoryJob, NormJob, ScaleJob, SgdJob
 from ..planning import backends
 
 
-def plan_scale(job: ScaleJob, device: torch.device) -> Kernel | None:
-    if job.is_empty:
-        return None
+def plan_scale(job: ScaleJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.multi_tensor import scale
 
@@ -25,9 +23,7 @@ def plan_scale(job: ScaleJob, device: torch.device) -> Kernel | None:
     return reference.plan_scale(job)
 
 
-def plan_norm(job: NormJob, device: torch.device) -> Kernel | None:
-    if job.is_empty:
-        return None
+def plan_norm(job: NormJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.multi_tensor import norms
 
@@ -35,9 +31,7 @@ def plan_norm(job: NormJob, device: torch.device) -> Kernel | None:
     return reference.plan_norm(job)
 
 
-def plan_adam(job: AdamJob, device: torch.device) -> Kernel | None:
-    if job.is_empty:
-        return None
+def plan_adam(job: AdamJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.multi_tensor import adam
 
@@ -45,9 +39,7 @@ def plan_adam(job: AdamJob, device: torch.device) -> Kernel | None:
     return reference.plan_adam(job)
 
 
-def plan_sgd(job: SgdJob, device: torch.device) -> Kernel | None:
-    if job.is_empty:
-        return None
+def plan_sgd(job: SgdJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.multi_tensor import sgd
 
@@ -55,9 +47,7 @@ def plan_sgd(job: SgdJob, device: torch.device) -> Kernel | None:
     return reference.plan_sgd(job)
 
 
-def plan_histories(job: HistoryJob, device: torch.device) -> Kernel | None:
-    if job.is_empty:
-        return None
+def plan_histories(job: HistoryJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.multi_tensor import histories
 

@@ -11,29 +11,35 @@ import itertools
 import struct
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from ... import torch_private
 from ...caches import Cache
 from ...jobs import Addresses
 from . import plans
 
 SEQUENCES = (tuple, list)
-#: Weighed in tensors, with 64 more for each entry: plans, plans with their guards, and the
-#: addresses that have been checked for a plan.
-by_signature, by_outline, checked = Cache(1 << 17), Cache(1 << 19), Cache(1 << 18)
-ENTRY_WEIGHT = 64
+#: Plans, by the shapes, strides, dtypes and devices of all their tensors.
+by_signature = Cache(1 << 17)
+#: Recent plans with their guards, by a call's options, its length and its first tensor's shape.
+by_outline = Cache(1 << 19)
+#: The addresses that have been checked for a plan.
+checked = Cache(1 << 18)
+#: An entry of these caches weighs as much as it has tensors, and this much more.
+_ENTRY_WEIGHT = 64
 #: How many guards are tried before the signature is read.
 _CANDIDATES = 8
 #: Tensors to a guard: few enough to be still in the CPU's cache when their addresses are read.
 _BLOCK = 256
 
 _Job = TypeVar("_Job")
+_Arguments = ParamSpec("_Arguments")
+_Planned = TypeVar("_Planned")
 _address = torch.Tensor.data_ptr
-_Guard: Any = torch._C._dynamo.guards.TensorGuards
 
 
 class Footprint:
@@ -53,12 +59,12 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, given: dict[str, torch.Tensor], aliases: Sequence[tuple[str, str]] = ()
+        cls, named: dict[str, torch.Tensor], aliases: Sequence[tuple[str, str]] = ()
     ) -> Footprint:
-        spans = {name: plans.byte_span(tensor) for name, tensor in given.items()}
-        places = {name: place for place, name in enumerate(given)}
+        spans = {name: plans.byte_span(tensor) for name, tensor in named.items()}
+        places = {name: place for place, name in enumerate(named)}
         pairs = [(places[a], places[b]) for a, b in aliases if a in places and b in places]
-        return cls(spans, list(map(plans.is_written, given)), pairs)
+        return cls(spans, list(map(plans.is_written, named)), pairs)
 
     def check(self, addresses: ArrayLike) -> None:
         """Raise if a written tensor shares memory with any other."""
@@ -106,6 +112,22 @@ def is_eager(tensors: Sequence[object]) -> bool:
     return plans.is_eager(tensors[0]) and plans.PLAIN_TYPES.issuperset(map(type, tensors))
 
 
+def cached(
+    key_of: Callable[_Arguments, Sequence[Hashable]], plan: Callable[_Arguments, _Planned]
+) -> Callable[_Arguments, _Planned]:
+    """`plans.cached` for keys with an entry for each tensor, whose cache is bounded by weight."""
+
+    def look_up(*arguments: Any) -> Any:
+        try:
+            return by_signature[plan, tuple(key_of(*arguments))]  # type: ignore[call-arg]
+        except plans.MISS:
+            pass
+        planned, key = plan(*arguments), tuple(key_of(*arguments))  # type: ignore[call-arg]
+        return by_signature.put((plan, key), planned, len(key) + _ENTRY_WEIGHT)
+
+    return look_up  # type: ignore[return-value]
+
+
 def find(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
 ) -> tuple[_T, Addresses]:
@@ -118,17 +140,23 @@ def find(
             if starts.min() < plans.LOW_ADDRESS:
                 plans.check_not_freed(tensors)
             found.plan.footprint.check(starts)
-            checked.put(key, None, len(tensors) + ENTRY_WEIGHT)
+            checked.put(key, None, len(tensors) + _ENTRY_WEIGHT)
     return found, array("q", packed)
+
+
+def _signature(options: Hashable, tensors: Sequence[Any], make: Any) -> list[Hashable]:
+    each = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
+    return [options, *each]
+
+
+_find_by_signature = cached(_signature, lambda options, tensors, make: make())
 
 
 def _look_up(
     options: Hashable, tensors: Sequence[torch.Tensor], make: Callable[[], _T]
 ) -> tuple[_T, bytes]:
-    outline: Hashable = None
     try:
-        outline = options, len(tensors), tensors[0].shape
-        candidates = by_outline[outline]
+        candidates = by_outline[options, len(tensors), tensors[0].shape]
     except plans.MISS:
         candidates = []
     for guards, found in candidates:
@@ -141,18 +169,10 @@ def _look_up(
         else:
             return found, b"".join(packed)
 
-    weight = len(tensors) + ENTRY_WEIGHT
-    signature: Hashable = None
-    try:
-        facts = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
-        signature = (options, *facts)
-        found = by_signature[signature]
-    except plans.MISS:
-        found = None
-    if found is None:
-        found = by_signature.put(signature, make(), weight)
+    found = _find_by_signature(options, tensors, make)
     candidates = [(_guards(tensors), found), *candidates][:_CANDIDATES]
-    by_outline.put(outline, candidates, weight * len(candidates))
+    weight = (len(tensors) + _ENTRY_WEIGHT) * len(candidates)
+    by_outline.put((options, len(tensors), tensors[0].shape), candidates, weight)
     return found, array("q", map(_address, tensors)).tobytes()
 
 
@@ -170,11 +190,8 @@ def _guards(tensors: Sequence[torch.Tensor]) -> list[_Block]:
             starts.append(place)
             seen.clear()
         seen.add(identity)
-    return [
-        _Block(
-            slice(start, end),
-            _Guard(*tensors[start:end], dynamic_dims_sizes=None, dynamic_dims_strides=None).check,
-            struct.Struct(f"{end - start}q").pack,
-        )
-        for start, end in itertools.pairwise([*starts, len(tensors)])
-    ]
+    blocks, static = [], {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    for start, end in itertools.pairwise([*starts, len(tensors)]):
+        guard = torch_private.TensorGuards(*tensors[start:end], **static)
+        blocks.append(_Block(slice(start, end), guard.check, struct.Struct(f"{end - start}q").pack))
+    return blocks

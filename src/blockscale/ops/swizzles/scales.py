@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
 
+from ... import memory
 from ...checks import check_list_like
 from ...jobs import Groups
 from ...jobs.swizzles import SwizzleJob, SwizzleListJob
 from ...layouts import Direction, block_axis, round_up
 from ..planning import list_plans, plans
 from ..planning.list_plans import SEQUENCES
+from ..planning.registered import Written, register
 from . import kernels
 from .checks import check_item, check_list, scale_lines
 
 _Tensors = Sequence[torch.Tensor]
+_Shape = tuple[int, ...]
 
 
 @overload
@@ -48,8 +51,8 @@ def swizzle_scales(
         out: filled and returned. It has the result's shape, and its dtype or `uint8`.
     """
     if isinstance(scales, SEQUENCES):
-        return reorder_list(scales, None, direction, group_sizes, out)
-    return reorder(scales, None, direction, False, group_sizes, out)
+        return reorder_list(scales, None, block_axis(direction), group_sizes, out)
+    return reorder(scales, None, block_axis(direction), False, group_sizes, out)
 
 
 @overload
@@ -75,242 +78,179 @@ def unswizzle_scales(
     group_sizes: Any = None,
     out: Any = None,
 ) -> Any:
-    """The inverse of `swizzle_scales`: linear scales of `shape`, or of a list of shapes.
+    """The inverse of `swizzle_scales`: a matrix of linear scales, or a list of them.
 
-    `out` may have any strides. Rows that no group has become zeros.
+    Args:
+        flat: the swizzled scales, in any shape that has the right size, or a list of them.
+        shape: of the linear scales, or a list of shapes.
+        direction, group_sizes: as they were swizzled. Rows that no group has become zeros.
+        out: filled and returned. It has flat's dtype or `uint8`, and any strides.
     """
     if isinstance(flat, SEQUENCES):
         check_list_like("shape", shape, "flat", flat)
-        return reorder_list(flat, shape, direction, group_sizes, out)
-    return reorder(flat, shape, direction, True, group_sizes, out)
-
-
-def plan_single(
-    source: torch.Tensor,
-    shape: Any,
-    direction: str,
-    inverse: bool,
-    sizes: torch.Tensor | None,
-    out: torch.Tensor | None,
-) -> tuple[plans.Plan, tuple[int, ...]]:
-    """The plan of a call on one tensor, and the shape of its result."""
-    axis = block_axis(direction)
-    result = check_item(source, shape, axis, inverse, sizes, out)
-    groups = None if sizes is None else Groups(len(sizes), sizes.stride(0), sizes.dtype)
-    job = SwizzleJob(scale_lines(source, result, axis, out), axis, inverse, groups)
-    given = None
-    if out is not None:
-        given = {"flat" if inverse else "scales": source, "out": out}
-        given |= {} if sizes is None else {"group_sizes": sizes}
-    copies = inverse and not source.is_contiguous()
-    return plans.Plan(kernels.plan_swizzle, job, source.device, given, copies), result
+        return reorder_list(flat, shape, block_axis(direction), group_sizes, out)
+    return reorder(flat, shape, block_axis(direction), True, group_sizes, out)
 
 
 def reorder(
-    source: torch.Tensor,
-    shape: Any,
-    direction: str,
-    inverse: bool,
-    sizes: torch.Tensor | None,
-    out: torch.Tensor | None,
+    source: torch.Tensor, shape: Any, axis: int, inverse: bool, sizes: Any, out: Any
 ) -> torch.Tensor:
+    """Swizzle one tensor or, if `inverse`, unswizzle it to `shape`. `sizes` are of its groups."""
     if (
         plans.is_eager(source)
         and (out is None or type(out) in plans.PLAIN_TYPES)
         and (sizes is None or type(sizes) in plans.PLAIN_TYPES)
     ):
-        return _reorder(source, shape, direction, inverse, sizes, out)
-
-    result = check_item(source, shape, block_axis(direction), inverse, sizes, out)
+        return _cached_plan(source, shape, axis, inverse, sizes, out).run(source, sizes, out)
+    result = check_item(source, shape, axis, inverse, sizes, out)
     target = source.new_empty(result, dtype=torch.uint8) if out is None else _as_bytes(out)
-    _swizzle_into([_as_bytes(source)], [target], direction, inverse, sizes)
+    _swizzle_op(_as_bytes(source), axis, inverse, sizes, Written(target))
     return target.view(source.dtype) if out is None else out
 
 
-def _reorder(
-    source: torch.Tensor,
-    shape: Any,
-    direction: str,
-    inverse: bool,
-    sizes: torch.Tensor | None,
-    out: torch.Tensor | None,
-) -> torch.Tensor:
-    dtype, device = source.dtype, source.device
-    key: Any = ()
-    try:
-        key = ("swizzle", direction, source.shape, source.stride(), dtype, device)
-        if inverse:
-            key += (tuple(shape),)
+class Call(NamedTuple):
+    """A planned call on one tensor."""
+
+    plan: plans.Plan
+    allocate: memory.Allocator
+
+    def run(self, source: torch.Tensor, sizes: Any, out: torch.Tensor | None) -> torch.Tensor:
+        target = self.allocate() if out is None else out
+        self.plan.run((source, target) if sizes is None else (source, target, sizes))
         if out is not None:
-            key += ("out", out.shape, out.stride(), out.dtype, out.device)
-        if sizes is not None:
-            key += (sizes.shape, sizes.stride(), sizes.dtype, sizes.device)
-        plan, result = plans.cache[key]
-    except plans.MISS:
-        plan = None
-    if plan is None:
-        plan, result = plans.cache.put(
-            key, plan_single(source, shape, direction, inverse, sizes, out)
-        )
+            plans.mark_written((out,))
+        return target
 
-    target = torch.empty(result, dtype=dtype, device=device) if out is None else out
-    plan.run((source, target) if sizes is None else (source, target, sizes))
+
+def _key(source: Any, shape: Any, axis: int, inverse: bool, sizes: Any, out: Any) -> Hashable:
+    return (
+        axis,
+        inverse and tuple(shape),
+        (source.shape, source.stride(), source.dtype, source.device),
+        out is None or (out.shape, out.stride(), out.dtype, out.device),
+        sizes is None or (sizes.shape, sizes.stride(), sizes.dtype, sizes.device),
+    )
+
+
+def plan_single(source: Any, shape: Any, axis: int, inverse: bool, sizes: Any, out: Any) -> Call:
+    result = check_item(source, shape, axis, inverse, sizes, out)
+    groups = None if sizes is None else Groups.of(sizes)
+    job = SwizzleJob(scale_lines(source, result, axis, out), axis, inverse, groups)
+    named = None
     if out is not None:
-        plans.mark_written((out,))
-    return target
+        named = {"flat" if inverse else "scales": source, "out": out}
+        named |= {} if sizes is None else {"group_sizes": sizes}
+    copies = inverse and not source.is_contiguous()
+    plan = plans.Plan(kernels.plan_swizzle, job, source.device, named, copies)
+    strides = (max(result[-1], 1), 1) if inverse else (1,)
+    return Call(plan, memory.allocator(result, strides, source.dtype, source.device))
 
 
-class _Packing(NamedTuple):
-    """Where the results of a list lie in one buffer."""
-
-    size: int
-    offsets: list[int]
-
-    @classmethod
-    def of(cls, shapes: Sequence[tuple[int, ...]]) -> _Packing:
-        offsets = [0]
-        for shape in shapes:
-            offsets.append(offsets[-1] + round_up(math.prod(shape), 16))
-        return cls(offsets[-1], offsets[:-1])
+_cached_plan = plans.cached(_key, plan_single)
 
 
-class _ListCall(NamedTuple):
-    plan: list_plans.ListPlan
-    #: Of the flat sources that are not contiguous.
-    copies: list[int]
-    size: int
-    #: The dtype, shape, strides and offset of each result in the buffer.
-    views: list[tuple[torch.dtype, tuple[int, ...], tuple[int, ...], int]]
+def _fill(source: torch.Tensor, axis: int, inverse: bool, sizes: Any, out: torch.Tensor) -> None:
+    _cached_plan(source, out.shape, axis, inverse, sizes, out).run(source, sizes, out)
 
 
-def _plan_list(sources: _Tensors, shapes: Any, direction: str, outs: _Tensors | None) -> _ListCall:
-    axis, inverse = block_axis(direction), shapes is not None
-    results = check_list(sources, shapes, axis, outs)
-    items = tuple(
-        scale_lines(source, result, axis, outs[i] if outs else None, f"[{i}]")
-        for i, (source, result) in enumerate(zip(sources, results, strict=True))
-    )
-    size, offsets = _Packing.of(results)
-    job = SwizzleListJob(items, axis, inverse, None if outs else tuple(offsets))
-    given = {f"{'flat' if inverse else 'scales'}[{i}]": source for i, source in enumerate(sources)}
-    given |= {f"out[{i}]": out for i, out in enumerate(outs or ())}
-    views = [
-        (source.dtype, result, (*result[1:], 1), offset)
-        for source, result, offset in zip(sources, results, offsets, strict=True)
-    ]
-    copies = [i for i, source in enumerate(sources) if inverse and not source.is_contiguous()]
-    plan = list_plans.ListPlan(
-        kernels.plan_swizzle_list, job, sources[0].device, list_plans.Footprint.of(given)
-    )
-    return _ListCall(plan, copies, size, views)
-
-
-def reorder_list(
-    sources: _Tensors, shapes: Any, direction: str, sizes: object, outs: _Tensors | None
-) -> list[torch.Tensor]:
-    if sizes is not None:
-        raise ValueError("group_sizes divides the rows of one tensor, and cannot go with a list")
-    if outs is not None:
-        check_list_like("out", outs, "scales" if shapes is None else "flat", sources)
-    if not sources:
-        block_axis(direction)
-        return []
-    if not list_plans.is_eager(sources if outs is None else (*sources, *outs)):
-        return _reorder_list_traced(sources, shapes, direction, outs)
-
-    call, buffer = _reorder_list(sources, shapes, direction, outs)
-    if buffer is None:
-        return outs if isinstance(outs, list) else list(outs or ())
-    typed = {dtype: buffer.view(dtype) for dtype in {view[0] for view in call.views}}
-    return [
-        typed[dtype].as_strided(shape, strides, start)
-        for dtype, shape, strides, start in call.views
-    ]
-
-
-def _reorder_list(
-    sources: _Tensors, shapes: Any, direction: str, outs: _Tensors | None
-) -> tuple[_ListCall, torch.Tensor | None]:
-    """Fill `outs` or, without them, a new buffer."""
-    try:
-        key = shapes and tuple(map(tuple, shapes))
-    except TypeError:
-        key = "bad"  # the checks say what is wrong with them
-    tensors = [*sources, *(outs or ())]
-    call, addresses = list_plans.find(
-        ("swizzle", direction, key, outs is None),
-        tensors,
-        lambda: _plan_list(sources, shapes, direction, outs),
-    )
-    for index in call.copies:
-        tensors[index] = tensors[index].detach().view(torch.uint8).contiguous()
-        addresses[index] = tensors[index].data_ptr()
-    buffer = None
-    if outs is None:
-        buffer = torch.empty(call.size, dtype=torch.uint8, device=sources[0].device)
-        tensors.append(buffer)
-        addresses.append(buffer.data_ptr())
-    if call.plan.kernel is not None:
-        call.plan.kernel(tensors, addresses)
-    if outs is not None:
-        plans.mark_written(outs)
-    return call, buffer
+_swizzle_op = register("swizzle_into", _fill)
 
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype == torch.uint8 else tensor.detach().view(torch.uint8)
 
 
-def _reorder_list_traced(
-    sources: _Tensors, shapes: Any, direction: str, outs: _Tensors | None
+def reorder_list(
+    sources: _Tensors, shapes: Any, axis: int, sizes: object, outs: _Tensors | None
 ) -> list[torch.Tensor]:
-    results = check_list(sources, shapes, block_axis(direction), outs)
-    raw, inverse = [_as_bytes(source) for source in sources], shapes is not None
+    """Swizzle a list or, if it has `shapes`, unswizzle it."""
+    if sizes is not None:
+        raise ValueError("group_sizes divides the rows of one tensor, and cannot go with a list")
     if outs is not None:
-        _swizzle_into(raw, [_as_bytes(out) for out in outs], direction, inverse, None)
-        return outs if isinstance(outs, list) else list(outs)
-    extents = [extent for result in results for extent in result] if inverse else None
-    buffer = _swizzle_packed(raw, direction, extents)
+        check_list_like("out", outs, "scales" if shapes is None else "flat", sources)
+    if not sources:
+        return []
+    if list_plans.is_eager(sources if outs is None else (*sources, *outs)):
+        results = _run_list(sources, shapes, axis, outs)
+    else:
+        results = _trace_list(sources, shapes, axis, outs)
+    return outs if isinstance(outs, list) else list(outs or results)
+
+
+def _offsets(shapes: Sequence[_Shape]) -> list[int]:
+    """Where each result of a list starts in their one buffer, and then that buffer's size."""
+    offsets = [0]
+    for shape in shapes:
+        offsets.append(offsets[-1] + round_up(math.prod(shape), 16))
+    return offsets
+
+
+class _ListCall(NamedTuple):
+    plan: list_plans.ListPlan
+    #: The flat sources that are not contiguous.
+    copies: list[int]
+    buffer_size: int
+    #: The dtype, shape, strides and offset of each result in the buffer.
+    views: list[tuple[torch.dtype, _Shape, _Shape, int]]
+
+
+def _plan_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None) -> _ListCall:
+    results, inverse = check_list(sources, shapes, axis, outs), shapes is not None
+    *offsets, size = _offsets(results)
+    items, views = [], []
+    for i, (source, result) in enumerate(zip(sources, results, strict=True)):
+        items.append(scale_lines(source, result, axis, outs[i] if outs else None, f"[{i}]"))
+        views.append((source.dtype, result, (*result[1:], 1), offsets[i]))
+    job = SwizzleListJob(tuple(items), axis, inverse, None if outs else tuple(offsets))
+    named = {f"{'flat' if inverse else 'scales'}[{i}]": source for i, source in enumerate(sources)}
+    footprint = list_plans.Footprint.of(named | {f"out[{i}]": t for i, t in enumerate(outs or ())})
+    plan = list_plans.ListPlan(kernels.plan_swizzle_list, job, sources[0].device, footprint)
+    copies = [i for i, source in enumerate(sources) if inverse and not source.is_contiguous()]
+    return _ListCall(plan, copies, size, views)
+
+
+def _run_list(
+    sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None, buffer: Any = None
+) -> _Tensors:
+    """Fill `outs`, or the `buffer` of a traced call. With neither, give views of a new buffer."""
+    try:
+        key = "swizzle", axis, shapes and tuple(map(tuple, shapes)), outs is None
+    except TypeError:
+        check_list(sources, shapes, axis, outs)  # names the bad shape
+        raise
+    tensors = [*sources, *(outs or ())]
+    call, addresses = list_plans.find(key, tensors, lambda: _plan_list(sources, shapes, axis, outs))
+    for index in call.copies:
+        tensors[index] = _as_bytes(tensors[index]).contiguous()
+        addresses[index] = tensors[index].data_ptr()
+    is_new = outs is None and buffer is None
+    if is_new:
+        buffer = torch.empty(call.buffer_size, dtype=torch.uint8, device=sources[0].device)
+    if outs is None:
+        tensors.append(buffer)
+        addresses.append(buffer.data_ptr())
+    if call.plan.kernel is not None:
+        call.plan.kernel(tensors, addresses)
+    if not is_new:
+        plans.mark_written(outs or ())
+        return ()
+    typed = {dtype: buffer.view(dtype) for dtype in {dtype for dtype, _, _, _ in call.views}}
+    return [typed[dtype].as_strided(shape, strides, at) for dtype, shape, strides, at in call.views]
+
+
+_swizzle_list_op = register("swizzle_list_into", _run_list)
+
+
+def _trace_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None) -> _Tensors:
+    results = check_list(sources, shapes, axis, outs)
+    inputs = [_as_bytes(source) for source in sources], None if shapes is None else results, axis
+    if outs is not None:
+        _swizzle_list_op(*inputs, Written([_as_bytes(out) for out in outs]))
+        return ()
+    *offsets, size = _offsets(results)
+    buffer = sources[0].new_empty(size, dtype=torch.uint8)
+    _swizzle_list_op(*inputs, None, Written(buffer))
     return [
         buffer.narrow(0, offset, math.prod(result)).view(result).view(source.dtype)
-        for source, result, offset in zip(
-            sources, results, _Packing.of(results).offsets, strict=True
-        )
+        for source, result, offset in zip(sources, results, offsets, strict=True)
     ]
-
-
-@torch.library.custom_op("blockscale::swizzle_into", mutates_args=("outs",))
-def _swizzle_into(
-    sources: list[torch.Tensor],
-    outs: list[torch.Tensor],
-    direction: str,
-    inverse: bool,
-    group_sizes: torch.Tensor | None,
-) -> None:
-    if len(sources) == 1:
-        _reorder(sources[0], outs[0].shape, direction, inverse, group_sizes, outs[0])
-    else:
-        _reorder_list(sources, [out.shape for out in outs] if inverse else None, direction, outs)
-
-
-_swizzle_into.register_fake(lambda *arguments: None)
-
-
-def _pairs(extents: Sequence[int] | None) -> list[tuple[int, int]] | None:
-    return None if extents is None else list(zip(extents[::2], extents[1::2], strict=True))
-
-
-@torch.library.custom_op("blockscale::swizzle_packed", mutates_args=())
-def _swizzle_packed(
-    sources: list[torch.Tensor], direction: str, extents: list[int] | None
-) -> torch.Tensor:
-    """All results in one buffer. `extents` are the rows and columns of each, to unswizzle."""
-    _, buffer = _reorder_list(sources, _pairs(extents), direction, None)
-    assert buffer is not None
-    return buffer
-
-
-@_swizzle_packed.register_fake
-def _(sources: list[torch.Tensor], direction: str, extents: list[int] | None) -> torch.Tensor:
-    results = check_list(sources, _pairs(extents), block_axis(direction), None)
-    return sources[0].new_empty(_Packing.of(results).size)

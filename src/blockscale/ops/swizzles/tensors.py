@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -14,7 +14,7 @@ from ..casts.groups import scale_extents
 from ..casts.outputs import check_out
 from ..planning import list_plans, plans
 from ..planning.list_plans import SEQUENCES
-from .scales import plan_single, reorder, reorder_list
+from . import scales
 
 _Tensors = Sequence[QuantizedTensor]
 
@@ -38,144 +38,130 @@ def unswizzle(q: QuantizedTensor, out: QuantizedTensor | None = ...) -> Quantize
 @overload
 def unswizzle(q: _Tensors, out: _Tensors | None = ...) -> list[QuantizedTensor]: ...
 def unswizzle(q: Any, out: Any = None) -> Any:
-    """The same as `swizzle`, to linear scales."""
+    """`q`, or each of a list, with linear scales. It shares and fills as `swizzle` does."""
     return _relayout(q, out, "linear")
 
 
 class _Call(NamedTuple):
-    direction: str
+    axis: int
     encodings: list[Encoding]
     #: Which tensors have the other layout and, to unswizzle them, their linear shapes.
     moved: list[int]
     shapes: list[tuple[int, ...]] | None
-    #: For a single tensor in eager: the plan of its scales, and their shape.
-    single: tuple[plans.Plan, tuple[int, ...]] | None = None
+    #: The buffers that stay as they are: each one's tensor, and its place among that one's buffers.
+    kept: list[tuple[int, int]]
+    #: For one tensor without groups, in eager mode: the plan of its scales.
+    single: scales.Call | None = None
 
 
-def _check(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _Call:
-    encodings, moved, shapes = [], [], []
+def _check(qs: _Tensors, outs: _Tensors | None, layout: Layout, is_list: bool) -> _Call:
+    encodings, moved, shapes, kept = [], [], [], []
     for i, q in enumerate(qs):
-        index = f"[{i}]" if many else ""
+        index = f"[{i}]" if is_list else ""
         if not isinstance(q, QuantizedTensor):
             raise TypeError(
                 f"q{index} must be a QuantizedTensor, got {type(q).__name__}; "
                 "swizzle_scales and unswizzle_scales take plain tensors"
             )
         q._check(f"q{index}")
-        for field, first, own in (
+        for field, first, other in (
             ("device", qs[0].device, q.device),
             ("direction", qs[0].direction, q.direction),
         ):
-            if own != first:
+            if other != first:
                 raise ValueError(
                     f"a list's tensors must share one {field}, but q[0] has {first} "
-                    f"and q{index} has {own}"
+                    f"and q{index} has {other}"
                 )
-        groups = q._encoding.groups
-        if many and groups is not None:
+        axis, groups = q._encoding.axis, q._encoding.groups
+        if is_list and groups is not None:
             raise ValueError(f"q{index} has groups, and must be given alone, not in a list")
-        encoding = Encoding.of(
-            q.shape, q.format, q._encoding.axis, layout, q.dtype, q.hadamard, groups
-        )
+        encoding = Encoding.of(q.shape, q.format, axis, layout, q.dtype, q.hadamard, groups)
         if outs is not None:
             check_out(f"out{index}", outs[i], encoding, tuple(q.shape), q.device)
         encodings.append(encoding)
-        if q.layout != layout:
-            moved.append(i)
-            shapes.append(encoding.specs(q.shape)["scales"].shape)
-    return _Call(qs[0].direction, encodings, moved, shapes if layout == "linear" else None)
+        for place, (part, spec) in enumerate(encoding.specs(q.shape).items()):
+            if part == "scales" and q.layout != layout:
+                moved.append(i)
+                shapes.append(spec.shape)
+            else:
+                kept.append((i, place))
+    return _Call(axis, encodings, moved, shapes if layout == "linear" else None, kept)
 
 
-def _plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _Call:
-    call = _check(qs, outs, layout, many)
-    if many or not call.moved or qs[0].group_sizes is not None:
+def _key(qs: _Tensors, outs: _Tensors | None, layout: Layout, is_list: bool) -> Sequence[Hashable]:
+    key: list[Hashable] = [layout, is_list, outs is None]
+    for q in qs if outs is None else (*qs, *outs):
+        key.append(q._signature or q._read_signature())
+    return key
+
+
+def _plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, is_list: bool) -> _Call:
+    call = _check(qs, outs, layout, is_list)
+    if is_list or not call.moved or qs[0].group_sizes is not None:
         return call
     source, out = qs[0]._raw_scales, outs[0]._raw_scales if outs else None
     shape, inverse = call.shapes and call.shapes[0], call.shapes is not None
-    return call._replace(single=plan_single(source, shape, call.direction, inverse, None, out))
+    return call._replace(single=scales.plan_single(source, shape, call.axis, inverse, None, out))
+
+
+_cached_plan = list_plans.cached(_key, _plan)
 
 
 def _relayout(q: Any, out: Any, layout: Layout) -> Any:
-    many = isinstance(q, SEQUENCES)
-    if many:
-        if out is not None:
-            check_list_like("out", out, "q", q)
-        if not q:
-            return []
-        qs, outs = q, out
-    else:
-        qs, outs = (q,), None if out is None else (out,)
+    is_list = isinstance(q, SEQUENCES)
+    if is_list and out is not None:
+        check_list_like("out", out, "q", q)
+    if is_list and not q:
+        return []
+    qs, outs = (q, out) if is_list else ((q,), None if out is None else (out,))
+    is_eager = isinstance(qs[0], QuantizedTensor) and plans.is_eager(qs[0]._raw_scales)
+    call = (_cached_plan if is_eager else _check)(qs, outs, layout, is_list)
 
-    eager = isinstance(qs[0], QuantizedTensor) and plans.is_eager(qs[0]._raw_scales)
-    call = _cached_plan(qs, outs, layout, many) if eager else _check(qs, outs, layout, many)
-    copies = [] if outs is None else _copies(qs, outs, layout, eager, many)
-    if call.single is not None and outs is not None:
-        call.single[0].run((q._raw_scales, out._raw_scales))
-        plans.mark_written(out._buffers[1:2])
-    elif call.moved:
-        scales = _reorder(call, qs, outs, many)
+    copies = []
+    for index, place in () if outs is None else call.kept:
+        target, source = outs[index]._buffers[place], qs[index]._buffers[place]
+        if target is not source and not (is_eager and _is_same_memory(target, source)):
+            copies.append((target, source))
+    if copies and is_eager and not qs[0]._raw_data.is_meta:
+        _check_overlaps(qs, outs, layout, is_list)
+    if call.single is not None:
+        moved = [call.single.run(q._raw_scales, None, None if out is None else out._raw_scales)]
+    else:
+        moved = _reorder(call, qs, outs, is_list) if call.moved else []
     if outs is not None:
         for target, source in copies:
             target.copy_(source)
-        return out if not isinstance(out, tuple) else list(out)
+        return list(out) if isinstance(out, tuple) else out
 
-    buffers = [one._buffers for one in qs]
-    for position, index in enumerate(call.moved):
-        buffers[index] = (buffers[index][0], scales[position], *buffers[index][2:])
-    results = [QuantizedTensor(*parts) for parts in zip(call.encodings, buffers, strict=True)]
-    return results if many else results[0]
-
-
-def _cached_plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, many: bool) -> _Call:
-    key: Any = [layout, many, outs is None]
-    try:
-        for q in qs if outs is None else (*qs, *outs):
-            key.append(q._signature or q._read_signature())
-        call: _Call = list_plans.by_signature[tuple(key)]
-        return call
-    except plans.MISS:
-        pass
-    call = _plan(qs, outs, layout, many)
-    return list_plans.by_signature.put(tuple(key), call, len(key) + list_plans.ENTRY_WEIGHT)
+    results, new_scales = [], iter(moved)
+    for one, encoding in zip(qs, call.encodings, strict=True):
+        stays = one._encoding.layout == layout
+        results.append(one._with_scales(one._raw_scales if stays else next(new_scales), encoding))
+    return results if is_list else results[0]
 
 
-def _reorder(call: _Call, qs: _Tensors, outs: _Tensors | None, many: bool) -> list[torch.Tensor]:
+def _reorder(call: _Call, qs: _Tensors, outs: _Tensors | None, is_list: bool) -> list[torch.Tensor]:
     sources = [qs[index]._raw_scales for index in call.moved]
     targets = None if outs is None else [outs[index]._raw_scales for index in call.moved]
-    if many:
-        return reorder_list(sources, call.shapes, call.direction, None, targets)
+    if is_list:
+        return scales.reorder_list(sources, call.shapes, call.axis, None, targets)
     shape, target = call.shapes and call.shapes[0], targets[0] if targets else None
     sizes = None if qs[0].group_sizes is None else scale_extents(qs[0], "linear")
-    return [reorder(sources[0], shape, call.direction, call.shapes is not None, sizes, target)]
+    return [scales.reorder(sources[0], shape, call.axis, call.shapes is not None, sizes, target)]
 
 
-def _copies(
-    qs: _Tensors, outs: _Tensors, layout: Layout, eager: bool, many: bool
-) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """The buffers that `outs` must get unchanged, as pairs of target and source."""
-    pairs = []
-    for q, out in zip(qs, outs, strict=True):
-        if q._raw_data is not out._raw_data:
-            pairs.append((out._raw_data, q._raw_data))
-        if q._encoding.layout == layout:
-            pairs.append((out._raw_scales, q._raw_scales))
-        for target, source in zip(out._buffers[2:], q._buffers[2:], strict=True):
-            if target is not source:
-                pairs.append((target, source))
-    if not (pairs and eager) or qs[0].device.type == "meta":
-        return pairs
-    pairs = [pair for pair in pairs if not _is_same_memory(*pair)]
-    if pairs:
-        given = {}
-        for i, (q, out) in enumerate(zip(qs, outs, strict=True)):
-            index = f"[{i}]" if many else ""
-            for (part, source), target in zip(q._parts().items(), out._buffers, strict=True):
-                given[f"q{index}.{part}"] = source
-                if not _is_same_memory(source, target) or (part == "scales" and q.layout != layout):
-                    given[f"out{index}.{part}"] = target
-        plans.check_not_freed(list(given.values()))
-        list_plans.Footprint.of(given).check([tensor.data_ptr() for tensor in given.values()])
-    return pairs
+def _check_overlaps(qs: _Tensors, outs: _Tensors, layout: Layout, is_list: bool) -> None:
+    """Among all buffers. The swizzle itself checks only the scales."""
+    named = {}
+    for i, (q, out) in enumerate(zip(qs, outs, strict=True)):
+        index = f"[{i}]" if is_list else ""
+        for (part, source), target in zip(q._parts().items(), out._buffers, strict=True):
+            named[f"q{index}.{part}"] = source
+            if not _is_same_memory(source, target) or (part == "scales" and q.layout != layout):
+                named[f"out{index}.{part}"] = target
+    plans.check_not_freed(list(named.values()))
+    list_plans.Footprint.of(named).check([tensor.data_ptr() for tensor in named.values()])
 
 
 def _is_same_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
