@@ -96,7 +96,7 @@ def _norm(
     if order not in (2, math.inf):
         raise ValueError(f"ord must be 2 or math.inf, got {order!r}")
     lists: NamedLists = {"tensors": tensors}
-    count = check_lengths(lists)
+    count = len(tensors) if type(tensors) is list else check_lengths(lists)
     shape = (count,) if per_tensor else ()
     if count:
         check_dense("tensors[0]", tensors[0])

@@ -35,7 +35,8 @@ def written_names(lists: NamedLists, has_result: bool) -> list[str]:
 
 def check_lengths(lists: NamedLists) -> int:
     """The length that all the lists have."""
-    (first_name, first), *others = lists.items()
+    others = iter(lists.items())
+    first_name, first = next(others)
     if not isinstance(first, SEQUENCES):
         raise TypeError(f"{first_name} must be a list of tensors, got {type(first).__name__}")
     for name, items in others:

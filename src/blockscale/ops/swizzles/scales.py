@@ -123,13 +123,12 @@ class Call(NamedTuple):
 
 
 def _key(source: Any, shape: Any, axis: int, inverse: bool, sizes: Any, out: Any) -> Hashable:
-    return (
-        axis,
-        inverse and tuple(shape),
-        (source.shape, source.stride(), source.dtype, source.device),
-        out is None or (out.shape, out.stride(), out.dtype, out.device),
-        sizes is None or (sizes.shape, sizes.stride(), sizes.dtype, sizes.device),
-    )
+    key: tuple[Hashable, ...] = axis, source.shape, source.stride(), source.dtype, source.device
+    if inverse:
+        key += (tuple(shape),)
+    if out is not None:
+        key += "out", out.shape, out.stride(), out.dtype, out.device
+    return key if sizes is None else (*key, sizes.shape, sizes.stride(), sizes.dtype, sizes.device)
 
 
 def plan_single(source: Any, shape: Any, axis: int, inverse: bool, sizes: Any, out: Any) -> Call:
@@ -174,7 +173,7 @@ def reorder_list(
         results = _run_list(sources, shapes, axis, outs)
     else:
         results = _trace_list(sources, shapes, axis, outs)
-    return outs if isinstance(outs, list) else list(outs or results)
+    return results if outs is None else outs if isinstance(outs, list) else list(outs)
 
 
 def _offsets(shapes: Sequence[_Shape]) -> list[int]:
@@ -190,6 +189,7 @@ class _ListCall(NamedTuple):
     #: The flat sources that are not contiguous.
     copies: list[int]
     buffer_size: int
+    dtypes: set[torch.dtype]
     #: The dtype, shape, strides and offset of each result in the buffer.
     views: list[tuple[torch.dtype, _Shape, _Shape, int]]
 
@@ -206,12 +206,12 @@ def _plan_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None)
     footprint = list_plans.Footprint.of(named | {f"out[{i}]": t for i, t in enumerate(outs or ())})
     plan = list_plans.ListPlan(kernels.plan_swizzle_list, job, sources[0].device, footprint)
     copies = [i for i, source in enumerate(sources) if inverse and not source.is_contiguous()]
-    return _ListCall(plan, copies, size, views)
+    return _ListCall(plan, copies, size, {source.dtype for source in sources}, views)
 
 
 def _run_list(
     sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None, buffer: Any = None
-) -> _Tensors:
+) -> list[torch.Tensor]:
     """Fill `outs`, or the `buffer` of a traced call. With neither, give views of a new buffer."""
     try:
         key = "swizzle", axis, shapes and tuple(map(tuple, shapes)), outs is None
@@ -233,20 +233,22 @@ def _run_list(
         call.plan.kernel(tensors, addresses)
     if not is_new:
         plans.mark_written(outs or ())
-        return ()
-    typed = {dtype: buffer.view(dtype) for dtype in {dtype for dtype, _, _, _ in call.views}}
+        return []
+    typed = {dtype: buffer.view(dtype) for dtype in call.dtypes}
     return [typed[dtype].as_strided(shape, strides, at) for dtype, shape, strides, at in call.views]
 
 
 _swizzle_list_op = register("swizzle_list_into", _run_list)
 
 
-def _trace_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None) -> _Tensors:
+def _trace_list(
+    sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None
+) -> list[torch.Tensor]:
     results = check_list(sources, shapes, axis, outs)
     inputs = [_as_bytes(source) for source in sources], None if shapes is None else results, axis
     if outs is not None:
         _swizzle_list_op(*inputs, Written([_as_bytes(out) for out in outs]))
-        return ()
+        return []
     *offsets, size = _offsets(results)
     buffer = sources[0].new_empty(size, dtype=torch.uint8)
     _swizzle_list_op(*inputs, None, Written(buffer))

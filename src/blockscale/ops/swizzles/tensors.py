@@ -114,7 +114,8 @@ def _relayout(q: Any, out: Any, layout: Layout) -> Any:
         check_list_like("out", out, "q", q)
     if is_list and not q:
         return []
-    qs, outs = (q, out) if is_list else ((q,), None if out is None else (out,))
+    qs: _Tensors = q if is_list else (q,)
+    outs: Any = out if is_list or out is None else (out,)
     is_eager = isinstance(qs[0], QuantizedTensor) and plans.is_eager(qs[0]._raw_scales)
     call = (_cached_plan if is_eager else _check)(qs, outs, layout, is_list)
 
@@ -134,10 +135,10 @@ def _relayout(q: Any, out: Any, layout: Layout) -> Any:
             target.copy_(source)
         return list(out) if isinstance(out, tuple) else out
 
-    results, new_scales = [], iter(moved)
-    for one, encoding in zip(qs, call.encodings, strict=True):
-        stays = one._encoding.layout == layout
-        results.append(one._with_scales(one._raw_scales if stays else next(new_scales), encoding))
+    if len(moved) < len(qs):
+        by_index = dict(zip(call.moved, moved, strict=True))
+        moved = [by_index.get(i, one._raw_scales) for i, one in enumerate(qs)]
+    results = list(map(QuantizedTensor._with_scales, qs, moved, call.encodings))
     return results if is_list else results[0]
 
 
