@@ -29,7 +29,7 @@ def make_quantizer(format, **attributes):
 
 
 def assert_same_buffers(actual, expected):
-    for name in expected._buffer_names():
+    for name in expected._BUFFERS:
         if getattr(expected, name) is None:
             assert getattr(actual, name) is None, name
         else:

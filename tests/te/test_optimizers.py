@@ -10,7 +10,7 @@ from blockscale import te
 from blockscale.te import FusedAdam, FusedSGD
 
 
-def twins(device, dtype=torch.float32):
+def param_and_fp32_copy(device, dtype=torch.float32):
     start = torch.randn(130, device=device).to(dtype)
     return torch.nn.Parameter(start.clone()), torch.nn.Parameter(start.float().clone())
 
@@ -28,7 +28,7 @@ def twins(device, dtype=torch.float32):
 @pytest.mark.parametrize("unscale", [False, True])
 @pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
 def test_follows_torch_under_a_scaler(native, ours, extra, theirs, options, unscale):
-    p, q = twins(native)
+    p, q = param_and_fp32_copy(native)
     options = options | {"lr": 0.01, "weight_decay": 0.1}
     optimizer, peer = ours([p], **options, **extra), theirs([q], **options)
     scaler = torch.amp.GradScaler(native)
@@ -54,7 +54,7 @@ def test_follows_torch_under_a_scaler(native, ours, extra, theirs, options, unsc
 def test_masters_follow_torch_and_resume_exactly(native, remainders, capturable):
     options = {"master_weights": True, "use_decoupled_grad": True, "capturable": capturable}
     options["store_param_remainders"] = remainders
-    p, q = twins(native, torch.bfloat16)
+    p, q = param_and_fp32_copy(native, torch.bfloat16)
     optimizer, peer = FusedAdam([p], **options), torch.optim.Adam([q])
     for _ in range(2):
         p.decoupled_grad = q.grad = torch.randn_like(q)
@@ -77,7 +77,7 @@ def test_masters_follow_torch_and_resume_exactly(native, remainders, capturable)
 
 
 def test_sgd_resumes_exactly(native):
-    p = twins(native, torch.bfloat16)[0]
+    p = param_and_fp32_copy(native, torch.bfloat16)[0]
     optimizer, p.grad = FusedSGD([p], 0.1, 0.9, dampening=0.5), torch.randn_like(p)
     optimizer.step()
     q = copy.deepcopy(p)
@@ -89,7 +89,7 @@ def test_sgd_resumes_exactly(native):
 
 
 def test_bf16_moments_follow_torch(native):
-    p, q = twins(native)
+    p, q = param_and_fp32_copy(native)
     dtypes = {"exp_avg_dtype": torch.bfloat16, "exp_avg_sq_dtype": torch.bfloat16}
     optimizer, peer = FusedAdam([p], **dtypes), torch.optim.Adam([q])
     for _ in range(3):
@@ -103,7 +103,7 @@ def test_bf16_moments_follow_torch(native):
 def test_dtensors_are_updated_in_their_shards(one_rank):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    mesh, (plain, q) = init_device_mesh("cpu", (1,)), twins("cpu")
+    mesh, (plain, q) = init_device_mesh("cpu", (1,)), param_and_fp32_copy("cpu")
     p = torch.nn.Parameter(distribute_tensor(plain.detach(), mesh, [Shard(0)]))
     q.grad = torch.randn_like(q)
     p.grad = distribute_tensor(q.grad, mesh, [Shard(0)])
@@ -114,7 +114,7 @@ def test_dtensors_are_updated_in_their_shards(one_rank):
 
 
 def test_state_accessors():
-    p, value = twins("cpu")[0], torch.randn(130)
+    p, value = param_and_fp32_copy("cpu")[0], torch.randn(130)
     optimizer = FusedAdam([p], exp_avg_dtype=torch.bfloat16, master_weights=True)
     optimizer.initialize_state(p, False)
     optimizer.set_scaled_state(p, "exp_avg", value)
@@ -127,7 +127,7 @@ def test_state_accessors():
 
 @pytest.mark.cuda
 def test_a_captured_step_advances():
-    p, q = twins("cuda")
+    p, q = param_and_fp32_copy("cuda")
     p.grad = q.grad = torch.randn_like(p)
     optimizer, peer = FusedAdam([p], capturable=True), torch.optim.Adam([q])
     optimizer.step()
@@ -152,7 +152,7 @@ def test_a_captured_step_advances():
 )
 def test_unsupported_options(option, value):
     with pytest.raises(NotImplementedError, match=option):
-        FusedAdam(twins("cpu"), **{option: value})
+        FusedAdam(param_and_fp32_copy("cpu"), **{option: value})
 
 
 def test_quantized_parameters_are_refused():

@@ -37,7 +37,7 @@ def test_a_stored_tensor_loads_whole(native, format, kind):
     x, q = stored["input"], stored[f"{format}.{kind}"]
     expected = quantizer(x)
     assert type(q) is type(expected) and vars(q._quantizer) == vars(quantizer)
-    assert all(getattr(q, name) == getattr(expected, name) for name in q._OPTIONS)
+    assert all(getattr(q, name) == getattr(expected, name) for name in q._FLAGS)
     assert_same_buffers(q, expected)
     assert_same_bytes(q.dequantize(), expected.dequantize())
     assert_same_buffers(q.quantize_(x * 3), quantizer(x * 3))

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import blockscale as bs
 import blockscale.te as te
+from blockscale.te.buffers import ROWWISE
 from blockscale.testing import assert_same_bytes, reference_dequantize, reference_quantize
 from tests.support.helpers import DATA, as_bytes, sample, scalar
 from tests.support.te import BOTH, E4M3, E5M2, QUANTIZERS, RHT, assert_same_buffers
@@ -73,7 +74,7 @@ def test_golden_nvfp4_and_fp8(native):
         x, quantizer = REFERENCES[f"{case}.input"].to(native), QUANTIZERS[format]()
         vars(quantizer).update(RHT if view == "hadamard" else {})
         q, key = quantizer(x), f"{case}.{format}.{view}"
-        data, scales = (getattr(q, name) for name in q._NAMES[view != "rowwise"])
+        data, scales = (getattr(q, name) for name in q._NAMES[view == "rowwise"][:2])
         expected = REFERENCES[f"{key}.scales"]
         if format.startswith("nvfp4"):
             expected = padded(as_bytes(expected), 128, 4)
@@ -230,7 +231,7 @@ def test_it_is_a_tensor(format):
         assert_same_buffers(other, q)
         assert other.mul_(2) is other and torch.equal(other, 2 * values) and torch.equal(q, values)
     assert_same_buffers(q.clone().copy_(-x), QUANTIZERS[format]()(-x))
-    fields = {name[1:]: getattr(q, name) for name in [*q._buffer_names(), *q._OPTIONS]}
+    fields = {name[1:]: getattr(q, name) for name in [*q._BUFFERS, *q._FLAGS]}
     rebuilt = type(q)(q.shape, q.dtype, **fields)
     assert torch.equal(rebuilt, values)
 
@@ -265,7 +266,7 @@ def test_a_write_through_an_alias_keeps_directions_and_layout(format):
     te.swizzle_scales_for_gemm_(expected := quantizer(-x))
     assert_same_buffers(q, expected)
     q.update_usage(columnwise_usage=False)
-    assert q.mul_(2)._directions() == [False]
+    assert q.mul_(2)._axes() == [ROWWISE]
 
 
 def test_an_assignment_to_data_replaces_the_buffers():

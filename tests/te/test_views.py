@@ -9,11 +9,12 @@ import torch
 
 import blockscale as bs
 import blockscale.te as te
+from blockscale.te.buffers import ROWWISE
 from blockscale.testing import assert_same_bytes
 from tests.support.helpers import scalar
 from tests.support.te import E4M3, E5M2, QUANTIZERS, RHT, assert_same_buffers, make_quantizer
 
-#: Those in which no scale spans the tensor, so that a part's bytes are those of its own cast.
+#: Those in which no scale spans the tensor, so that a part's bytes are those of its view cast.
 LOCAL = ["mxfp8", "mxfp8_32x32", "fp8_1x128", "fp8_128x128"]
 MAIN = ["mxfp8", "nvfp4", "fp8", "fp8_1x128", "fp8_128x128"]
 USAGES = {
@@ -39,7 +40,7 @@ def varied(shape, device):
     return (torch.randn(shape) * rows[:, None] * columns).to(device)
 
 
-def signs(shape, device):
+def ternary(shape, device):
     """Every format holds these values, however often they are cast."""
     return (torch.randint(-1, 2, shape) * 3.0).to(device)
 
@@ -50,9 +51,9 @@ def boxes_of(format):
 
 def assert_holds(q, values):
     """In each of its directions."""
-    for columnwise in q._directions():
+    for axis in q._axes():
         one = q.clone()
-        one.update_usage(not columnwise, columnwise)
+        one.update_usage(axis == ROWWISE, axis != ROWWISE)
         torch.testing.assert_close(one.dequantize(), values, rtol=1e-5, atol=0)
 
 
@@ -68,11 +69,11 @@ def test_a_slice_of_whole_blocks_is_quantized_and_shares_its_codes(native, forma
     for box in boxes_of(format):
         part = q[box]
         assert type(part) is type(q) is type(part.clone())
-        for columnwise in q._directions():
-            name = q._NAMES[columnwise][0]
+        for axis in q._axes():
+            name = q._NAMES[axis].data
             assert shares(getattr(part, name), getattr(q, name))
-        for own in part, part.clone():
-            assert_same_bytes(own.dequantize(), q.dequantize()[box].contiguous())
+        for view in part, part.clone():
+            assert_same_bytes(view.dequantize(), q.dequantize()[box].contiguous())
         if format in LOCAL:
             assert_same_buffers(part.clone(), quantizer(x[box]))
 
@@ -87,7 +88,7 @@ def test_leading_axes_are_viewed_split_and_indexed(native, format):
     for parts in q.chunk(2), q.split(128), stacked.unbind(), list(stacked), q.tensor_split(2):
         for part, half in zip(parts, halves, strict=True):
             assert type(part) is type(q) and torch.equal(part, half)
-            name = q._NAMES[False][0]
+            name = q._NAMES[ROWWISE].data
             assert shares(getattr(part, name), getattr(q, name))
 
 
@@ -97,7 +98,7 @@ def test_a_write_to_the_scales_of_a_part_arrives_or_raises(native, swizzled):
     expected = q.dequantize()
     expected[128:] *= 2
     q[128:]._rowwise_scale_inv.add_(1)
-    with pytest.raises(RuntimeError, match="inference tensor"):  # a copy, for its own padding
+    with pytest.raises(RuntimeError, match="inference tensor"):  # a copy, for its view padding
         q[32:64]._rowwise_scale_inv.add_(1)
     with pytest.raises(RuntimeError, match="replace that of its base"):
         q[128:]._rowwise_data = None
@@ -155,14 +156,14 @@ WRITES = [
 def test_any_write_through_any_view_arrives(native, format, usage):
     draw = random.Random(f"{format} {usage}").randrange
     for shape in (2, 80, 160), (37, 75), (50,):
-        plain = signs(shape, native)
+        plain = ternary(shape, native)
         q = make_quantizer(format, **USAGES[usage])(plain)
         for write in WRITES:
             view, model = q, plain
             for _ in range(1 + draw(3)):
                 step, seed = VIEWS[draw(len(VIEWS))], draw(1000)
                 view, model = (step(x, random.Random(seed).randrange) for x in (view, model))
-            y = signs(model.shape, native)
+            y = ternary(model.shape, native)
             with torch.inference_mode(bool(draw(2))):
                 write(view, y), write(model, y)
             assert_holds(q, plain)
@@ -171,7 +172,7 @@ def test_any_write_through_any_view_arrives(native, format, usage):
 
 @pytest.mark.parametrize("options", [{}, RHT])
 def test_a_part_may_raise_the_scale_of_the_whole(native, options):
-    x, quantizer = signs((64, 64), native), te.NVFP4Quantizer(**options)
+    x, quantizer = ternary((64, 64), native), te.NVFP4Quantizer(**options)
     q = quantizer(x)
     x[:32] *= 16
     q[:32].copy_(quantizer(x[:32]))
@@ -189,7 +190,7 @@ def test_a_write_of_the_same_values_does_not_drift(native, format):
 
 @pytest.mark.parametrize("format", MAIN)
 def test_an_empty_tensor_is_filled_in_parts(native, format):
-    x = signs((4, 40), native)
+    x = ternary((4, 40), native)
     q = QUANTIZERS[format]().make_empty(x.shape, device=native)
     assert not any(buffer.any() for buffer in q._present_buffers())
     for row in range(4):
@@ -218,7 +219,7 @@ def test_views_and_aliases_follow_every_change_of_their_base(native, format):
 
 
 def test_a_slice_outlives_the_direction_whose_blocks_it_kept(native):
-    x = signs((64, 64), native)
+    x = ternary((64, 64), native)
     q = make_quantizer("mxfp8", columnwise_usage=False)(x)
     part = q[3:5]
     assert type(part) is te.MXFP8Tensor
@@ -231,7 +232,7 @@ def test_a_slice_outlives_the_direction_whose_blocks_it_kept(native):
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8"])
 def test_noop_flag_on_a_part(native, format):
-    x, quantizer = signs((64, 64), native), QUANTIZERS[format]()
+    x, quantizer = ternary((64, 64), native), QUANTIZERS[format]()
     q = quantizer(x)
     q[32:].quantize_(-x[32:], noop_flag=scalar([1.0], native))
     assert_same_buffers(q, quantizer(x))
@@ -240,7 +241,7 @@ def test_noop_flag_on_a_part(native, format):
 
 
 def test_bytes_that_may_stay_keep_their_meaning():
-    x, flag = signs((64, 64), "cpu"), torch.ones(1)
+    x, flag = ternary((64, 64), "cpu"), torch.ones(1)
     rowwise = make_quantizer("mxfp8", columnwise_usage=False)
     q, other = rowwise(x), te.MXFP8Quantizer(E5M2, columnwise=False)
     with pytest.raises(ValueError, match="no columnwise data"):
@@ -269,7 +270,7 @@ def test_bytes_that_may_stay_keep_their_meaning():
     ],
 )
 def test_a_write_that_cannot_arrive_raises(write, message):
-    x = signs((32, 32), "cpu")
+    x = ternary((32, 32), "cpu")
     q = te.MXFP8Quantizer(E4M3)(x)
     with pytest.raises((RuntimeError, ValueError), match=message):
         write(q)
@@ -277,7 +278,7 @@ def test_a_write_that_cannot_arrive_raises(write, message):
 
 
 def test_writes_that_a_schema_does_not_declare(one_rank):
-    x, quantizer = signs((32, 32), "cpu"), te.MXFP8Quantizer(E4M3)
+    x, quantizer = ternary((32, 32), "cpu"), te.MXFP8Quantizer(E4M3)
     q = quantizer(-x)
     torch.distributed.all_gather(list(q[None]), x)
     assert_holds(q, x)
@@ -287,14 +288,14 @@ def test_writes_that_a_schema_does_not_declare(one_rank):
 
 
 def test_a_view_as_another_dtype_is_written(native):
-    x = signs((32, 32), native)
+    x = ternary((32, 32), native)
     q = te.MXFP8Quantizer(E4M3)(x)
     q.view(torch.int32).bitwise_and_(2**31 - 1)
     assert_holds(q, x.abs())
 
 
 def test_blockscale_reads_and_writes_them(native):
-    x = signs((64, 64), native)
+    x = ternary((64, 64), native)
     q = te.MXFP8Quantizer(E4M3)(x)
     assert_same_bytes(bs.quantize(q.t(), "mxfp4"), bs.quantize(x.t(), "mxfp4"))
     bs.dequantize(bs.quantize(-x[:5], "mxfp8"), out=q[:5])
@@ -302,7 +303,7 @@ def test_blockscale_reads_and_writes_them(native):
 
 
 def test_shared_memory_takes_the_buffers():
-    x = signs((32, 32), "cpu")
+    x = ternary((32, 32), "cpu")
     q = te.NVFP4Quantizer()(x)
     assert not q.is_shared() and q.share_memory_().is_shared()
     assert q.quantize_(-x)._rowwise_data.is_shared()
@@ -310,7 +311,7 @@ def test_shared_memory_takes_the_buffers():
 
 
 def test_gradients_go_through_views_and_writes(native):
-    x, quantizer = signs((64, 64), native).requires_grad_(), te.MXFP8Quantizer(E4M3)
+    x, quantizer = ternary((64, 64), native).requires_grad_(), te.MXFP8Quantizer(E4M3)
     gradients = []
     for y in quantizer(x), x.clone():
         y[3].zero_()
@@ -324,7 +325,7 @@ def test_gradients_go_through_views_and_writes(native):
 
 
 def test_an_optimizer_of_torch_moves_a_quantized_parameter(native):
-    x = signs((32, 32), native)
+    x = ternary((32, 32), native)
     for foreach in False, True:
         parameter = torch.nn.Parameter(te.MXFP8Quantizer(E4M3)(x))
         parameter.grad = 2 * x
@@ -341,7 +342,7 @@ def reloaded(value):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8"])
 def test_copies_of_views_share_one_new_storage(native, format, duplicate):
-    x = signs((64, 64), native)
+    x = ternary((64, 64), native)
     q = QUANTIZERS[format]()(x)
     whole, half, column = duplicate([q, q[32:], q[:, 3]])
     assert type(half) is type(q) and half.device == q.device
@@ -364,7 +365,7 @@ def test_rank_zero(native, format, usage):
 
 
 def test_aliases_of_a_grouped_cast_share_its_layout(native):
-    x, quantizer = signs((256, 64), native), make_quantizer("mxfp8", columnwise_usage=False)
+    x, quantizer = ternary((256, 64), native), make_quantizer("mxfp8", columnwise_usage=False)
     q = te.group_quantize(x, quantizer, 2, None)
     aliases = q.to(native), copy.copy(q)
     te.grouped_swizzle_for_gemm(q, True, False)

@@ -13,6 +13,8 @@ NVFP4_BLOCK_SCALING_SIZE = 16
 
 
 class DType(enum.IntEnum):
+    """Transformer Engine's element types, with its numbers."""
+
     kByte = 0
     kInt32 = 2
     kFloat32 = 4
@@ -23,6 +25,7 @@ class DType(enum.IntEnum):
     kFloat4E2M1 = 10
 
 
+#: The `DType` of each of torch's dtypes.
 TE_DType = {
     torch.uint8: DType.kByte,
     torch.int32: DType.kInt32,
@@ -35,7 +38,7 @@ TE_DType = {
 
 
 def fp8_name(base: str, dtype: object) -> str:
-    """The name of the format `base`, or of its twin with E5M2 elements."""
+    """The name of the format `base`, or of the same format with E5M2 elements."""
     if dtype == DType.kFloat8E4M3:
         return base
     if dtype == DType.kFloat8E5M2:

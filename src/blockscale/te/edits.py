@@ -3,28 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from ..formats import FLOAT_DTYPES
 from . import parts
+from .buffers import COLUMNWISE, ROWWISE
+from .buffers import QuantizedTensorStorage as Storage
+from .casting import Quantizer
 from .places import Box, Place, as_matrix
-from .storage import QuantizedTensorStorage
-
-if TYPE_CHECKING:
-    from .quantizer import Quantizer
 
 
 class Decoded:
     """The rows that some places touch, as one plain matrix, so that places overlap as they should.
 
-    `cast_back` keeps what was written to those that were named as `written`.
+    `cast_back` stores the values of the `written` places.
     """
 
     def __init__(
         self,
-        whole: QuantizedTensorStorage,
+        whole: Storage,
         read: Sequence[Place],
         written: Sequence[Place] = (),
         *,
@@ -36,30 +35,31 @@ class Decoded:
         self._covers = list(dict.fromkeys(covers))
         boxes = self._covers + [place.bounds(whole._shape, whole._dtype) for place in read]
         top, bottom = min(box.top for box in boxes), max(box.bottom for box in boxes)
-        columns, columnwise = as_matrix(whole._shape)[1], not whole._has(False)
-        sides = parts.block_sides(whole._format(), columnwise)
+        _, columns = as_matrix(whole._shape)
+        axis = ROWWISE if whole._has(ROWWISE) else COLUMNWISE
+        sides = parts.block_sides(whole._format(), axis)
         self._rows = rows = Box(top, 0, bottom, columns).widened(sides, whole._shape)
         if rows != Box.all_of(whole._shape):
-            whole = parts.take(whole, Place.of_box(rows, whole._shape, whole._dtype), [columnwise])
+            whole = parts.take(whole, Place.of_box(rows, whole._shape, whole._dtype), [axis])
         self._values = whole._decode(dtype).view(rows.shape)
 
-    def at(self, place: Place) -> torch.Tensor:
+    def at(self, place: Place) -> Tensor:
         return place.select(self._values, self._rows.top * self._rows.right)
 
-    def cast_back(self, skip: torch.Tensor | None = None) -> None:
+    def cast_back(self, skip: Tensor | None = None) -> None:
         for cover in self._covers:
             values = self.at(Place.of_box(cover, self._whole._shape, self._values.dtype))
             _cast(self._whole, cover, values, self._quantizer, skip)
 
 
 def assign(
-    whole: QuantizedTensorStorage,
+    whole: Storage,
     place: Place,
-    values: torch.Tensor,
+    values: Tensor,
     quantizer: Quantizer | None = None,
-    skip: torch.Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> None:
-    """Values that fill their blocks are rounded once, and not through the nominal dtype."""
+    """Values that fill their blocks are rounded once, and not through the tensor's dtype."""
     if place.is_empty:
         return
     cover = _cover(whole, place, quantizer)
@@ -73,34 +73,30 @@ def assign(
         decoded.cast_back(skip)
 
 
-def _conforming(whole: QuantizedTensorStorage, quantizer: Quantizer | None) -> Quantizer:
-    """A copy that keeps the whole's directions and layout."""
-    own = (quantizer or whole._get_quantizer()).copy()
-    own.set_usage(rowwise=whole._has(False), columnwise=whole._has(True))
-    own.optimize_for_gemm = whole._with_gemm_swizzled_scales
-    return own
+def _conforming(whole: Storage, quantizer: Quantizer | None) -> Quantizer:
+    """A copy of `quantizer`, or else of the whole's, with the whole's directions and layout."""
+    copy: Quantizer = (quantizer or whole._get_quantizer()).copy()
+    copy.set_usage(rowwise=whole._has(ROWWISE), columnwise=whole._has(COLUMNWISE))
+    copy.optimize_for_gemm = whole._with_gemm_swizzled_scales
+    return copy
 
 
-def _cover(whole: QuantizedTensorStorage, place: Place, quantizer: Quantizer | None) -> Box:
-    """All that shares a scale with `place`, and so is cast again when that is written."""
+def _cover(whole: Storage, place: Place, quantizer: Quantizer | None) -> Box:
+    """The elements that share a scale with `place`, and so are cast again when it is written."""
     quantizer = _conforming(whole, quantizer)
     if not place.is_all_of(whole._shape, whole._dtype):
-        quantizer._check_settings(whole, "a cast into a part of a tensor")
+        quantizer._check_flags(whole, "a cast into a part of a tensor")
     format = quantizer._format()
     if format.takes_amax:
         return Box.all_of(whole._shape)
     box = place.bounds(whole._shape, whole._dtype)
-    for columnwise in whole._directions():
-        box = box.widened(parts.block_sides(format, columnwise), whole._shape)
+    for axis in whole._axes():
+        box = box.widened(parts.block_sides(format, axis), whole._shape)
     return box
 
 
 def _cast(
-    whole: QuantizedTensorStorage,
-    box: Box,
-    values: torch.Tensor,
-    quantizer: Quantizer | None,
-    skip: torch.Tensor | None,
+    whole: Storage, box: Box, values: Tensor, quantizer: Quantizer | None, skip: Tensor | None
 ) -> None:
     quantizer = _conforming(whole, quantizer)
     if box == Box.all_of(whole._shape):
@@ -109,5 +105,5 @@ def _cast(
         whole._quantizer = kept
         return
     place = Place.of_box(box, whole._shape, whole._dtype)
-    part = parts.take(whole, place)._with(torch.clone)  # its old bytes, in case the cast is skipped
+    part = parts.take(whole, place)._map_buffers(torch.clone)  # a skipped cast leaves these bytes
     parts.put(whole, place, quantizer.update_quantized(values, part, noop_flag=skip))

@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from .. import ops, tensor
+from .. import ops
 from ..checks import check_dense, check_input, check_list_like
-from ..layouts import matrix_shape
+from ..formats import FLOAT_DTYPES
+from ..layouts import DIRECTIONS, matrix_shape
+from ..ops.planning.plans import PLAIN_TYPES
+from ..tensor import QuantizedTensor as GroupedTensor
+from .buffers import COLUMNWISE, ROWWISE, QuantizedTensorStorage, set_swizzled
+from .casting import Quantizer, cast_list, check_source
 from .dtypes import DType, TE_DType, refuse
-from .quantizer import Quantizer, check_source
 from .quantizers import Float8BlockQuantizer, Float8Quantizer, MXFP8Quantizer
-from .storage import QuantizedTensorStorage, set_swizzled
 
 __all__ = [
     "dequantize",
@@ -28,11 +32,10 @@ __all__ = [
     "swizzle_scales_for_gemm_",
 ]
 
-_Grouped = tensor.QuantizedTensor
-_OUTPUT_DTYPES = {TE_DType[own]: own for own in (torch.float32, torch.float16, torch.bfloat16)}
+_OUTPUT_DTYPES = {TE_DType[dtype]: dtype for dtype in FLOAT_DTYPES}
 
 
-def _check_kind(name: str, value: object, kind: type) -> None:
+def _check_type(name: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
 
@@ -46,63 +49,66 @@ def _check_pair(output: Any) -> None:
     """So that the second cast cannot refuse its part after the first has written."""
     check_list_like("output", output, "the list of directions", range(2))
     for index, part in enumerate(output):
-        _check_kind(f"output[{index}]", part, _Grouped)
+        _check_type(f"output[{index}]", part, GroupedTensor)
     row, column = output
     expected = row._encoding._replace(direction="columnwise"), row.shape, row.device
     if (column._encoding, column.shape, column.device) != expected:
         raise ValueError(f"output must be both directions of one cast, got {row} and {column}")
 
 
-def _empty_like(x: torch.Tensor, quantizer: Quantizer) -> Any:
+def _empty_like(x: Tensor, quantizer: Quantizer) -> Any:
     check_source(x, "tensor")
     return quantizer._allocate(x.shape, x.dtype, x.device)
 
 
 def quantize(
-    tensor: torch.Tensor, quantizer: Quantizer, output: Any = None, noop: torch.Tensor | None = None
+    tensor: Tensor, quantizer: Quantizer, output: Any = None, noop: Tensor | None = None
 ) -> Any:
-    """Unlike the quantizer's own method, it has no gradient."""
-    _check_kind("quantizer", quantizer, Quantizer)
+    """Cast `tensor` into `output` or a new tensor, with no gradient. A `noop` flag that is not
+    zero skips the cast."""
+    _check_type("quantizer", quantizer, Quantizer)
     _check_skippable("noop", noop, output)
     output = _empty_like(tensor, quantizer) if output is None else output
     return quantizer.update_quantized(tensor, output, noop_flag=noop)
 
 
-def dequantize(input: QuantizedTensorStorage, otype: DType) -> torch.Tensor:
-    _check_kind("input", input, QuantizedTensorStorage)
+def dequantize(input: QuantizedTensorStorage, otype: DType) -> Tensor:
+    """Decode `input` to a plain tensor of `otype`, with no gradient."""
+    _check_type("input", input, QuantizedTensorStorage)
     if otype not in _OUTPUT_DTYPES:
         raise ValueError(f"otype must be DType.kFloat32, kFloat16 or kBFloat16, got {otype!r}")
     return input._decode(_OUTPUT_DTYPES[otype])
 
 
 def multi_tensor_quantize(
-    tensor_list: Sequence[torch.Tensor], quantizer_list: Sequence[Quantizer]
+    tensor_list: Sequence[Tensor], quantizer_list: Sequence[Quantizer]
 ) -> list[Any]:
-    """Tensors with like MXFP8 or blockwise quantizers share a launch."""
+    """Cast each tensor with its quantizer. Equal MXFP8 or blockwise ones share a launch."""
     check_list_like("quantizer_list", quantizer_list, "tensor_list", tensor_list)
     for index, quantizer in enumerate(quantizer_list):
-        _check_kind(f"quantizer_list[{index}]", quantizer, Quantizer)
+        _check_type(f"quantizer_list[{index}]", quantizer, Quantizer)
     results = list(map(_empty_like, tensor_list, quantizer_list))
     batches: dict[Any, list[Any]] = defaultdict(list)
     for x, quantizer, result in zip(tensor_list, quantizer_list, results, strict=True):
-        is_plain = type(x) in (torch.Tensor, torch.nn.Parameter) and x.dim() > 0
+        is_plain = type(x) in PLAIN_TYPES and x.dim() > 0
         if is_plain and type(quantizer) in (MXFP8Quantizer, Float8BlockQuantizer):
             targets = quantizer._prepare(x, result._owner())
             batches[targets.request, targets.transposes, x.device].append((x, targets))
         else:
             quantizer.update_quantized(x, result)
     for batch in batches.values():
-        Quantizer._cast_list(*zip(*batch, strict=True))
+        cast_list(*zip(*batch, strict=True))
     return results
 
 
 def split_quantize(
-    tensor: torch.Tensor,
+    tensor: Tensor,
     split_sections: Sequence[int],
     quantizer_list: Sequence[Quantizer],
     disable_bulk_allocation: bool = False,
 ) -> list[Any]:
-    """Of parts of the first axis. Each result has buffers of its own, whatever the last option."""
+    """`multi_tensor_quantize` of the parts of `tensor.split(split_sections)`. Results share no
+    buffers, whatever `disable_bulk_allocation` says."""
     check_input(tensor)
     sections = list(split_sections)
     if sum(sections) != len(tensor) or any(size < 0 for size in sections):
@@ -111,36 +117,36 @@ def split_quantize(
 
 
 def group_quantize(
-    tensor: torch.Tensor,
+    tensor: Tensor,
     quantizer: Any,
     num_tensors: int,
-    first_dims: torch.Tensor | None,
-    last_dims: torch.Tensor | None = None,
-    tensor_offsets: torch.Tensor | None = None,
-    noop_flag: torch.Tensor | None = None,
+    first_dims: Tensor | None,
+    last_dims: Tensor | None = None,
+    tensor_offsets: Tensor | None = None,
+    noop_flag: Tensor | None = None,
     output: Any = None,
 ) -> Any:
     """The result of `blockscale.quantize_grouped`, or a pair if the quantizer has both directions.
 
-    Without `first_dims` the groups are equal.
+    `first_dims` has the rows of each of the `num_tensors` groups, which without it are equal.
+    `output` is an earlier result to cast into, unless `noop_flag` is set. `last_dims` and
+    `tensor_offsets` are not supported.
     """
-    _check_kind("quantizer", quantizer, Quantizer)
+    _check_type("quantizer", quantizer, Quantizer)
     check_input(tensor)
-    format, directions = quantizer._format(), quantizer._directions()
-    for option, is_given in {
+    format, axes = quantizer._format(), quantizer._axes()
+    for option, is_used in {
         "last_dims": last_dims is not None,
         "tensor_offsets": tensor_offsets is not None,
         "delayed scaling": isinstance(quantizer, Float8Quantizer),
-        "with_rht": quantizer._settings().get("_with_rht"),
-        **{
-            name: getattr(quantizer, name, False)
-            for name in ("with_amax_reduction", "amax_epsilon")
-        },
+        "with_rht": quantizer._flags().get("_with_rht"),
+        "with_amax_reduction": getattr(quantizer, "with_amax_reduction", False),
+        "amax_epsilon": getattr(quantizer, "amax_epsilon", 0),
     }.items():
-        if is_given:
+        if is_used:
             raise refuse(f"{option} in group_quantize")
     if first_dims is None:
-        rows = matrix_shape(tensor.shape)[0]
+        rows, _ = matrix_shape(tensor.shape)
         if num_tensors < 1 or rows % num_tensors:
             raise ValueError(
                 f"without first_dims, {rows} rows must fill {num_tensors} equal groups"
@@ -153,8 +159,8 @@ def group_quantize(
         )
 
     _check_skippable("noop_flag", noop_flag, output)
-    outs = [output] * len(directions)
-    if output is not None and len(directions) == 2:
+    outs = [output] * len(axes)
+    if output is not None and len(axes) == 2:
         _check_pair(outs := output)
     is_stochastic = getattr(quantizer, "stochastic_rounding", False)
     results = tuple(
@@ -162,34 +168,35 @@ def group_quantize(
             tensor,
             first_dims,
             format,
-            direction="columnwise" if columnwise else "rowwise",
+            direction=DIRECTIONS[axis],
             layout="swizzled" if quantizer._swizzles(format) else "linear",
             out=out,
             skip=noop_flag,
             rounding="stochastic" if is_stochastic else "nearest",
         )
-        for columnwise, out in zip(directions, outs, strict=True)
+        for axis, out in zip(axes, outs, strict=True)
     )
     return results if len(results) == 2 else results[0]
 
 
 def swizzle_scales_for_gemm_(tensor: QuantizedTensorStorage) -> None:
     """Replace the scales of each direction by swizzled ones, if the format has that layout."""
-    _check_kind("tensor", tensor, QuantizedTensorStorage)
+    _check_type("tensor", tensor, QuantizedTensorStorage)
     set_swizzled([tensor], True)
 
 
 def multi_tensor_swizzle_scales_for_gemm_(
     tensors: Sequence[QuantizedTensorStorage], rowwise_usage: bool, columnwise_usage: bool
 ) -> None:
-    """Any other direction is swizzled too, since one flag tells the layout of both."""
+    """`swizzle_scales_for_gemm_` for a list. Each tensor must have the one direction that is
+    named. Its other direction is swizzled too, since one flag tells the layout of both."""
     if bool(rowwise_usage) == bool(columnwise_usage):
         raise ValueError("give exactly one of rowwise_usage and columnwise_usage")
-    for index, own in enumerate(tensors):
-        _check_kind(f"tensors[{index}]", own, QuantizedTensorStorage)
-        if own._format().has_byte_scales and not own._owner()._has(bool(columnwise_usage)):
-            direction = "columnwise" if columnwise_usage else "rowwise"
-            raise ValueError(f"tensors[{index}] has no {direction} data")
+    axis = COLUMNWISE if columnwise_usage else ROWWISE
+    for index, tensor in enumerate(tensors):
+        _check_type(f"tensors[{index}]", tensor, QuantizedTensorStorage)
+        if tensor._format().has_byte_scales and not tensor._owner()._has(axis):
+            raise ValueError(f"tensors[{index}] has no {DIRECTIONS[axis]} data")
     set_swizzled(tensors, True)
 
 
@@ -197,12 +204,11 @@ multi_tensor_swizzle_scales_for_gemm_unchecked_ = multi_tensor_swizzle_scales_fo
 
 
 def grouped_swizzle_for_gemm(tensor: Any, rowwise: bool, columnwise: bool) -> None:
-    """In place, for the chosen directions of a result of `group_quantize`."""
+    """Swizzle the scales of the chosen directions of a result of `group_quantize`, in place."""
     parts = list(tensor) if isinstance(tensor, (tuple, list)) else [tensor]
     for part in parts:
-        _check_kind("tensor", part, _Grouped)
-    wanted = {"rowwise"} if rowwise else set()
-    wanted |= {"columnwise"} if columnwise else set()
+        _check_type("tensor", part, GroupedTensor)
+    wanted = {name for name, used in (("rowwise", rowwise), ("columnwise", columnwise)) if used}
     if missing := wanted - {part.direction for part in parts}:
         raise ValueError(f"tensor has no {missing.pop()} data")
     for part in parts:

@@ -1,6 +1,6 @@
 """Transformer Engine's multi-tensor functions, over `blockscale.multi_tensor`.
 
-Each starts with `chunk_size, noop_flag, tensor_lists`. The kernels choose their own chunks, which
+Each starts with `chunk_size, noop_flag, tensor_lists`. The kernels ignore `chunk_size`, which
 changes no result but the order of a norm's sum.
 """
 
@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 from .. import multi_tensor
 from ..checks import check_dense, check_device, check_dtype
 from ..distributed import shards
 from ..formats import E4M3
 from ..ops.multi_tensor.checks import check_lengths
+from ..torch_private import foreach_copy
 
 __all__ = [
     "MultiTensorApply",
@@ -35,9 +37,8 @@ __all__ = [
     "multi_tensor_unscale_l2norm",
 ]
 
-_Tensor = torch.Tensor
-_Lists = Sequence[Sequence[_Tensor]]
-_Scalar = float | _Tensor
+_Lists = Sequence[Sequence[Tensor]]
+_Scalar = float | Tensor
 _ADAM = ("grads", "params", "exp_avgs", "exp_avg_sqs", "masters")
 _SGD = ("grads", "params", "momentum_buffers")
 
@@ -58,7 +59,7 @@ class MultiTensorApply:
         if not any(lengths):
             return None
         lists = [shards.local(items) for items in tensor_lists]
-        if not all(map(_Tensor.numel, lists[0])):
+        if not all(map(Tensor.numel, lists[0])):
             kept = [place for place, tensor in enumerate(lists[0]) if tensor.numel()]
             if not kept:
                 return None
@@ -66,6 +67,7 @@ class MultiTensorApply:
         return op(self.chunk_size, noop_flag_buffer, lists, *args)
 
 
+#: `multi_tensor_applier(function, noop_flag, tensor_lists, *arguments)`
 multi_tensor_applier = MultiTensorApply(65536)
 
 
@@ -93,24 +95,25 @@ def _run_flat(function: Callable[..., Any], lists: dict[str, Any], **options: An
 
 
 def _flat_views(item: tuple[Any, ...]) -> tuple[Any, ...]:
-    if not all(isinstance(tensor, _Tensor) and tensor.is_contiguous() for tensor in item):
+    if not all(isinstance(tensor, Tensor) and tensor.is_contiguous() for tensor in item):
         return item
-    if len({tensor.shape for tensor in item}) == 1 or len(set(map(_Tensor.numel, item))) > 1:
+    if len({tensor.shape for tensor in item}) == 1 or len(set(map(Tensor.numel, item))) > 1:
         return item
     return tuple(tensor.detach().view(-1) for tensor in item)
 
 
 def _reciprocal(factor: _Scalar) -> _Scalar:
     """The updates divide gradients, where Transformer Engine's multiply them."""
-    if isinstance(factor, _Tensor):
+    if isinstance(factor, Tensor):
         return factor.reciprocal()
     return 1 / factor if factor else math.inf
 
 
 def multi_tensor_scale(
-    chunk_size: int, noop_flag: _Tensor, tensor_lists: _Lists, scale: _Scalar, /
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, scale: _Scalar, /
 ) -> None:
-    """`[inputs, outputs]`, which may be one list. A result that is not finite sets the flag."""
+    """Multiply by `scale`, on `[inputs, outputs]`, which may be one list. A result that is not
+    finite sets the flag."""
     lists = _named(tensor_lists, ("tensors", "out"))
     _run_flat(multi_tensor.scale, lists, scale=scale, found_inf=noop_flag)
 
@@ -119,20 +122,20 @@ multi_tensor_scale_tensor = multi_tensor_scale
 
 
 def multi_tensor_l2norm(
-    chunk_size: int, noop_flag: _Tensor, tensor_lists: _Lists, per_tensor: bool | None, /
-) -> tuple[_Tensor, _Tensor]:
-    """The norm of `[tensors]` in shape `[1]`, and each one's norm or an empty vector."""
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, per_tensor: bool | None, /
+) -> tuple[Tensor, Tensor]:
+    """The norm of `[tensors]` in shape `[1]`, and a vector of each one's norm if `per_tensor`."""
     return multi_tensor_unscale_l2norm(chunk_size, noop_flag, tensor_lists, None, per_tensor)
 
 
 def multi_tensor_unscale_l2norm(
     chunk_size: int,
-    noop_flag: _Tensor,
+    noop_flag: Tensor,
     tensor_lists: _Lists,
-    inv_scale: _Tensor | None,
+    inv_scale: Tensor | None,
     per_tensor: bool | None,
     /,
-) -> tuple[_Tensor, _Tensor]:
+) -> tuple[Tensor, Tensor]:
     """As `multi_tensor_l2norm`, of the elements times `inv_scale`."""
     tensors = _named(tensor_lists, ("tensors",))["tensors"]
     if per_tensor:
@@ -142,7 +145,7 @@ def multi_tensor_unscale_l2norm(
     return total.view(1), total.new_empty(0)
 
 
-def _adam(lists: dict[str, Any], scalars: tuple[Any, ...], **options: Any) -> None:
+def _adam(lists: dict[str, Any], scalars: Sequence[Any], **options: Any) -> None:
     lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay = scalars
     if mode not in (0, 1):
         raise ValueError(f"mode must be 0 for L2 decay or 1 for AdamW, got {mode!r}")
@@ -151,7 +154,7 @@ def _adam(lists: dict[str, Any], scalars: tuple[Any, ...], **options: Any) -> No
     _run_flat(multi_tensor.adam, lists, bias_correction=bias_correction, **options)
 
 
-def _counted(scalars: tuple[Any, ...], *further: str) -> tuple[Any, ...]:
+def _check_count(scalars: tuple[Any, ...], *further: str) -> tuple[Any, ...]:
     names = ["lr", "beta1", "beta2", "epsilon", "step", "mode", "bias_correction", "weight_decay"]
     names += further
     if len(scalars) != len(names):
@@ -170,14 +173,14 @@ def multi_tensor_adam(
         scalars: `lr, beta1, beta2, epsilon, step, mode, bias_correction, weight_decay`. Mode 0
             adds the decay to the gradient, and mode 1 is AdamW.
     """
-    _adam(_named(tensor_lists, _ADAM[:4], _ADAM), _counted(scalars))
+    _adam(_named(tensor_lists, _ADAM[:4], _ADAM), _check_count(scalars))
 
 
 def multi_tensor_adam_param_remainder(
     chunk_size: int, noop_flag: Any, tensor_lists: _Lists, /, *scalars: Any
 ) -> None:
     """As `multi_tensor_adam`, with the int16 remainders of bf16 parameters as the fifth list."""
-    _adam(_named(tensor_lists, _ADAM), _counted(scalars))
+    _adam(_named(tensor_lists, _ADAM), _check_count(scalars))
 
 
 def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
@@ -189,27 +192,25 @@ def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
 
 
 def multi_tensor_adam_capturable(
-    chunk_size: int, noop_flag: _Tensor, tensor_lists: _Lists, /, *scalars: Any
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, /, *scalars: Any
 ) -> None:
     """As `multi_tensor_adam` on four lists, with tensors for `lr` and `step`, and then `inv_scale`
     to multiply the gradients, which stay as they are. A flag that is set skips the update."""
-    *own, inv_scale = _counted(scalars, "inv_scale")
-    lists = _named(tensor_lists, _ADAM[:4])
-    _adam(lists, tuple(own), grad_scale=_reciprocal(inv_scale), skip=noop_flag)
+    *first, inv_scale = _check_count(scalars, "inv_scale")
+    _adam(_named(tensor_lists, _ADAM[:4]), first, grad_scale=_reciprocal(inv_scale), skip=noop_flag)
 
 
 def multi_tensor_adam_capturable_master(
-    chunk_size: int, noop_flag: _Tensor, tensor_lists: _Lists, /, *scalars: Any
+    chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, /, *scalars: Any
 ) -> None:
     """As `multi_tensor_adam_capturable`, with fp32 masters as the fifth list."""
-    *own, inv_scale = _counted(scalars, "inv_scale")
-    lists = _named(tensor_lists, _ADAM)
-    _adam(lists, tuple(own), grad_scale=_reciprocal(inv_scale), skip=noop_flag)
+    *first, inv_scale = _check_count(scalars, "inv_scale")
+    _adam(_named(tensor_lists, _ADAM), first, grad_scale=_reciprocal(inv_scale), skip=noop_flag)
 
 
 def multi_tensor_sgd(
     chunk_size: int,
-    noop_flag: _Tensor,
+    noop_flag: Tensor,
     tensor_lists: _Lists,
     wd: float,
     momentum: float,
@@ -243,7 +244,7 @@ def multi_tensor_sgd(
 def _elementwise(
     tensor_lists: _Lists,
     dtypes: dict[str, torch.dtype],
-    function: Callable[[_Tensor], Sequence[_Tensor]],
+    function: Callable[[Tensor], Sequence[Tensor]],
 ) -> None:
     """Fills the later lists with `function` of the first, joined so that it runs only once."""
     lists = _named(tensor_lists, tuple(dtypes))
@@ -261,9 +262,9 @@ def _elementwise(
     with torch.no_grad():
         results = function(torch.cat([tensor.reshape(-1) for tensor in inputs]))
         for tensors, result in zip(outputs, results, strict=True):
-            pieces = result.split([tensor.numel() for tensor in tensors])
-            shaped = [piece.view(t.shape) for piece, t in zip(pieces, tensors, strict=True)]
-            torch._foreach_copy_(list(tensors), shaped)
+            chunks = result.split([tensor.numel() for tensor in tensors])
+            shaped = [chunk.view(t.shape) for chunk, t in zip(chunks, tensors, strict=True)]
+            foreach_copy(list(tensors), shaped)
 
 
 def multi_tensor_compute_scale_and_scale_inv(
@@ -278,7 +279,7 @@ def multi_tensor_compute_scale_and_scale_inv(
     """`[amaxes, scales, scale_invs]`, all fp32. A scale is `max_fp8 / max(amax, epsilon)`, or 1 if
     that divisor is zero or not finite."""
 
-    def scales(amax: _Tensor) -> tuple[_Tensor, _Tensor]:
+    def scales(amax: Tensor) -> tuple[Tensor, Tensor]:
         amax = amax.clamp(min=epsilon)
         # With a number for a dividend, torch would multiply by a reciprocal.
         scale = (torch.full_like(amax, max_fp8) / amax).clamp_(max=torch.finfo(amax.dtype).max)
@@ -296,7 +297,7 @@ def multi_tensor_compute_scale_inv_e8m0(
 ) -> None:
     """`[bf16 amaxes, uint8 scale_invs]`: the scale bytes of MXFP8 blocks with E4M3 elements."""
 
-    def scale_bytes(amax: _Tensor) -> tuple[_Tensor]:
+    def scale_bytes(amax: Tensor) -> tuple[Tensor]:
         bits = (amax.float() * (1 / E4M3.max)).view(torch.int32)
         rounded_up = ((bits + 0x7FFFFF) >> 23).clamp_(max=254)
         rounded_up.masked_fill_(bits <= 0x400000, 0)  # 2**-127, the least scale, is subnormal

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
-from torch.amp.grad_scaler import OptState
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from .. import multi_tensor
@@ -21,11 +20,11 @@ from ..optim.masters import MASTER
 from ..optim.options import Group
 from ..optim.saved import State
 from ..optim.stepping import NewState, evaluate, is_capturing, on_device
-from .optimizer import FusedOptimizer, Work, check_not_capturing
+from ..torch_private import disable_dynamo, scaler_state
+from .param_groups import FusedOptimizer, Work, check_not_capturing
 
 __all__ = ["FusedAdam", "FusedSGD"]
 
-_Tensor = torch.Tensor
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _BUFFER = "momentum_buffer"
 #: Nearly every remainder is larger than this, and hardly any weight.
@@ -41,18 +40,21 @@ class FusedAdam(FusedOptimizer):
     """AdamW or, with `adam_w_mode=False`, Adam. Each parameter group counts its steps.
 
     Args:
+        params, lr, betas, eps, weight_decay: as in `torch.optim.AdamW`. `amsgrad` must be False.
+        bias_correction: divides each moment by `1 - beta**step`.
         capturable: keeps `lr` and `step` on the device, for CUDA graphs and for a `GradScaler`
             that does not wait.
-        master_weights: keeps an fp32 weight for each parameter.
+        master_weights: keeps an fp32 weight for each parameter. `master_weight_dtype` is fp32.
         exp_avg_dtype, exp_avg_sq_dtype: fp32 or bf16.
         use_decoupled_grad: reads `p.decoupled_grad`, of any float dtype, instead of `p.grad`.
         store_param_remainders: the master of a bf16 parameter is only the 16 bits that it lacks.
+        set_grad_none: deprecated; the default of `zero_grad`.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | _Tensor = 1e-3,
+        lr: float | Tensor = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
@@ -89,7 +91,7 @@ class FusedAdam(FusedOptimizer):
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
 
-    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+    def _state_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         dtypes = {"exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
         if self.master_weights:
             is_remainder = self.store_param_remainders and param.dtype == torch.bfloat16
@@ -108,22 +110,22 @@ class FusedAdam(FusedOptimizer):
             group["step"] = int(group["step"])
 
     def _load_state(
-        self, group: Group, saved: Group, param: _Tensor, number: object, state: State
+        self, group: Group, saved: Group, param: Tensor, number: object, state: State
     ) -> State:
         state = super()._load_state(group, saved, param, number, state)
         # Transformer Engine's groups do not say which form was saved, so the values must.
         if MASTER in state and masters.may_be_remainders(param, state[MASTER]):
-            own, values = shards.local([param.detach(), state[MASTER]])
-            if ((values.abs() > _LARGE_FOR_A_WEIGHT) & (values.bfloat16() != own)).any():
+            weights, values = shards.local([param.detach(), state[MASTER]])
+            if ((values.abs() > _LARGE_FOR_A_WEIGHT) & (values.bfloat16() != weights)).any():
                 state[MASTER] = masters.convert(param, state[MASTER].short(), torch.float32)
         return state
 
-    def _new_state(self, param: _Tensor, name: str) -> _Tensor:
+    def _new_state(self, param: Tensor, name: str) -> Tensor:
         check_not_capturing(param.device)
         dtype = self._state_dtype(param, name)
         return masters.new(param, dtype) if name == MASTER else torch.zeros_like(param, dtype=dtype)
 
-    def initialize_state(self, param: _Tensor, store_param_remainders: bool | None = None) -> None:
+    def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Make `param`'s state anew. `store_param_remainders` must agree with the optimizer's."""
         dtypes = self._state_dtypes(param)
         has_choice = self.master_weights and param.dtype == torch.bfloat16
@@ -134,7 +136,7 @@ class FusedAdam(FusedOptimizer):
             )
         self.state[param].update({name: self._new_state(param, name) for name in dtypes})
 
-    def get_unscaled_state(self, param: _Tensor, state_name: str) -> _Tensor:
+    def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
         """The stored tensor, or an fp32 copy of a bf16 one. Remainders stay int16.
 
         A master first takes up what has been written to its parameter.
@@ -142,12 +144,12 @@ class FusedAdam(FusedOptimizer):
         self._state_dtype(param, state_name)
         if state_name not in self.state.get(param, ()):
             raise KeyError(f"there is no {state_name} yet; take a step or call initialize_state")
-        stored: _Tensor = self.state[param][state_name]
+        stored: Tensor = self.state[param][state_name]
         if state_name == MASTER and stored.is_floating_point():
             stored.copy_(masters.convert(param, stored, stored.dtype))
         return stored.float() if stored.is_floating_point() else stored
 
-    def set_scaled_state(self, param: _Tensor, state_name: str, unscaled_state: _Tensor) -> None:
+    def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
         """Store what `get_unscaled_state` gives, in place if that state exists.
 
         An fp32 master sets its parameter too, which would otherwise win over it.
@@ -157,7 +159,7 @@ class FusedAdam(FusedOptimizer):
         if state_name == MASTER and value.is_floating_point():
             param.detach().copy_(value)
 
-    @_disable_dynamo
+    @disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
         """Update the parameters that have a gradient, and return the closure's loss.
@@ -165,10 +167,10 @@ class FusedAdam(FusedOptimizer):
         `GradScaler.step` passes itself as `grad_scaler` to a capturable optimizer.
         """
         loss = evaluate(closure)
-        works, device = self._gather(), self._step_device()
+        works, device = self._collect_work(), self._step_device()
         if not self.capturable and any(work.params for work in works) and is_capturing(device):
             raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
-        grad_scale, skip = self._consult(grad_scaler)
+        grad_scale, skip = self._ask_scaler(grad_scaler)
         with self._whole_step(device) as made:
             counts = [self._submit(work, grad_scale, skip, made) for work in works]
             # Every call has been checked, and none has run.
@@ -180,15 +182,15 @@ class FusedAdam(FusedOptimizer):
         return loss
 
     def _submit(
-        self, work: Work, grad_scale: _Tensor | None, skip: _Tensor | None, made: NewState
+        self, work: Work, grad_scale: Tensor | None, skip: Tensor | None, made: NewState
     ) -> Any:
         """Gives the count that the update reads: this step's number, or a tensor to advance."""
         group, params, grads = work
         names = [*_MOMENTS, *[MASTER] * bool(self.master_weights)]
-        needy = params
+        with_state = params
         if self.use_decoupled_grad:  # a distributed checkpoint makes state by a step on `p.grad`
-            needy = params + [param for param in group["params"] if param.grad is not None]
-        for param in needy:
+            with_state = params + [param for param in group["params"] if param.grad is not None]
+        for param in with_state:
             state = self.state.get(param, ())
             for name in names:
                 if name not in state:
@@ -199,8 +201,8 @@ class FusedAdam(FusedOptimizer):
             multi_tensor.adam(
                 shards.local(params),
                 shards.local(grads),
-                *(self._column(params, name) for name in _MOMENTS),
-                masters=self._column(params, MASTER) if self.master_weights else None,
+                *(self._states_of(params, name) for name in _MOMENTS),
+                masters=self._states_of(params, MASTER) if self.master_weights else None,
                 follow_params=True,
                 step=count,
                 lr=on_device("lr", group["lr"], device),
@@ -216,17 +218,17 @@ class FusedAdam(FusedOptimizer):
         return count
 
     @staticmethod
-    def _count_on(group: Group, device: torch.device) -> _Tensor:
+    def _count_on(group: Group, device: torch.device) -> Tensor:
         """A capturable group's count. Only a step shows on which device its gradients lie."""
         count, device = group["step"], _with_values(device)
-        if isinstance(count, _Tensor) and count.device == device:
+        if isinstance(count, Tensor) and count.device == device:
             return count
         check_not_capturing(device)
-        if isinstance(group["lr"], _Tensor):
+        if isinstance(group["lr"], Tensor):
             group["lr"] = group["lr"].to(device)
         return torch.as_tensor(count).to(device, torch.int32).view(1)
 
-    def _consult(self, scaler: Any) -> tuple[_Tensor | None, _Tensor | None]:
+    def _ask_scaler(self, scaler: Any) -> tuple[Tensor | None, Tensor | None]:
         """What the gradients are still multiplied by, and whether one of them is not finite."""
         if scaler is None or not scaler.is_enabled():
             return None, None
@@ -234,25 +236,24 @@ class FusedAdam(FusedOptimizer):
             raise NotImplementedError(
                 "grad_scaler is supported only with capturable=True and without use_decoupled_grad"
             )
-        is_scaled = scaler._per_optimizer_states[id(self)]["stage"] is OptState.READY
-        look = scaler._check_inf_per_device if is_scaled else scaler._found_inf_per_device
-        flags = list(look(self).values())
-        if not flags:
-            return None, None
-        return scaler._get_scale_async() if is_scaled else None, sum(flags[1:], flags[0])
+        scale, flags = scaler_state(scaler, self)
+        return (scale, sum(flags[1:], flags[0])) if flags else (None, None)
 
 
 class FusedSGD(FusedOptimizer):
     """SGD, whose momentum buffers have the parameters' dtype.
 
     Args:
+        params, lr, momentum, dampening, weight_decay, nesterov: as in `torch.optim.SGD`.
         wd_after_momentum: adds the weight decay to the step, past the momentum.
+        materialize_master_grads: must be True.
+        set_grad_none: deprecated; the default of `zero_grad`.
     """
 
     def __init__(
         self,
         params: ParamsT,
-        lr: float | _Tensor,
+        lr: float | Tensor,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -269,7 +270,7 @@ class FusedSGD(FusedOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "nesterov": nesterov}
         super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
 
-    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+    def _state_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         return {_BUFFER: param.dtype}
 
     def _prepare_group(self, group: Group) -> None:
@@ -277,12 +278,12 @@ class FusedSGD(FusedOptimizer):
         if group["nesterov"] and (not group["momentum"] or group["dampening"]):
             raise ValueError("nesterov needs a momentum above 0 and a dampening of 0")
 
-    @_disable_dynamo
+    @disable_dynamo
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters that have a gradient, and return the closure's loss."""
         loss = evaluate(closure)
-        works = self._gather()
+        works = self._collect_work()
         with self._whole_step(self._step_device()) as made:
             for work in works:
                 self._submit(work, made)
@@ -292,20 +293,20 @@ class FusedSGD(FusedOptimizer):
     def _submit(self, work: Work, made: NewState) -> None:
         group = work.group
         # A parameter's first gradient may come after those of the others.
-        batches: dict[bool, tuple[list[_Tensor], list[_Tensor]]] = {}
+        batches: dict[bool, tuple[list[Tensor], list[Tensor]]] = {}
         for param, grad in zip(work.params, work.grads, strict=True):
             is_new = _BUFFER not in self.state.get(param, ())
             if is_new:
                 check_not_capturing(param.device)
                 self._add_state(param, _BUFFER, torch.zeros_like(param), made)
-            batch = batches.setdefault(is_new, ([], []))
-            batch[0].append(param)
-            batch[1].append(grad)
+            params, grads = batches.setdefault(is_new, ([], []))
+            params.append(param)
+            grads.append(grad)
         for first_run, (params, grads) in batches.items():
             multi_tensor.sgd(
                 shards.local(params),
                 shards.local(grads),
-                self._column(params, _BUFFER),
+                self._states_of(params, _BUFFER),
                 lr=on_device("lr", group["lr"], params[0].device),
                 momentum=group["momentum"],
                 dampening=group["dampening"],

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from ..checks import check_dense, check_device, check_dtype
@@ -17,15 +18,13 @@ from ..optim.saved import State, copy_like
 from ..optim.stepping import NewState, WholeStepOptimizer, check_range, is_capturing
 from .views import QuantizedView
 
-_Tensor = torch.Tensor
-
 
 class Work(NamedTuple):
-    """A group's parameters that have a gradient, and those."""
+    """The parameters of a group that have a gradient, and their gradients."""
 
     group: Group
-    params: list[_Tensor]
-    grads: list[_Tensor]
+    params: list[Tensor]
+    grads: list[Tensor]
 
 
 def check_not_capturing(device: torch.device) -> None:
@@ -33,6 +32,11 @@ def check_not_capturing(device: torch.device) -> None:
         raise RuntimeError(
             "a CUDA graph would reset new optimizer state on every replay; take a step first"
         )
+
+
+def _check_shape(name: str, value: Tensor, param: Tensor) -> None:
+    if value.shape != param.shape:
+        raise ValueError(f"{name} must have shape {tuple(param.shape)}, got {tuple(value.shape)}")
 
 
 class FusedOptimizer(WholeStepOptimizer):
@@ -43,14 +47,14 @@ class FusedOptimizer(WholeStepOptimizer):
             message = "set_grad_none is deprecated; pass set_to_none to zero_grad"
             warnings.warn(message, DeprecationWarning, stacklevel=3)
         self.set_grad_none = set_grad_none
-        # torch's optimizer would copy and pickle none of these.
+        # torch's optimizer would copy and pickle none of the attributes that are set so far.
         self._options = (*vars(self), "_options")
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {name: getattr(self, name) for name in self._options}
 
-    def _state_dtypes(self, param: _Tensor) -> dict[str, torch.dtype]:
+    def _state_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         raise NotImplementedError
 
     def _prepare_group(self, group: Group) -> None:
@@ -62,7 +66,7 @@ class FusedOptimizer(WholeStepOptimizer):
         self._check_options(group)
 
     def _check_options(self, group: Group) -> None:
-        """Refuse those that a step would ignore."""
+        """Refuse the options that a step would ignore."""
         for name in ("amsgrad", "maximize", "differentiable", "max_grad_norm"):
             if group.get(name):
                 raise NotImplementedError(f"{name}={group[name]} is not supported")
@@ -100,44 +104,41 @@ class FusedOptimizer(WholeStepOptimizer):
                 elif getattr(param, "decoupled_grad", None) is not None:
                     param.decoupled_grad.zero_()
 
-    def _load_group(self, own: Group, saved: Group) -> Group:
-        group = self.defaults | saved | {"params": own["params"]}
+    def _load_group(self, current: Group, saved: Group) -> Group:
+        group = self.defaults | saved | {"params": current["params"]}
         for name in ("max_grad_norm", *self._options):  # whoever saved these did not apply them
             group.pop(name, None)
         self._prepare_group(group)
         return group | {"params": saved["params"]}
 
     def _load_state(
-        self, group: Group, saved: Group, param: _Tensor, number: object, state: State
+        self, group: Group, saved: Group, param: Tensor, number: object, state: State
     ) -> State:
         return {k: self._converted(param, k, v) for k, v in state.items() if v is not None}
 
-    def _state_dtype(self, param: _Tensor, name: str) -> torch.dtype:
+    def _state_dtype(self, param: Tensor, name: str) -> torch.dtype:
         dtypes = self._state_dtypes(param)
         if name not in dtypes:
             raise ValueError(f"this optimizer's state is {', '.join(dtypes)}; got {name!r}")
         return dtypes[name]
 
-    def _converted(self, param: _Tensor, name: str, value: _Tensor) -> _Tensor:
+    def _converted(self, param: Tensor, name: str, value: Tensor) -> Tensor:
         dtype = self._state_dtype(param, name)
         check_dense(name, value)
         check_dtype(name, value, FLOAT_DTYPES if dtype.is_floating_point else (dtype,))
-        if value.shape != param.shape:
-            raise ValueError(
-                f"{name} must have shape {tuple(param.shape)}, got {tuple(value.shape)}"
-            )
+        _check_shape(name, value, param)
         return copy_like(param, value, dtype)
 
-    def _gradient(self, param: _Tensor) -> _Tensor | None:
+    def _gradient(self, param: Tensor) -> Tensor | None:
         return getattr(param, "decoupled_grad", None) if self.use_decoupled_grad else param.grad
 
-    def _gather(self) -> list[Work]:
+    def _collect_work(self) -> list[Work]:
         source = "decoupled_grad" if self.use_decoupled_grad else "grad"
         works = []
         for number, group in enumerate(self.param_groups):
             self._check_options(group)
-            params: list[_Tensor] = []
-            grads: list[_Tensor] = []
+            params: list[Tensor] = []
+            grads: list[Tensor] = []
             for place, param in enumerate(group["params"]):
                 if (grad := getattr(param, source, None)) is None:
                     continue
@@ -146,10 +147,7 @@ class FusedOptimizer(WholeStepOptimizer):
                     check_dense(name, grad)
                     check_dtype(name, grad, FLOAT_DTYPES)
                     check_device(name, grad, (params or [param])[0].device)
-                    if grad.shape != param.shape:
-                        raise ValueError(
-                            f"{name} must have shape {tuple(param.shape)}, got {tuple(grad.shape)}"
-                        )
+                    _check_shape(name, grad, param)
                 params.append(param)
                 grads.append(grad)
             if shards.any_in(params):
@@ -157,7 +155,7 @@ class FusedOptimizer(WholeStepOptimizer):
             works.append(Work(group, params, grads))
         return works
 
-    def _add_state(self, param: _Tensor, name: str, value: _Tensor, made: NewState) -> None:
+    def _add_state(self, param: Tensor, name: str, value: Tensor, made: NewState) -> None:
         self.state[param][name] = value
         made.append((param, name))
 
@@ -168,5 +166,5 @@ class FusedOptimizer(WholeStepOptimizer):
             if shards.any_in(work.params):
                 torch.autograd.graph.increment_version(work.params)
 
-    def _column(self, params: Sequence[_Tensor], name: str) -> Sequence[_Tensor]:
+    def _states_of(self, params: Sequence[Tensor], name: str) -> Sequence[Tensor]:
         return shards.local([self.state[param][name] for param in params])

@@ -44,7 +44,7 @@ class Box(NamedTuple):
 
 
 class Place(NamedTuple):
-    """What torch would say of the view, if the whole were a plain contiguous tensor."""
+    """A view's geometry, as if the tensor that was cast (the whole) were plain and contiguous."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -57,7 +57,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of_box(cls, box: Box, whole_shape: Sequence[int], dtype: torch.dtype) -> Place:
-        columns = as_matrix(whole_shape)[1]
+        _, columns = as_matrix(whole_shape)
         return cls(box.shape, (columns, 1), box.top * columns + box.left, dtype)
 
     @property
@@ -75,20 +75,20 @@ class Place(NamedTuple):
         return view.set_(plain.untyped_storage(), offset, self.shape, self.strides)
 
     def is_all_of(self, whole_shape: Sequence[int], dtype: torch.dtype) -> bool:
-        """Whether it has every element in order, in any shape."""
+        """Whether the view has every element in order, in any shape."""
         if self.dtype != dtype or math.prod(self.shape) != math.prod(whole_shape):
             return False
         return self.is_empty or self.box(self.shape) is not None
 
     def box(self, whole_shape: Sequence[int]) -> Box | None:
-        """The box that it is as a matrix, if it is one."""
+        """The box that has exactly these elements, in this order, if there is one."""
         (height, width), (rows, columns) = as_matrix(self.shape), as_matrix(whole_shape)
         top, left = divmod(self.offset, columns or 1)
         if top + height > rows or left + width > columns:
             return None
         wanted = contiguous_strides((*self.shape[:-1], columns))
         steps = zip(self.shape, self.strides, wanted, strict=False)  # rank 0 has none
-        if self.is_empty or all(size == 1 or stride == own for size, stride, own in steps):
+        if self.is_empty or all(size == 1 or stride == dense for size, stride, dense in steps):
             return Box(top, left, top + height, left + width)
         return None
 
@@ -98,7 +98,7 @@ class Place(NamedTuple):
             return Box(0, 0, 0, 0)
         if self.dtype != dtype:
             return Box.all_of(whole_shape)
-        columns = as_matrix(whole_shape)[1]
+        _, columns = as_matrix(whole_shape)
         top, left = divmod(self.offset, columns)
         right = left + span(self.shape, [stride % columns for stride in self.strides])
         if right > columns:

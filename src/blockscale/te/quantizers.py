@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import ops
 from ..checks import check_scalar
@@ -15,10 +16,11 @@ from ..jobs.casts import Options
 from ..layouts import matrix_shape
 from ..ops.casts.options import Rounding, TensorOptions, gather
 from ..ops.planning.plans import is_eager
+from ..torch_private import foreach_copy
 from . import storages, tensors
+from .buffers import COLUMNWISE, ROWWISE, checked_sizes
+from .casting import LOST_GROUP, Quantizer, Targets
 from .dtypes import DType, fp8_name, refuse
-from .quantizer import LOST_GROUP, Quantizer, Targets
-from .storage import checked_sizes
 
 __all__ = [
     "Float8BlockQuantizer",
@@ -29,7 +31,7 @@ __all__ = [
 ]
 
 
-def _reduce(maxima: torch.Tensor, group: Any) -> None:
+def _reduce_over_ranks(maxima: Tensor, group: Any) -> None:
     if group == LOST_GROUP:
         raise RuntimeError("a saved quantizer has no process group; set its amax_reduction_group")
     torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX, group)
@@ -37,23 +39,28 @@ def _reduce(maxima: torch.Tensor, group: Any) -> None:
 
 class _BlockQuantizer(Quantizer):
     def get_scale_shape(self, shape: Sequence[int], columnwise: bool) -> tuple[int, ...]:
-        return self._STORAGE._scale_shapes(self._format(), checked_sizes(shape), columnwise)[0]
+        """The padded shape of one direction's scales, for a tensor of `shape`."""
+        axis = COLUMNWISE if columnwise else ROWWISE
+        padded, _ = self._STORAGE._scale_shapes(self._format(), checked_sizes(shape), axis)
+        return padded
 
     def get_columnwise_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Of the columnwise elements, before any packing."""
+        """The shape of the columnwise elements of a tensor of `shape`, before any packing."""
         shape = checked_sizes(shape)
         if not (shape and self._STORAGE._TRANSPOSES):
             return shape
         is_packed = self._format().element.bits < 8
         return matrix_shape(shape)[::-1] if is_packed else (shape[-1], *shape[:-1])
 
-    def is_quantizable(self, inp: torch.Tensor) -> bool:
-        """Transformer Engine's answer. The casts here take any shape."""
+    def is_quantizable(self, inp: Tensor) -> bool:
+        """Whether Transformer Engine could cast `inp`. The casts here take any shape."""
         side = self._format().block_length
         return inp.dim() >= 2 and all(size % side == 0 for size in matrix_shape(inp.shape))
 
 
 class MXFP8Quantizer(_BlockQuantizer):
+    """MXFP8 with `fp8_dtype` elements, in blocks of 32 or, `with_2d_quantization`, of 32x32."""
+
     _TENSOR, _STORAGE = tensors.MXFP8Tensor, storages.MXFP8TensorStorage
 
     def __init__(
@@ -73,11 +80,13 @@ class MXFP8Quantizer(_BlockQuantizer):
             raise refuse("with_2d_quantization=True for MXFP8 with E5M2 elements")
         return get_format("mxfp8_32x32" if self.with_2d_quantization else name)
 
-    def _settings(self) -> dict[str, Any]:
-        return {"_fp8_dtype": self.dtype}
-
 
 class Float8BlockQuantizer(_BlockQuantizer):
+    """E4M3 with fp32 scales, in blocks of 128x128 or, with `block_scaling_dim=1`, of 1x128.
+
+    `force_pow_2_scales` rounds the scales to powers of two. `amax_epsilon` must be 0.
+    """
+
     _TENSOR, _STORAGE = tensors.Float8BlockwiseQTensor, storages.Float8BlockwiseQTensorStorage
 
     def __init__(
@@ -102,11 +111,22 @@ class Float8BlockQuantizer(_BlockQuantizer):
         rule = "pow2" if self.force_pow_2_scales else "exact"
         return storages.blockwise_format(self.dtype, self.block_scaling_dim == 2, rule)
 
-    def _settings(self) -> dict[str, Any]:
+    def _flags(self) -> dict[str, Any]:
         return {"_fp8_dtype": self.dtype, "_is_2D_scaled": self.block_scaling_dim == 2}
 
 
 class NVFP4Quantizer(_BlockQuantizer):
+    """NVFP4, in blocks of 16 or, `with_2d_quantization`, of 16x16.
+
+    Args:
+        with_amax_reduction: takes the maximum over all ranks of `amax_reduction_group`.
+        with_rht: transforms columnwise blocks by a Hadamard matrix. It needs `with_post_rht_amax`.
+        stochastic_rounding: rounds the elements at random, with torch's default generator.
+        nvfp4_use_4over6: maps each block's maximum to 4 or to 6, whichever errs less.
+        row_scaled_nvfp4, nvfp4_e4m3_max, nvfp4_4over6_err_mode, with_random_sign_mask: only the
+            defaults are supported.
+    """
+
     _TENSOR, _STORAGE = tensors.NVFP4Tensor, storages.NVFP4TensorStorage
 
     def __init__(
@@ -154,76 +174,71 @@ class NVFP4Quantizer(_BlockQuantizer):
                 raise refuse(f"{name}={getattr(self, name)!r}")
         return get_format("nvfp4_4over6")
 
-    def _transforms(self) -> bool:
+    def _has_hadamard(self) -> bool:
         return bool(self.with_rht and self.columnwise_usage)
 
-    def _settings(self) -> dict[str, Any]:
+    def _flags(self) -> dict[str, Any]:
         return {
             "_nvfp4_use_4over6": self.nvfp4_use_4over6,
-            "_with_rht": self._transforms(),
+            "_with_rht": self._has_hadamard(),
             "_is_2D_scaled": self.with_2d_quantization,
         }
 
-    def _maxima(self, dst: Any) -> tuple[list[torch.Tensor], torch.Tensor | None]:
-        """The distinct buffers, and one vector that spans them if `amax` can fill that."""
-        if self._transforms() and dst._amax_columnwise is dst._amax_rowwise:
+    def _amax_buffers(self, dst: Any) -> tuple[list[Tensor], Tensor | None]:
+        """The distinct buffers of maxima, and a vector that spans them if a kernel can fill it."""
+        if self._has_hadamard() and dst._amax_columnwise is dst._amax_rowwise:
             dst._amax_columnwise = dst._amax_rowwise.clone()
-        names = [dst._FURTHER_BUFFERS[columnwise] for columnwise in self._directions()]
+        names = [dst._NAMES[axis].amax for axis in self._axes()]
         for name in names:
             check_scalar(name, getattr(dst, name), (torch.float32,), dst._device())
         first, last = getattr(dst, names[0]), getattr(dst, names[-1])
         if first is last:
             return [first], first.view(1)
-        is_pair = self._transforms() and first.untyped_storage() is last.untyped_storage()
+        is_pair = self._has_hadamard() and first.untyped_storage() is last.untyped_storage()
         is_pair = is_pair and last.storage_offset() == first.storage_offset() + 1
         return [first, last], first.as_strided((2,), (1,)) if is_pair else None
 
-    def _options(
-        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
-    ) -> TensorOptions:
+    def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
         if self.with_rht and not self.with_post_rht_amax:
             raise ValueError("with_rht=True needs with_post_rht_amax=True")
-        kept, span = targets.maxima
-        in_place = span is not None and skip is None
+        buffers, vector = targets.amax_buffers
+        in_place = vector is not None and skip is None
         if in_place and not self.with_amax_reduction and is_eager(x) and x.numel():
-            # The cast's own pass saves a second call.
+            # The cast finds the maxima itself, which saves a second call.
             seed = gather(x, rounding="stochastic").seed if self.stochastic_rounding else None
-            return Options(seed=seed, maxima_out=span)
+            return Options(seed=seed, maxima_out=vector)
 
-        transforms = self._transforms()
-        direction: Any = "both" if transforms and self.rowwise_usage else "columnwise"
-        found = ops.amax(x, transforms, direction, out=span if in_place else None)
+        hadamard = self._has_hadamard()
+        direction: Any = "both" if hadamard and self.rowwise_usage else "columnwise"
+        found = ops.amax(x, hadamard, direction, out=vector if in_place else None)
         if self.with_amax_reduction:
-            _reduce(found, self.amax_reduction_group)
-        maxima = found.view(-1, 1).expand(len(kept), 1).unbind() if not in_place else kept
+            _reduce_over_ranks(found, self.amax_reduction_group)
+        maxima = found.view(-1, 1).expand(len(buffers), 1).unbind() if not in_place else buffers
         if skip is not None:
-            for old, new in zip(kept, maxima, strict=True):
+            for old, new in zip(buffers, maxima, strict=True):
                 torch.where(skip.view(()) != 0, old, new.view(old.shape), out=old)
         elif not in_place:
-            torch._foreach_copy_(kept, list(maxima))
+            foreach_copy(buffers, list(maxima))
         amax = maxima if direction == "both" else maxima[0]
         rounding: Rounding = "stochastic" if self.stochastic_rounding else "nearest"
-        return gather(x, amax, None, None, rounding, None, None, skip)
+        return gather(x, amax, rounding=rounding, skip=skip)
 
 
 class _TensorQuantizer(Quantizer):
     _TENSOR, _STORAGE = tensors.Float8Tensor, storages.Float8TensorStorage
-    dtype: DType
 
     def _format(self) -> Format:
         return get_format(fp8_name("fp8", self.dtype))
 
-    def _settings(self) -> dict[str, Any]:
-        return {"_fp8_dtype": self.dtype}
-
 
 class Float8Quantizer(_TensorQuantizer):
-    """Delayed scaling: a cast multiplies by `scale`, and raises `amax` to the input's maximum."""
+    """FP8 with delayed scaling: a cast multiplies by `scale`, and raises `amax` to the input's
+    maximum. Both are one fp32 element on the input's device."""
 
     def __init__(
         self,
-        scale: torch.Tensor,
-        amax: torch.Tensor,
+        scale: Tensor,
+        amax: Tensor,
         fp8_dtype: DType,
         *,
         rowwise: bool = True,
@@ -232,14 +247,19 @@ class Float8Quantizer(_TensorQuantizer):
         self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
         super().__init__(rowwise=rowwise, columnwise=columnwise)
 
-    def _options(
-        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
-    ) -> TensorOptions:
+    def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
         return gather(x, scale=self.scale, amax_out=self.amax, skip=skip)
 
 
 class Float8CurrentScalingQuantizer(_TensorQuantizer):
-    """As in Transformer Engine, `device` has no effect, and three deprecated options only warn."""
+    """FP8 with one scale, from the input's maximum.
+
+    Args:
+        with_amax_reduction: takes the maximum over all ranks of `amax_reduction_group`.
+        force_pow_2_scales: rounds the scale to a power of two.
+        amax_epsilon: the least maximum that is used.
+        device, use_existing_amax, scale, amax: have no effect, as in Transformer Engine.
+    """
 
     def __init__(
         self,
@@ -253,8 +273,8 @@ class Float8CurrentScalingQuantizer(_TensorQuantizer):
         amax_reduction_group: Any = None,
         force_pow_2_scales: bool = False,
         amax_epsilon: float = 0.0,
-        scale: torch.Tensor | None = None,
-        amax: torch.Tensor | None = None,
+        scale: Tensor | None = None,
+        amax: Tensor | None = None,
     ) -> None:
         if use_existing_amax or scale is not None or amax is not None:
             message = "use_existing_amax, scale and amax are deprecated, and have no effect"
@@ -267,14 +287,12 @@ class Float8CurrentScalingQuantizer(_TensorQuantizer):
     def _format(self) -> Format:
         return get_format(fp8_name("fp8", self.dtype) + ":pow2" * bool(self.force_pow_2_scales))
 
-    def _options(
-        self, x: torch.Tensor, targets: Targets, skip: torch.Tensor | None
-    ) -> TensorOptions:
+    def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
         if not (self.with_amax_reduction or self.amax_epsilon):
             return gather(x, skip=skip)
         found = ops.amax(x)
         if self.with_amax_reduction:
-            _reduce(found, self.amax_reduction_group)
+            _reduce_over_ranks(found, self.amax_reduction_group)
         if self.amax_epsilon:
             found.clamp_(min=self.amax_epsilon)
         return gather(x, found, skip=skip)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from typing_extensions import Unpack
 
-from .. import tensor
 from ..checks import check_dense
 from ..formats import TENSOR_RANGE, Format, get_format
+from ..tensor import QuantizedTensor
+from .buffers import COLUMNWISE, ROWWISE, BufferNames, Fields, QuantizedTensorStorage
 from .dtypes import DType, fp8_name, refuse
-from .storage import QuantizedTensorStorage
 
 __all__ = [
     "Float8BlockwiseQTensorStorage",
@@ -21,7 +23,10 @@ __all__ = [
 
 
 class MXFP8TensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_with_gemm_swizzled_scales": False}
+    """MXFP8. It takes `rowwise_data`, `rowwise_scale_inv`, the same for `columnwise`, `fp8_dtype`
+    and `with_gemm_swizzled_scales`."""
+
+    _FLAGS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_with_gemm_swizzled_scales": False}
     _TRANSPOSES = False
     _fp8_dtype: DType
 
@@ -30,7 +35,15 @@ class MXFP8TensorStorage(QuantizedTensorStorage):
 
 
 class NVFP4TensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {
+    """NVFP4. It takes `rowwise_data`, `rowwise_scale_inv`, `amax_rowwise`, the same for
+    `columnwise`, `fp4_dtype`, `with_gemm_swizzled_scales`, `with_rht`, `is_2D_scaled` and the
+    keywords with `nvfp4` in their names."""
+
+    _NAMES: ClassVar = {
+        ROWWISE: BufferNames("_rowwise_data", "_rowwise_scale_inv", "_amax_rowwise"),
+        COLUMNWISE: BufferNames("_columnwise_data", "_columnwise_scale_inv", "_amax_columnwise"),
+    }
+    _FLAGS: ClassVar = {
         "_fp4_dtype": DType.kFloat4E2M1,
         "_with_gemm_swizzled_scales": False,
         "_row_scaled_nvfp4": False,
@@ -39,7 +52,6 @@ class NVFP4TensorStorage(QuantizedTensorStorage):
         "_with_rht": False,
         "_is_2D_scaled": False,
     }
-    _FURTHER_BUFFERS = "_amax_rowwise", "_amax_columnwise"
     _row_scaled_nvfp4: bool
     _nvfp4_e4m3_max: int
     _is_2D_scaled: bool
@@ -51,30 +63,31 @@ class NVFP4TensorStorage(QuantizedTensorStorage):
             raise refuse(f"nvfp4_e4m3_max={self._nvfp4_e4m3_max}")
         return get_format("nvfp4_16x16" if self._is_2D_scaled else "nvfp4")
 
-    def _allocate(
-        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
-    ) -> None:
-        super()._allocate(format, columnwise, device, pinned)
-        name, other_name = self._FURTHER_BUFFERS[:: -1 if columnwise else 1]
+    def _allocate(self, format: Format, axis: int, device: Any, pinned: bool = False) -> None:
+        super()._allocate(format, axis, device, pinned)
+        name, other_name = self._NAMES[axis].amax, self._NAMES[1 - axis].amax
         other = getattr(self, other_name)
         # One pass finds the maxima, and writes them in place if they are one tensor or neighbours.
         if other is not None and not self._with_rht:
             setattr(self, name, other)
             return
         pair = torch.zeros(2, 1, dtype=torch.float32, device=device, pin_memory=pinned)
-        setattr(self, name, pair[int(columnwise)])
+        setattr(self, name, pair[1 - axis])  # the rowwise maximum comes first
         if other is not None:
-            setattr(self, other_name, pair[int(not columnwise)].copy_(other))
+            setattr(self, other_name, pair[axis].copy_(other))
 
-    def _decodable(self, columnwise: bool) -> tensor.QuantizedTensor:
-        name = self._FURTHER_BUFFERS[columnwise]
+    def _view_to_decode(self, axis: int) -> QuantizedTensor:
+        name = self._NAMES[axis].amax
         check_dense(name, amax := getattr(self, name))
         # A GPU would divide by a number through its reciprocal.
-        return self._view(columnwise, tensor_scale=amax / torch.full_like(amax, TENSOR_RANGE))
+        return self._view(axis, tensor_scale=amax / torch.full_like(amax, TENSOR_RANGE))
 
 
 class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_is_2D_scaled": True}
+    """FP8 in blocks of 1x128 or 128x128. It takes `rowwise_data`, `rowwise_scale_inv`, the same
+    for `columnwise`, `fp8_dtype` and `is_2D_scaled`."""
+
+    _FLAGS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_is_2D_scaled": True}
     _fp8_dtype: DType
     _is_2D_scaled: bool
 
@@ -83,35 +96,39 @@ class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
 
 
 def blockwise_format(dtype: DType, is_square: bool, rule: str) -> Format:
-    if fp8_name("", dtype):
+    if fp8_name("fp8", dtype) != "fp8":
         raise refuse("blockwise FP8 with E5M2 elements")
     return get_format(f"fp8_{128 if is_square else 1}x128:{rule}")
 
 
 class Float8TensorStorage(QuantizedTensorStorage):
-    _NAMES: ClassVar = (("_data", "_scale_inv"), ("_transpose", "_scale_inv"))
-    _OPTIONS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_transpose_invalid": False}
+    """FP8 with one scale. It takes `data`, `data_transpose`, `fp8_scale_inv` and `fp8_dtype`."""
+
+    _NAMES: ClassVar = {
+        ROWWISE: BufferNames("_data", "_scale_inv"),
+        COLUMNWISE: BufferNames("_transpose", "_scale_inv"),
+    }
+    _FLAGS: ClassVar = {"_fp8_dtype": DType.kFloat8E4M3, "_transpose_invalid": False}
     _fp8_dtype: DType
 
-    def __init__(self, *arguments: Any, **fields: Any) -> None:
-        for theirs, own in (("fp8_scale_inv", "scale_inv"), ("data_transpose", "transpose")):
-            if theirs in fields:
-                fields[own] = fields.pop(theirs)
-        super().__init__(*arguments, **fields)
-        self._transpose_invalid: bool = not self._has(True)
+    def __init__(
+        self, shape: Sequence[int], dtype: torch.dtype = torch.float32, **fields: Unpack[Fields]
+    ) -> None:
+        attributes = {"fp8_scale_inv": "scale_inv", "data_transpose": "transpose"}
+        renamed: Any = {attributes.get(name, name): value for name, value in fields.items()}
+        super().__init__(shape, dtype, **renamed)
+        self._transpose_invalid: bool = not self._has(COLUMNWISE)
 
     def _format(self) -> Format:
         return get_format(fp8_name("fp8", self._fp8_dtype))
 
-    def _has(self, columnwise: bool) -> bool:
-        return super()._has(columnwise) and not (columnwise and self._transpose_invalid)
+    def _has(self, axis: int) -> bool:
+        return super()._has(axis) and not (axis == COLUMNWISE and self._transpose_invalid)
 
-    def _allocate(
-        self, format: Format, columnwise: bool, device: Any, pinned: bool = False
-    ) -> None:
-        super()._allocate(format, columnwise, device, pinned)
-        self._transpose_invalid &= not columnwise
+    def _allocate(self, format: Format, axis: int, device: Any, pinned: bool = False) -> None:
+        super()._allocate(format, axis, device, pinned)
+        self._transpose_invalid &= axis == ROWWISE
 
-    def _drop(self, columnwise: bool) -> None:
-        super()._drop(columnwise)
-        self._transpose_invalid |= columnwise
+    def _drop(self, axis: int) -> None:
+        super()._drop(axis)
+        self._transpose_invalid |= axis == COLUMNWISE

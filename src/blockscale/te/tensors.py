@@ -6,16 +6,12 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
+from typing_extensions import Unpack
 
-from . import parts
+from ..layouts import DIRECTIONS
+from . import parts, storages
+from .buffers import COLUMNWISE, ROWWISE, Fields, QuantizedTensorStorage
 from .places import Place
-from .storage import QuantizedTensorStorage
-from .storages import (
-    Float8BlockwiseQTensorStorage,
-    Float8TensorStorage,
-    MXFP8TensorStorage,
-    NVFP4TensorStorage,
-)
 from .views import QuantizedView
 
 __all__ = [
@@ -36,11 +32,11 @@ def _shared_flag(name: str) -> property:
 
 def _shared_buffer(name: str) -> property:
     def read(self: QuantizedTensor) -> Any:
-        own = getattr(self._whole, name)
+        buffer = getattr(self._whole, name)
         if self._is_whole:
-            return own
+            return buffer
         part = parts.buffer_of(self._whole, Place.of(self), name)
-        if part is None or part.untyped_storage() is own.untyped_storage():
+        if part is None or part.untyped_storage() is buffer.untyped_storage():
             return part
         with torch.inference_mode():  # torch then refuses a write, which this copy would lose
             return part.clone()
@@ -54,21 +50,25 @@ def _shared_buffer(name: str) -> property:
 
 
 class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
-    """All of a storage, or a view that keeps whole blocks. Its attributes are the storage's."""
+    """A storage as a `torch.Tensor`, or a view of one that splits no block.
+
+    It has the attributes of its class's storage, and takes the same arguments. `device` defaults
+    to that of the buffers.
+    """
 
     _STORAGE: ClassVar[type[QuantizedTensorStorage]]
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        cls._KINDS.setdefault(cls._STORAGE, cls)
-        for name in cls._buffer_names():
+        cls._TENSOR_CLASSES.setdefault(cls._STORAGE, cls)
+        for name in cls._BUFFERS:
             setattr(cls, name, _shared_buffer(name))
         for name in cls._flag_names() - vars(cls).keys():
             setattr(cls, name, _shared_flag(name))
 
     @classmethod
     def _flag_names(cls) -> set[str]:
-        return {*cls._OPTIONS, "_with_gemm_swizzled_scales", "_quantizer"}
+        return {*cls._FLAGS, "_with_gemm_swizzled_scales", "_quantizer"}
 
     def __new__(
         cls,
@@ -77,7 +77,7 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
         *,
         requires_grad: bool = False,
         device: Any = None,
-        **fields: Any,
+        **fields: Unpack[Fields],
     ) -> QuantizedTensor:
         if device is None:
             buffers = [value for value in fields.values() if isinstance(value, torch.Tensor)]
@@ -85,14 +85,14 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
                 raise ValueError(f"a {cls.__name__} needs its data; make_empty allocates one")
             device = buffers[0].device
         whole = cls._STORAGE(shape, dtype, **fields)
-        new: QuantizedTensor = cls._over(whole, device, requires_grad=requires_grad)
+        new: QuantizedTensor = cls._viewing(whole, device, requires_grad=requires_grad)
         return new
 
     def __init__(self, *arguments: Any, **fields: Any) -> None:
-        """`__new__` has given them to the storage."""
+        """`__new__` has passed them to the storage."""
 
     def __copy__(self) -> QuantizedTensor:
-        new: QuantizedTensor = self._over(
+        new: QuantizedTensor = self._viewing(
             self._whole, self.device, Place.of(self), self.requires_grad
         )
         vars(new).update(vars(self))
@@ -101,10 +101,10 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
     def update_usage(
         self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
     ) -> None:
-        """For this tensor and all that share its storage."""
-        for columnwise, wanted in (False, rowwise_usage), (True, columnwise_usage):
-            if wanted and not parts.keeps_blocks(self._whole, Place.of(self), columnwise):
-                direction = "columnwise" if columnwise else "rowwise"
+        """Free or make directions, for this tensor and for all that share its storage."""
+        for axis, wanted in (ROWWISE, rowwise_usage), (COLUMNWISE, columnwise_usage):
+            if wanted and not parts.keeps_blocks(self._whole, Place.of(self), axis):
+                direction = DIRECTIONS[axis]
                 raise RuntimeError(f"this view cannot have {direction} data; its clone() can")
         self._whole.update_usage(rowwise_usage, columnwise_usage)
 
@@ -120,16 +120,16 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
             return False
         if whole._format().takes_amax and not place.is_all_of(whole._shape, whole._dtype):
             return False  # the source's scale would have to serve the rest too
-        theirs = source._as_storage()
-        if type(theirs) is not type(whole) or theirs is None:
+        other = source._as_storage()
+        if type(other) is not type(whole) or other is None:
             return False
-        flags = whole._OPTIONS.keys() - {"_with_gemm_swizzled_scales", "_transpose_invalid"}
-        if any(getattr(theirs, name) != getattr(whole, name) for name in flags) or not all(
-            theirs._has(own) and parts.keeps_blocks(whole, place, own)
-            for own in whole._directions()
+        flags = whole._FLAGS.keys() - {"_with_gemm_swizzled_scales", "_transpose_invalid"}
+        if any(getattr(other, name) != getattr(whole, name) for name in flags) or not all(
+            other._has(axis) and parts.keeps_blocks(whole, place, axis) for axis in whole._axes()
         ):
             return False
-        parts.put(whole, place, theirs._with(torch.clone) if source._whole is whole else theirs)
+        may_overlap = source._whole is whole
+        parts.put(whole, place, other._map_buffers(torch.clone) if may_overlap else other)
         return True
 
     def _converted(self, value: Any) -> Any:
@@ -144,33 +144,41 @@ def rebuild(kind: Any, requires_grad: bool, state: dict[str, Any]) -> QuantizedT
         raise TypeError(f"a saved tensor must be a QuantizedTensor, got {kind.__name__}")
     attributes = dict(state)
     whole = kind._STORAGE(attributes.pop("_shape"), attributes.pop("_dtype"))
-    for name in attributes.keys() & {*kind._buffer_names(), *kind._flag_names()}:
+    for name in attributes.keys() & {*kind._BUFFERS, *kind._flag_names()}:
         setattr(whole, name, attributes.pop(name))
-    new: QuantizedTensor = kind._over(whole, whole._device(), requires_grad=requires_grad)
+    new: QuantizedTensor = kind._viewing(whole, whole._device(), requires_grad=requires_grad)
     vars(new).update(attributes)
     return new
 
 
-class MXFP8Tensor(QuantizedTensor, MXFP8TensorStorage):
-    _STORAGE = MXFP8TensorStorage
+class MXFP8Tensor(QuantizedTensor, storages.MXFP8TensorStorage):
+    """The result of an `MXFP8Quantizer`."""
+
+    _STORAGE = storages.MXFP8TensorStorage
 
 
-class NVFP4Tensor(QuantizedTensor, NVFP4TensorStorage):
-    _STORAGE = NVFP4TensorStorage
+class NVFP4Tensor(QuantizedTensor, storages.NVFP4TensorStorage):
+    """The result of an `NVFP4Quantizer`."""
+
+    _STORAGE = storages.NVFP4TensorStorage
 
 
-class Float8BlockwiseQTensor(QuantizedTensor, Float8BlockwiseQTensorStorage):
-    _STORAGE = Float8BlockwiseQTensorStorage
+class Float8BlockwiseQTensor(QuantizedTensor, storages.Float8BlockwiseQTensorStorage):
+    """The result of a `Float8BlockQuantizer`."""
+
+    _STORAGE = storages.Float8BlockwiseQTensorStorage
 
 
-class Float8Tensor(QuantizedTensor, Float8TensorStorage):
-    _STORAGE = Float8TensorStorage
+class Float8Tensor(QuantizedTensor, storages.Float8TensorStorage):
+    """The result of a `Float8Quantizer` or a `Float8CurrentScalingQuantizer`."""
+
+    _STORAGE = storages.Float8TensorStorage
 
     @property
     def _transpose_invalid(self) -> bool:
         """A view that is no box of the matrix has no transpose, even if its base has."""
-        has_transpose = self._whole._has(True)
-        return not (has_transpose and parts.keeps_blocks(self._whole, Place.of(self), True))
+        has_transpose = self._whole._has(COLUMNWISE)
+        return not (has_transpose and parts.keeps_blocks(self._whole, Place.of(self), COLUMNWISE))
 
     @_transpose_invalid.setter
     def _transpose_invalid(self, value: bool) -> None:

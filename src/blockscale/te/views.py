@@ -1,46 +1,53 @@
 """`QuantizedView`: a `torch.Tensor` that is a place in a storage, and torch's operations on it.
 
-No tensor has buffers, flags or values of its own. All aliases and views of a cast point to one
+No tensor holds buffers, flags or values itself. All aliases and views of a cast point to one
 storage and ask it at every use, so none can go stale.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from copy import deepcopy
 from typing import Any, ClassVar, NoReturn
 
 import torch
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
+from .. import torch_private
+from ..torch_private import mark_written, schema_of, tree_leaves, tree_map_only
 from . import edits, parts
+from .buffers import Decodable, QuantizedTensorStorage
+from .casting import Quantizer, StraightThrough, check_fits
 from .places import Place
-from .storage import QuantizedTensorStorage
 
 __all__ = ["QuantizedView"]
 
 _aten = torch.ops.aten
 #: Views whose schemas do not say so.
-_UNMARKED_VIEWS = _aten._unsafe_view, _aten.unsafe_split, _aten.unsafe_split_with_sizes
+_UNMARKED_VIEWS = (
+    _aten.unsafe_split.Tensor,
+    _aten.unsafe_split_with_sizes.default,
+    torch_private.unsafe_view_op,
+)
 
 
-class QuantizedView(torch.Tensor):
-    """torch's operations see its decoded values. One that writes it casts the result again.
+class QuantizedView(Tensor, Decodable):
+    """A view of a quantized tensor. torch's operations read its decoded values, and what they
+    write is cast again.
 
     A view that splits blocks has this class itself, and any other is a `QuantizedTensor`.
     """
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_private.no_torch_function
 
     #: The tensor class of each storage class.
-    _KINDS: ClassVar[dict[type, type[QuantizedView]]] = {}
+    _TENSOR_CLASSES: ClassVar[dict[type, type[QuantizedView]]] = {}
 
     _whole: QuantizedTensorStorage
-    #: Whether it is all of `_whole`, in that shape.
+    #: Whether this view is all of `_whole`, in that shape.
     _is_whole: bool
 
     @classmethod
-    def _over(
+    def _viewing(
         cls,
         whole: QuantizedTensorStorage,
         device: Any,
@@ -48,7 +55,7 @@ class QuantizedView(torch.Tensor):
         requires_grad: bool = False,
     ) -> Any:
         shape, strides, offset, dtype = place or (whole._shape, None, None, whole._dtype)
-        new: Any = torch.Tensor._make_wrapper_subclass(
+        new: Any = torch_private.make_wrapper_subclass(
             cls,
             shape,
             strides,
@@ -68,10 +75,10 @@ class QuantizedView(torch.Tensor):
         return self._whole
 
     def _as_storage(self) -> QuantizedTensorStorage | None:
-        """Its bytes, if it keeps whole blocks."""
+        """This view's bytes, if it splits no block."""
         return None
 
-    def _decode(self, dtype: torch.dtype | None) -> torch.Tensor:
+    def _decode(self, dtype: torch.dtype | None) -> Tensor:
         if self._is_whole:
             return self._whole._decode(dtype)
         place = Place.of(self)
@@ -82,12 +89,24 @@ class QuantizedView(torch.Tensor):
             values = decoded.at(place._replace(dtype=dtype or self.dtype))
         return values.to(dtype or self.dtype, copy=True)  # free of the other rows and of overlaps
 
-    def dequantize(self, *, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The gradient passes straight through."""
+    def dequantize(self, *, dtype: torch.dtype | None = None) -> Tensor:
+        """Decode to `dtype`, by default this tensor's. The gradient passes straight through."""
         if self.requires_grad and torch.is_grad_enabled():
-            values: torch.Tensor = StraightThrough.apply(self, lambda own: own._decode(dtype))
+            values: Tensor = StraightThrough.apply(self, lambda q: q._decode(dtype))
             return values
         return self._decode(dtype)
+
+    def _cast_from(self, src: Tensor, quantizer: Quantizer, noop_flag: Tensor | None) -> None:
+        whole = self._whole
+        if self._is_whole:
+            quantizer._update(src, whole, noop_flag)
+        else:
+            check_fits(src, self.shape, self.device)
+            if (place := Place.of(self)).is_all_of(whole._shape, whole._dtype):
+                quantizer._update(src.detach().reshape(whole._shape), whole, noop_flag)
+            else:
+                edits.assign(whole, place, src.detach(), quantizer, noop_flag)
+        mark_written((self,))
 
     def _copy(self, source: Any) -> None:
         source = torch.as_tensor(source, device=self.device)  # it may be a number
@@ -96,7 +115,7 @@ class QuantizedView(torch.Tensor):
             edits.assign(self._whole, Place.of(self), values.expand(self.shape))
 
     def _take_bytes(self, source: Any) -> bool:
-        """Where that is possible, since a second cast would change them."""
+        """Copy the bytes of `source` if that is possible, since a second cast would change them."""
         return False
 
     def _converted(self, value: Any) -> Any:
@@ -107,14 +126,14 @@ class QuantizedView(torch.Tensor):
         )
 
     @property
-    def data(self) -> torch.Tensor:
+    def data(self) -> Tensor:
         return super().data
 
     @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        """torch's would leave the old storage behind, as under `Module.to`."""
+    def data(self, value: Tensor) -> None:
+        """torch's setter would leave the old storage behind, as under `Module.to`."""
         new: Any = value if type(value) is type(self) else self._converted(value)
-        torch.Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self._whole, self._is_whole = new._whole, new._is_whole
 
     def record_stream(self, stream: Any) -> None:
@@ -127,7 +146,7 @@ class QuantizedView(torch.Tensor):
         return self
 
     def is_shared(self) -> bool:
-        return all(own.is_shared() for own in self._whole._present_buffers())
+        return all(buffer.is_shared() for buffer in self._whole._present_buffers())
 
     def tolist(self) -> Any:
         return self._decode(None).tolist()
@@ -150,7 +169,7 @@ class QuantizedView(torch.Tensor):
         return format(self.item() if self.dim() == 0 else str(self), format_spec)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        values = self._decode(None) if self._whole._directions() else None
+        values = self._decode(None) if self._whole._axes() else None
         return f"{type(self).__name__}({self._whole._format().name}, data={values})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -161,7 +180,7 @@ class QuantizedView(torch.Tensor):
         if not self.is_leaf:
             raise RuntimeError("only a leaf of autograd's graph can be deep-copied; detach() it")
         whole = deepcopy(self._whole, memo)
-        new: QuantizedView = self._over(whole, self.device, Place.of(self), self.requires_grad)
+        new: QuantizedView = self._viewing(whole, self.device, Place.of(self), self.requires_grad)
         memo[id(self)] = new
         vars(new).update(deepcopy(vars(self), memo))
         new.grad = deepcopy(self.grad, memo)
@@ -181,16 +200,17 @@ class QuantizedView(torch.Tensor):
             )
         if not isinstance(first, QuantizedView):
             return _on_values(operation, args, kwargs)
-        if operation.is_view or operation.overloadpacket in _UNMARKED_VIEWS:
-            return _views(operation, first, args[1:], kwargs)
+        if operation.is_view or operation in _UNMARKED_VIEWS:
+            return _take_views(operation, first, args[1:], kwargs)
         if operation is _aten.copy_.default:
             first._copy(args[1])
             return first
-        is_move = operation is _aten._to_copy.default and kwargs.get("dtype") in (None, first.dtype)
+        keeps_dtype = kwargs.get("dtype") in (None, first.dtype)
+        is_move = keeps_dtype and operation == torch_private.to_copy_op
         if (is_move or operation is _aten.clone.default) and (source := first._as_storage()):
-            device, eager = kwargs.get("device", first.device), kwargs.get("non_blocking", False)
-            copy = source._with(lambda own: own.to(device, non_blocking=eager, copy=True))
-            return first._over(copy, copy._device())
+            options = {name: kwargs[name] for name in ("device", "non_blocking") if name in kwargs}
+            copy = source._map_buffers(lambda buffer: buffer.to(**options, copy=True))
+            return first._viewing(copy, copy._device())
         return _on_values(operation, args, kwargs)
 
 
@@ -201,24 +221,24 @@ def rebuild_view(
     if not issubclass(kind, QuantizedView):
         raise TypeError(f"a saved tensor must be a QuantizedView, got {kind.__name__}")
     whole = state["_whole"]
-    new: QuantizedView = kind._over(whole, whole._device(), Place(*place), requires_grad)
+    new: QuantizedView = kind._viewing(whole, whole._device(), Place(*place), requires_grad)
     vars(new).update(state)
     return new
 
 
-def _views(operation: Any, base: QuantizedView, args: Any, kwargs: dict[str, Any]) -> Any:
+def _take_views(operation: Any, base: QuantizedView, args: Any, kwargs: dict[str, Any]) -> Any:
     whole = base._whole
 
     def wrap(kind: type[QuantizedView], place: Place) -> Any:
         with torch.inference_mode(base.is_inference()):  # a view must be of its base's kind
-            return kind._over(whole, base.device, place)
+            return kind._viewing(whole, base.device, place)
 
     if operation in (_aten.detach.default, _aten.alias.default):
         return wrap(type(base), Place.of(base))
     memory = torch.empty(whole._shape, dtype=whole._dtype, device="meta")
     size = memory.nbytes
 
-    def view_like(model: torch.Tensor) -> Any:
+    def view_like(model: Tensor) -> Any:
         place = Place.of(model)
         if model.is_neg() or model.is_conj() or model.layout != torch.strided:
             raise NotImplementedError(f"{operation} needs a plain tensor, such as dequantize()'s")
@@ -227,57 +247,57 @@ def _views(operation: Any, base: QuantizedView, args: Any, kwargs: dict[str, Any
                 f"{operation} reaches past the end of a {tuple(whole._shape)} tensor"
             )
         is_quantized = parts.stays_quantized(whole, place)
-        return wrap(base._KINDS[type(whole)] if is_quantized else QuantizedView, place)
+        return wrap(base._TENSOR_CLASSES[type(whole)] if is_quantized else QuantizedView, place)
 
     models = operation(Place.of(base).select(memory), *args, **kwargs)
-    return pytree.tree_map_only(torch.Tensor, view_like, models)
+    return tree_map_only(Tensor, view_like, models)
 
 
-def _among(arguments: Any) -> list[QuantizedView]:
-    return [own for own in pytree.tree_leaves(arguments) if isinstance(own, QuantizedView)]
+def _views_in(arguments: Any) -> list[QuantizedView]:
+    return [view for view in tree_leaves(arguments) if isinstance(view, QuantizedView)]
 
 
 def _written(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[QuantizedView]:
-    """By the schema, which is silent on the results of collectives and on running statistics."""
-    schema = operation._schema
+    """The schema tells all but the results of collectives and running statistics."""
+    schema = schema_of(operation)
     if operation.namespace == "c10d":
-        return _among(args[0]) if schema.name.endswith("_") else []
-    named = dict(zip((own.name for own in schema.arguments), args, strict=False)) | kwargs
-    names = [own.name for own in schema.arguments if own.alias_info and own.alias_info.is_write]
+        return _views_in(args[0]) if schema.name.endswith("_") else []
+    named = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
+    names = [a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write]
     if named.get("training"):
         names += "running_mean", "running_var"
-    return _among([named.get(name) for name in names])
+    return _views_in([named.get(name) for name in names])
 
 
 def _on_values(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run an operation on decoded values, and cast those that it writes back."""
-    views, written = _among((args, kwargs)), _written(operation, args, kwargs)
+    views, written = _views_in((args, kwargs)), _written(operation, args, kwargs)
     is_collective = bool(written) and operation.namespace == "c10d"
-    if is_collective and "recv" in operation._schema.name:  # waiting for it could deadlock
+    if is_collective and "recv" in schema_of(operation).name:  # waiting for it could deadlock
         raise NotImplementedError("a quantized tensor cannot receive; copy_ a plain one into it")
     decoded = {
         whole: edits.Decoded(
             whole,
-            [Place.of(own) for own in views if own._whole is whole],
-            [Place.of(own) for own in written if own._whole is whole],
+            [Place.of(view) for view in views if view._whole is whole],
+            [Place.of(view) for view in written if view._whole is whole],
         )
-        for whole in dict.fromkeys(own._whole for own in views)
+        for whole in dict.fromkeys(view._whole for view in views)
     }
-    plain = {id(own): decoded[own._whole].at(Place.of(own)) for own in views}
-    args, kwargs = pytree.tree_map_only(QuantizedView, lambda own: plain[id(own)], (args, kwargs))
+    plain = {id(view): decoded[view._whole].at(Place.of(view)) for view in views}
+    args, kwargs = tree_map_only(QuantizedView, lambda q: plain[id(q)], (args, kwargs))
     result = operation(*args, **kwargs)
     if is_collective:
         _wait(result)
-    for own in written:
-        if plain[id(own)].shape != own.shape:
+    for view in written:
+        if plain[id(view)].shape != view.shape:
             raise RuntimeError(
-                f"{operation} gives shape {tuple(plain[id(own)].shape)}, and a quantized tensor of "
-                f"shape {tuple(own.shape)} cannot be resized"
+                f"{operation} gives shape {tuple(plain[id(view)].shape)}, and a quantized tensor "
+                f"of shape {tuple(view.shape)} cannot be resized"
             )
     for values in decoded.values():
         values.cast_back()
-    owners = {id(plain[id(own)]): own for own in written}
-    return pytree.tree_map_only(torch.Tensor, lambda own: owners.get(id(own), own), result)
+    owners = {id(plain[id(view)]): view for view in written}
+    return tree_map_only(Tensor, lambda t: owners.get(id(t), t), result)
 
 
 def _wait(result: Any) -> None:
@@ -285,15 +305,3 @@ def _wait(result: Any) -> None:
     handle = result[-1] if isinstance(result, tuple) else result
     if handle is not None and (work := torch.distributed.Work.unbox(handle)) is not None:
         work.wait()
-
-
-class StraightThrough(torch.autograd.Function):
-    """A cast or a decode, whose gradient is that of its result."""
-
-    @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, convert: Callable[[Any], Any]) -> Any:
-        return convert(source)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad, None
