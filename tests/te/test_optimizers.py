@@ -100,6 +100,7 @@ def test_bf16_moments_follow_torch(native):
     assert_close(p, q, rtol=0, atol=2e-5)
 
 
+@pytest.mark.slow
 def test_dtensors_are_updated_in_their_shards(one_rank):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 

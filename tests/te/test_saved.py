@@ -25,13 +25,18 @@ CASES = [
     *((format, "both") for format in ("nvfp4_16x16", "nvfp4_4over6", "fp8_128x128")),
     ("nvfp4", "hadamard"),
 ]
+#: Each other format compiles a kernel for the stored dtype.
+QUICK = "mxfp8", "nvfp4"
 
 
 def load(device):
     return torch.load(DATA / "te-0.1.0.pt", map_location=device, weights_only=True)
 
 
-@pytest.mark.parametrize(("format", "kind"), CASES)
+@pytest.mark.parametrize(
+    ("format", "kind"),
+    [pytest.param(f, kind, marks=() if f in QUICK else pytest.mark.slow) for f, kind in CASES],
+)
 def test_a_stored_tensor_loads_whole(native, format, kind):
     stored, quantizer = load(native), make_quantizer(format, **KINDS[kind])
     x, q = stored["input"], stored[f"{format}.{kind}"]

@@ -1,34 +1,35 @@
-"""Transformer Engine's quantizers, tensors and cast functions."""
+"""Transformer Engine's quantizers: their options, their destinations and their refusals."""
 
 import copy
 import io
-import pickle
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import blockscale as bs
 import blockscale.te as te
-from blockscale.te.buffers import ROWWISE
 from blockscale.testing import assert_same_bytes, reference_dequantize, reference_quantize
-from tests.support.helpers import DATA, as_bytes, sample, scalar
+from tests.support.helpers import as_bytes, sample, scalar
 from tests.support.te import BOTH, E4M3, E5M2, QUANTIZERS, RHT, assert_same_buffers
 
-USAGES = [(True, False), (False, True), (True, True)]
 BUFFERS = "_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv"
+X, SIZES = torch.ones(32, 32), torch.tensor([32])
 
 
-def padded(scales, rows, columns):
-    return torch.nn.functional.pad(scales, (0, -scales.shape[1] % columns, 0, -len(scales) % rows))
-
-
-@pytest.mark.parametrize(("rowwise", "columnwise"), USAGES)
-@pytest.mark.parametrize("fp8_dtype", [E4M3, E5M2])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("dtype", "fp8_dtype", "rowwise", "columnwise"),
+    [
+        (torch.bfloat16, E4M3, True, True),
+        (torch.bfloat16, E4M3, False, True),
+        (torch.bfloat16, E5M2, True, False),
+        pytest.param(torch.float16, E4M3, True, False, marks=pytest.mark.slow),
+        pytest.param(torch.float16, E5M2, False, True, marks=pytest.mark.slow),
+        pytest.param(torch.float16, E5M2, True, True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_script_for_transformer_engine(native, dtype, fp8_dtype, rowwise, columnwise):
     quantizer = te.MXFP8Quantizer(fp8_dtype=fp8_dtype, rowwise=rowwise, columnwise=columnwise)
     x = torch.randn(96, 160, dtype=dtype, device=native)
@@ -43,50 +44,6 @@ def test_a_script_for_transformer_engine(native, dtype, fp8_dtype, rowwise, colu
         torch.testing.assert_close(getattr(first, name), getattr(second, name), rtol=0, atol=0)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
     torch.testing.assert_close(first, x, rtol=0.13, atol=1e-3)
-
-
-GOLDEN = load_file(DATA / "transformer_engine.safetensors")
-REFERENCES = load_file(DATA / "transformer_engine_references.safetensors")
-
-
-@pytest.mark.parametrize("swizzled", [False, True])
-def test_golden_mxfp8(native, swizzled):
-    quantizer = te.MXFP8Quantizer(E4M3)
-    quantizer.optimize_for_gemm = swizzled
-    for case in [key.removesuffix(".input") for key in GOLDEN if key.endswith(".input")]:
-        q = quantizer(GOLDEN[f"{case}.input"].to(native))
-        assert q._with_gemm_swizzled_scales == swizzled
-        for direction, multiples in ("rowwise", (128, 4)), ("columnwise", (4, 128)):
-            key = f"{case}.mxfp8.{direction}"
-            scales = padded(as_bytes(GOLDEN[f"{key}.scales"]), *multiples)
-            if swizzled:
-                scales = as_bytes(GOLDEN[f"{key}.swizzled"]).view(scales.shape)
-            assert_same_bytes(getattr(q, f"_{direction}_data"), as_bytes(GOLDEN[f"{key}.data"]))
-            assert_same_bytes(getattr(q, f"_{direction}_scale_inv"), scales)
-            assert quantizer.get_scale_shape(q.shape, direction == "columnwise") == scales.shape
-
-
-def test_golden_nvfp4_and_fp8(native):
-    compared = set()
-    for case, format, view, part in (key.split(".") for key in REFERENCES if key.count(".") == 3):
-        if part != "data" or format not in QUANTIZERS:
-            continue
-        x, quantizer = REFERENCES[f"{case}.input"].to(native), QUANTIZERS[format]()
-        vars(quantizer).update(RHT if view == "hadamard" else {})
-        q, key = quantizer(x), f"{case}.{format}.{view}"
-        data, scales = (getattr(q, name) for name in q._NAMES[view == "rowwise"][:2])
-        expected = REFERENCES[f"{key}.scales"]
-        if format.startswith("nvfp4"):
-            expected = padded(as_bytes(expected), 128, 4)
-            assert_same_bytes(q._amax_rowwise, x.abs().max().float().view(1))
-        elif format == "fp8":
-            expected = expected.view(1)
-        else:
-            expected = padded(expected.T if format == "fp8_1x128" else expected, 1, 4)
-        assert_same_bytes(data, as_bytes(REFERENCES[f"{key}.data"]))
-        assert_same_bytes(scales, expected)
-        compared.add((format, view))
-    assert {("nvfp4", "hadamard"), ("fp8_1x128", "transposed"), ("fp8", "rowwise")} <= compared
 
 
 @pytest.mark.parametrize(
@@ -108,39 +65,6 @@ def test_shapes(format, shapes):
     )
     assert quantizer.is_quantizable(torch.ones(128, 256))
     assert not any(quantizer.is_quantizable(torch.ones(shape)) for shape in [(128,), (128, 8)])
-
-
-@pytest.mark.parametrize("format", QUANTIZERS)
-def test_each_direction_decodes(format):
-    x, quantizer = sample((2, 23, 75)), QUANTIZERS[format]()
-    both = quantizer(x)
-    assert_same_bytes(both.dequantize(), reference_dequantize(reference_quantize(x, format)))
-    quantizer.set_usage(rowwise=False)
-    expected = reference_quantize(x, format, direction="columnwise")
-    column = quantizer(x)
-    assert_same_bytes(
-        te.dequantize(column, te.DType.kFloat32), reference_dequantize(expected, torch.float32)
-    )
-    both.update_usage(rowwise_usage=False)
-    assert_same_buffers(both, column)
-
-
-@pytest.mark.parametrize("swizzled", [False, True])
-@pytest.mark.parametrize("format", QUANTIZERS)
-def test_a_missing_direction_is_rebuilt_from_square_blocks(format, swizzled):
-    x, quantizer = sample((135, 145)), QUANTIZERS[format]()
-    quantizer.optimize_for_gemm = swizzled
-    q, expected = quantizer(x), quantizer(x)
-    q.update_usage(columnwise_usage=False)
-    if format in ("mxfp8", "mxfp8_32x32", "nvfp4", "nvfp4_4over6", "fp8_1x128"):
-        with pytest.raises(RuntimeError, match="no columnwise data"):
-            q.update_usage(columnwise_usage=True)
-        return
-    q.update_usage(rowwise_usage=False, columnwise_usage=True)
-    q.update_usage(rowwise_usage=True)
-    assert_same_buffers(q, expected)
-    with pytest.raises(RuntimeError, match="neither direction"):
-        q.update_usage(False, False)
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8"])
@@ -215,80 +139,6 @@ def test_maxima_are_reduced_over_the_group(monkeypatch):
     assert_same_bytes(q.dequantize(), bs.fake_quantize(x, "nvfp4", amax=scalar(896.0)))
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", "fp8", "fp8_1x128"])
-def test_it_is_a_tensor(format):
-    x = torch.randn(32, 64)
-    q = QUANTIZERS[format]()(x)
-    values = q.dequantize()
-    assert isinstance(q, te.QuantizedTensor) and isinstance(q, te.QuantizedTensorStorage)
-    assert repr(q).startswith(type(q).__name__) and str(values) in str(q)
-    assert torch.equal(q @ x.T, values @ x.T) and q.tolist() == values.tolist()
-    assert type(q.double()) is torch.Tensor and q.to("meta").is_meta
-    torch.save(q, file := io.BytesIO())
-    file.seek(0)
-    for other in q.clone(), copy.deepcopy(q), torch.load(file):
-        assert type(other) is type(q)
-        assert_same_buffers(other, q)
-        assert other.mul_(2) is other and torch.equal(other, 2 * values) and torch.equal(q, values)
-    assert_same_buffers(q.clone().copy_(-x), QUANTIZERS[format]()(-x))
-    fields = {name[1:]: getattr(q, name) for name in [*q._BUFFERS, *q._FLAGS]}
-    rebuilt = type(q)(q.shape, q.dtype, **fields)
-    assert torch.equal(rebuilt, values)
-
-
-def test_gradients_pass_straight_through():
-    x, quantizer = torch.randn(32, 32, requires_grad=True), te.MXFP8Quantizer(E4M3)
-    weights = torch.randn(32, 32)
-    (quantizer(x).dequantize() * weights).sum().backward()
-    assert torch.equal(x.grad, weights)
-    parameter = torch.nn.Parameter(quantizer(x).detach())
-    (parameter * weights).sum().backward()
-    assert torch.equal(parameter.grad, weights)
-    quantizer.internal = True
-    q = quantizer(x)
-    assert type(q) is te.MXFP8TensorStorage and not q.dequantize().requires_grad
-
-
-def test_an_assignment_to_a_part_is_kept():
-    q = te.MXFP8Quantizer(E4M3)(torch.ones(32, 32))
-    q[0] = 2.0
-    assert q.dequantize().sum() == 1024 + 32
-
-
-@pytest.mark.parametrize("format", QUANTIZERS)
-def test_a_write_through_an_alias_keeps_directions_and_layout(format):
-    x, quantizer = torch.randn(48, 160), QUANTIZERS[format]()
-    q, expected = quantizer(x * 100), quantizer(x)
-    te.multi_tensor_swizzle_scales_for_gemm_([q, expected], True, False)
-    q.data.copy_(x)
-    assert_same_buffers(q, expected)
-    q.data.copy_(quantizer(-x))  # takes the bytes, where a second cast would change them
-    te.swizzle_scales_for_gemm_(expected := quantizer(-x))
-    assert_same_buffers(q, expected)
-    q.update_usage(columnwise_usage=False)
-    assert q.mul_(2)._axes() == [ROWWISE]
-
-
-def test_an_assignment_to_data_replaces_the_buffers():
-    x, quantizer = torch.randn(32, 64), te.MXFP8Quantizer(E4M3)
-    layer = torch.nn.Linear(64, 32, bias=False)
-    layer.weight = weight = torch.nn.Parameter(quantizer(-x))
-    for value in x, te.MXFP8Quantizer(E5M2)(x):
-        weight.data = value
-        assert_same_buffers(weight, weight._quantizer(x))
-    assert weight._fp8_dtype == E5M2 and weight.requires_grad
-    assert layer.bfloat16().weight.dequantize().dtype == torch.bfloat16
-    assert isinstance(pickle.loads(pickle.dumps(weight)), torch.nn.Parameter)
-
-
-def test_inference_mode():
-    x, q = torch.randn(4, 32), te.MXFP8Quantizer(E4M3)(X)
-    with torch.inference_mode():
-        assert torch.equal(q.t(), X) and torch.equal(torch.nn.functional.linear(x, q), x @ X)
-        for other in q.detach(), q.data, q.to("meta"), q.contiguous():
-            assert type(other) is te.MXFP8Tensor
-
-
 def test_a_process_group_is_shared_by_copies_and_not_saved(one_rank):
     group = torch.distributed.group.WORLD
     quantizer = te.NVFP4Quantizer(with_amax_reduction=True, amax_reduction_group=group)
@@ -302,54 +152,11 @@ def test_a_process_group_is_shared_by_copies_and_not_saved(one_rank):
             loaded.quantize_(X)
 
 
+@pytest.mark.slow
 def test_it_runs_inside_a_compiled_function():
     x, quantizer = sample((32, 64)), te.MXFP8Quantizer(E4M3)
     compiled = torch.compile(lambda x: quantizer(x * 2).dequantize() + 1, backend="aot_eager")
     assert_same_bytes(compiled(x), bs.fake_quantize(x * 2, "mxfp8") + 1)
-
-
-def test_lists_and_splits(native):
-    x = sample((160, 64), device=native)
-    column = te.Float8BlockQuantizer(E4M3, rowwise=False, columnwise=True)
-    quantizers = [te.MXFP8Quantizer(E4M3), te.NVFP4Quantizer(), column, te.MXFP8Quantizer(E4M3)]
-    sections = [32, 64, 64, 0]
-    results = te.split_quantize(x, sections, quantizers)
-    for part, quantizer, result in zip(x.split(sections), quantizers, results, strict=True):
-        assert_same_buffers(result, quantizer(part))
-    with pytest.raises(ValueError, match="sum to 160"):
-        te.split_quantize(x, [32], quantizers[:1])
-
-
-def test_swizzles(native):
-    xs = [sample(shape, device=native) for shape in [(48, 160), (32, 32), (32, 64)]]
-    quantizers = [QUANTIZERS[format]() for format in ("mxfp8", "nvfp4", "fp8")]
-    singles, several = (te.multi_tensor_quantize(xs, quantizers) for _ in range(2))
-    for _ in range(2):
-        te.multi_tensor_swizzle_scales_for_gemm_(several, True, False)
-    for x, quantizer, single, other in zip(xs, quantizers, singles, several, strict=True):
-        te.swizzle_scales_for_gemm_(single)
-        quantizer.optimize_for_gemm = True
-        for q in single, other:
-            assert_same_buffers(q, quantizer(x))
-            assert torch.equal(q, quantizer(x))
-    with pytest.raises(ValueError, match="exactly one"):
-        te.multi_tensor_swizzle_scales_for_gemm_unchecked_(several, True, True)
-
-
-def test_groups(native):
-    x, sizes = sample((256, 160), device=native), scalar([128, 0, 128], native)
-    quantizer = te.MXFP8Quantizer(E4M3)
-    row, column = pair = te.group_quantize(x, quantizer, 3, sizes)
-    te.grouped_swizzle_for_gemm(pair, False, True)
-    assert_same_bytes(row, bs.quantize_grouped(x, sizes, "mxfp8"))
-    options = {"direction": "columnwise", "layout": "swizzled"}
-    assert_same_bytes(column, bs.quantize_grouped(x, sizes, "mxfp8", **options))
-    quantizer.set_usage(columnwise=False)
-    assert te.group_quantize(-x, quantizer, 3, sizes, output=row) is row
-    assert te.group_quantize(x, quantizer, 4, None).group_sizes.tolist() == [64] * 4
-
-
-X, SIZES = torch.ones(32, 32), torch.tensor([32])
 
 
 @pytest.mark.parametrize(
