@@ -116,7 +116,7 @@ def main() -> int:
     for row in gpu_rows() if device.type == "cuda" else cpu_rows():
         if re.search(arguments.only, row.name):
             rows.setdefault(row.name, row._replace(peer=row.peer and not arguments.no_peer))
-    print(json.dumps(common.describe_machine(device) | {"peer": peers.installed()}), flush=True)
+    print(json.dumps(figures.describe_machine(device) | {"peer": peers.installed()}), flush=True)
     failed, roofs = False, {}
     for row in list(rows.values())[int(shard[1]) :: int(shard[2])]:
         start = time.perf_counter()

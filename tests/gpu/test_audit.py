@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 
-from blockscale.cli.resources import audit_resources
+from blockscale.gpu.audit.report import audit
 from blockscale.jobs import Groups
 from blockscale.jobs.casts import Blocking, DequantizeJob
 from blockscale.jobs.multi_tensor import (
@@ -25,7 +25,7 @@ from tests.support.helpers import DTYPES, LAYOUTS, run_python
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu.audit import checks, fused_probes, piece_probes, probes
+from blockscale.gpu.audit import checks, fused_probes, probes
 from blockscale.gpu.casts import dequantize, fused, fused_tile_rules
 from blockscale.gpu.multi_tensor import adam, histories, norms, scale, sgd
 from blockscale.gpu.runtime.launch import REGISTER_FILE, Resources
@@ -44,7 +44,7 @@ def test_no_kernel_spills_or_outgrows_its_gpu():
 
 
 def test_the_audit_can_keep_to_some_gpus(monkeypatch):
-    def check(variant, arch):
+    def check(variant, arch, store):
         return checks.Finding(variant, arch, Resources(128, arch, 0, 0), [])
 
     job = MultiTensorJob((1,), Lists(), {}, (), HistorySettings(True))
@@ -52,13 +52,13 @@ def test_the_audit_can_keep_to_some_gpus(monkeypatch):
     monkeypatch.setattr(checks, "select", lambda arch, every_tile: [variant])
     monkeypatch.setattr(checks, "check", check)
     monkeypatch.setattr("blockscale.gpu.runtime.launch.INTERPRETED", False)
-    report = audit_resources(False, [120, 89, 89])
+    report = audit(False, [120, 89, 89])
     assert [(row["arch"], row["variants"]) for row in report["kernels"]] == [
         ("sm_89", 1),
         ("sm_120", 1),
     ]
     with pytest.raises(ValueError, match=r"--arch must be one of \[80, .*got 75"):
-        audit_resources(False, [75])
+        audit(False, [75])
 
 
 @pytest.mark.slow
@@ -275,7 +275,7 @@ def random_launches(arch, generator):
     matrix = rows, columns, *strides(rows, columns)
     cast = probes.cast_of(matrix, generator)
     yield from probes.of_cast(cast, arch, aligned)
-    yield from piece_probes.of_cast(cast, arch, aligned, generator)
+    yield from probes.of_list_and_groups(cast, arch, aligned, generator)
     if fused_tile_rules.fits_one_kernel(job := fused_probes.job_of(rows, 2 * columns, generator)):
         yield from fused.describe(job, arch, aligned)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")

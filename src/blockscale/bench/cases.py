@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from ..formats import HADAMARD_POINTS, Format
-from ..layouts import Layout
+from ..layouts import Layout, round_up
 from ..ops.casts.requests import gemm_layout
 from ..ops.planning import backends
 from .timing import Call
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 OPTIONS = ("amax_given", "delayed", "hadamard", "stochastic")
 #: How often a timed round goes over the rotating inputs.
-LAPS = {"cuda": 8, "cpu": 1}
+_LAPS = {"cuda": 8, "cpu": 1}
 #: From this size two inputs keep the cache cold, and eight would not fit on every GPU.
 _LARGE_ELEMENTS = 1 << 27
 
@@ -59,6 +59,16 @@ class Case(NamedTuple):
     def rotation(self) -> int:
         return self.inputs or (2 if self.shape[0] * self.shape[1] >= _LARGE_ELEMENTS else 8)
 
+    @property
+    def decodes(self) -> bool:
+        return self.operation.startswith("dequantize")
+
+    @property
+    def bits(self) -> tuple[int, int]:
+        """Of an element, as a cast or a decode reads it and as it writes it."""
+        value, code = 8 * self.dtype.itemsize, self.format.element.bits
+        return (code, value) if self.decodes else (value, code)
+
     def tiny(self, device: torch.device) -> Case:
         """For host time. A CPU's kernel runs inside the call, so there it has next to no work."""
         on_cpu = (HADAMARD_POINTS if self.hadamard else 1, 32)
@@ -71,7 +81,7 @@ class Rival(NamedTuple):
 
 
 class Contest(NamedTuple):
-    """The calls of one timed round, for each contender. Ours have been checked."""
+    """The calls of one timed round, for each contender. Our results have been checked."""
 
     ours: list[Call]
     #: Each input read once and each output written once.
@@ -93,6 +103,48 @@ class HostCalls(NamedTuple):
     with_out: Call
     allocating: Call
     repeats: int = 500
+
+
+def rotating(
+    workloads: Sequence[Any], device: torch.device, peer: Callable[[], Rival | None], key: Hashable
+) -> Contest:
+    """Workloads take turns, so that the cache is cold. Each has a `call`, its `nbytes`, its
+    `roofs()` and a `check()`, and `peer` has one call for each."""
+    laps = _LAPS[device.type]
+    workloads[0].check()
+    roofs, roof_bytes = zip(*(workload.roofs() for workload in workloads), strict=True)
+    return Contest(
+        [workload.call for workload in workloads] * laps,
+        workloads[0].nbytes,
+        [list(calls) * laps for calls in zip(*roofs, strict=True)],
+        roof_bytes[0],
+        lambda: (rival := peer()) and rival._replace(calls=rival.calls * laps),
+        key,
+    )
+
+
+def copy_roofs(nbytes: int, device: torch.device) -> tuple[Call, list[Call], int]:
+    """Ways to move `nbytes` in all between two buffers that may stay in the cache: torch's copy,
+    and on a GPU our kernels. Then the bytes that a call moves."""
+    size = round_up(nbytes // 2, 16)
+    pair = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(2)]
+    kernels: list[Call] = []
+    if device.type == "cuda":
+        from ..gpu.stream import FROM_CACHE
+
+        kernels, _ = streams(pair, FROM_CACHE)
+    return functools.partial(pair[1].copy_, pair[0]), kernels, 2 * size
+
+
+def memory_roofs(
+    x: torch.Tensor, codes: Sequence[torch.Tensor], bits: tuple[int, int], decodes: bool = False
+) -> tuple[list[Call], int]:
+    """`streams` from `x` to `codes`, or back if it `decodes`. On a CPU, a copy of `x`."""
+    if x.device.type != "cuda":
+        return [functools.partial(torch.zeros_like(x).copy_, x)], 2 * x.nbytes
+    from ..gpu.stream import FROM_MEMORY
+
+    return streams([*codes, x] if decodes else [x, *codes], FROM_MEMORY, bits)
 
 
 def streams(
@@ -118,8 +170,3 @@ def streams(
     addresses = [tensor.data_ptr() for tensor in tensors]
     calls: list[Call] = [functools.partial(kernel, flat, addresses) for kernel in kernels]
     return calls, source_bytes + outputs * out_bytes
-
-
-def copy_roof(x: torch.Tensor) -> tuple[list[Call], int]:
-    """The same for a CPU."""
-    return [functools.partial(torch.zeros_like(x).copy_, x)], 2 * x.nbytes

@@ -13,7 +13,7 @@ from ..reference import codec
 from ..tensor import QuantizedTensor
 from ..testing import assert_same_bytes
 from . import cases, peers, verify
-from .cases import LAPS, Case, Contest, HostCalls, Rival, copy_roof, streams
+from .cases import Case, Contest, HostCalls, Rival, memory_roofs, rotating
 from .timing import Call
 
 #: The results of each cast.
@@ -32,23 +32,9 @@ OPTIONS = cases.OPTIONS
 
 
 def contest(case: Case, device: torch.device) -> Contest:
-    workloads, laps = [_Workload(case, device) for _ in range(case.rotation)], LAPS[device.type]
-    first = workloads[0]
-    first.check()
-
-    def peer() -> Rival | None:
-        calls = _peer_calls(workloads) if peers.installed() else None
-        return None if calls is None else Rival(calls * laps, _agrees(first, calls[0]))
-
-    roofs, roof_bytes = zip(*(workload.roofs() for workload in workloads), strict=True)
-    return Contest(
-        [workload.call for workload in workloads] * laps,
-        first.nbytes,
-        [list(calls) * laps for calls in zip(*roofs, strict=True)],
-        roof_bytes[0],
-        peer,
-        (case.shape, first.bits, len(first.results)),
-    )
+    workloads = [_Workload(case, device) for _ in range(case.rotation)]
+    peer = functools.partial(_rival, workloads)
+    return rotating(workloads, device, peer, (case.shape, case.bits, len(workloads[0].results)))
 
 
 def host_calls(case: Case, device: torch.device) -> HostCalls:
@@ -60,8 +46,7 @@ class _Workload:
     """One random input of a case, and outputs for it."""
 
     def __init__(self, case: Case, device: torch.device) -> None:
-        self.case, self.decodes = case, case.operation in _DECODES
-        self.results = (CASTS | _DECODES)[case.operation]
+        self.case, self.results = case, (CASTS | _DECODES)[case.operation]
         self.x = torch.randn(case.shape, dtype=case.dtype, device=device)
         self.options = self._options()
         if len(self.results) == 2:
@@ -76,7 +61,8 @@ class _Workload:
         )
         out = self.allocating()
         self.quantized: tuple[QuantizedTensor, ...] = out if isinstance(out, tuple) else (out,)
-        if self.decodes:
+        self.nbytes = self.x.nbytes + sum(q.nbytes for q in self.quantized)
+        if case.decodes:
             self.allocating, out = functools.partial(dequantize, out), self.x
         self.call: Call = functools.partial(self.allocating, out=out)
 
@@ -102,24 +88,14 @@ class _Workload:
             options["seed"] = torch.randint(2**63 - 1, (), device=x.device)
         return options
 
-    @property
-    def nbytes(self) -> int:
-        return self.x.nbytes + sum(q.nbytes for q in self.quantized)
-
-    @property
-    def bits(self) -> tuple[int, int]:
-        """Of an element, as it is read and as it is written."""
-        value, code = 8 * self.x.element_size(), self.case.format.element.bits
-        return (code, value) if self.decodes else (value, code)
-
     def check(self) -> None:
-        if self.decodes:
+        if self.case.decodes:
             self.x.fill_(torch.nan)
             self.call()
             verify.decode(self.x, self.quantized[0])
             return
         for q in self.quantized:
-            for buffer in q._buffers:
+            for buffer in q._parts().values():
                 buffer.fill_(0xFF)
         self.call()
         scale, seed = self.options.get("scale"), self.options.get("seed")
@@ -130,25 +106,23 @@ class _Workload:
             assert_same_bytes(self.options["amax_out"], expected)
 
     def roofs(self) -> tuple[list[Call], int]:
-        if self.x.device.type != "cuda":
-            return copy_roof(self.x)
-        from ..gpu.stream import FROM_MEMORY
-
-        tensors = [self.x, *(q._raw_data for q in self.quantized)]
-        return streams(tensors[::-1] if self.decodes else tensors, FROM_MEMORY, self.bits)
+        codes = [q._raw_data for q in self.quantized]
+        return memory_roofs(self.x, codes, self.case.bits, self.case.decodes)
 
 
-def _peer_calls(workloads: list[_Workload]) -> list[Call] | None:
+def _rival(workloads: list[_Workload]) -> Rival | None:
     first = workloads[0]
     case = first.case
-    if not peers.has(case, first.results, first.decodes):
+    if not peers.has(case, first.results):
         return None
-    if first.decodes:
-        decode = peers.decode(case.format, case.scale_layout, case.dtype)
-        inputs = [(_peer_codes(w.quantized[0]), w.quantized[0]._raw_scales) for w in workloads]
-        return [functools.partial(decode, *pair) for pair in inputs]
-    cast = peers.cast(case.format, case.scale_layout, first.results, first.x.device)
-    return [functools.partial(cast, w.x, w.options.get("amax")) for w in workloads]
+    if case.decodes:
+        function: Any = peers.decode(case.format, case.scale_layout, case.dtype)
+        inputs: Any = [(_peer_codes(w.quantized[0]), w.quantized[0]._raw_scales) for w in workloads]
+    else:
+        function = peers.cast(case.format, case.scale_layout, first.results, first.x.device)
+        inputs = [(w.x, w.options.get("amax")) for w in workloads]
+    calls: list[Call] = [functools.partial(function, *pair) for pair in inputs]
+    return Rival(calls, _agrees(first, calls[0]))
 
 
 def _peer_codes(q: QuantizedTensor) -> torch.Tensor:
@@ -162,7 +136,7 @@ def _peer_codes(q: QuantizedTensor) -> torch.Tensor:
 def _agrees(workload: _Workload, call: Call) -> bool:
     """Whether the peer gives the bytes that `workload.call` left in the outputs."""
     theirs: Any = call()
-    if workload.decodes:
+    if workload.case.decodes:
         return torch.equal(theirs, workload.x)
 
     def flat(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable
+import platform
+from collections.abc import Callable, Hashable, Iterable
+from importlib import metadata
 from typing import Any
 
 import torch
 
-from ..cli import common
-from . import casts, fused, maxima, multi_tensor, peers, pieces, swizzles, timing
+from ..ops.planning import backends
+from . import casts, fused, lists_and_groups, maxima, multi_tensor, peers, swizzles, timing
 from .cases import Case
 
 #: Each operation's module, which has `contest` and `host_calls`.
@@ -20,22 +22,68 @@ FAMILIES: dict[str, Any] = {
 
 
 def family_of(case: Case) -> Any:
-    family = FAMILIES[case.operation]
-    return fused if case.function else pieces if family is casts and case.count else family
+    family = fused if case.function else FAMILIES[case.operation]
+    return lists_and_groups if family is casts and case.count else family
 
 
-def bench(cases: list[Case], device: torch.device, with_peer: bool) -> dict[str, Any]:
+def default_operations(is_fused: bool, is_list: bool, is_grouped: bool) -> tuple[str, ...]:
+    """Every cast and decode that exists in that form."""
+    if is_fused or is_list:
+        return tuple(casts.CASTS)
+    return lists_and_groups.GROUP_OPERATIONS if is_grouped else casts.OPERATIONS
+
+
+def _check(case: Case) -> None:
+    """Refuses a case that no operation matches, in the words of the command."""
+    family, what = family_of(case), "--fuse" if case.function else f"--op {case.operation}"
+    if family is lists_and_groups:
+        exists = case.operation in (family.GROUP_OPERATIONS if case.grouped else casts.CASTS)
+    else:
+        exists = family.TAKES_GROUPS if case.grouped else family.TAKES_LISTS or not case.count
+    if not exists:
+        lack, option = ("has no groups", "groups") if case.grouped else ("takes no list", "count")
+        raise ValueError(f"{what} {lack}, so --{option} cannot go with it")
+    for name in case.options:
+        if name not in family.OPTIONS:
+            several = " of a list or of groups" if family is lists_and_groups else ""
+            raise ValueError(f"{what}{several} takes no --{name.replace('_', '-')}")
+
+
+def bench(
+    cases: list[Case],
+    device: torch.device,
+    with_peer: bool,
+    progress: Callable[[list[Case]], Iterable[Case]] = iter,
+) -> dict[str, Any]:
+    """The report of `blockscale bench`."""
+    for case in cases:
+        _check(case)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"bench times CPUs and CUDA GPUs, got --device {device}")
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
         results = [
             describe(case) | kernel_figures(case, device, with_peer) | host_figures(case, device)
-            for case in common.progress(cases, "Timing")
+            for case in progress(cases)
         ]
     roof = "a kernel that only streams the same bytes" if device.type == "cuda" else "copy_"
     names = {peers.installed() if family_of(c).HAS_FORMAT else "torch" for c in cases}
     peer = " and ".join(sorted(filter(None, names))) or None if with_peer else None
-    return common.describe_machine(device) | {"roof": roof, "peer": peer, "results": results}
+    return describe_machine(device) | {"roof": roof, "peer": peer, "results": results}
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    backend = backends.choose(device)
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        name = f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
+    engine = backend.name
+    if engine != "reference":
+        engine += " " + __import__(engine).__version__
+    if backend.arch:
+        engine += f", sm_{backend.arch}"
+    return {"device": name, "backend": engine, "torch": metadata.version("torch")}
 
 
 def describe(case: Case) -> dict[str, Any]:

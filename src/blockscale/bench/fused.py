@@ -12,20 +12,19 @@ import torch.nn.functional as F
 from .. import fused
 from ..jobs.casts import LONGEST_BLOCK
 from ..ops import amax, quantize, quantize_both
-from ..tensor import QuantizedTensor
 from . import peers, verify
-from .cases import LAPS, Case, Contest, HostCalls, Rival, copy_roof, streams
+from .cases import Case, Contest, HostCalls, Rival, memory_roofs, rotating
 from .casts import CASTS
 from .timing import Call
 
 OPERATIONS = tuple(CASTS)
-HAS_FORMAT = True
+TAKES_LISTS, TAKES_GROUPS, HAS_FORMAT = False, False, True
 OPTIONS = ("amax_given",)
 
 
 class _Function(NamedTuple):
     ours: Callable[..., Any]
-    torchs: Callable[..., torch.Tensor]
+    in_torch: Callable[..., torch.Tensor]
     #: The width of each matrix that it reads, in widths of its values, and then its vectors.
     widths: tuple[float, ...] = (1,)
     vectors: int = 0
@@ -67,27 +66,18 @@ FUNCTIONS |= _functions("gelu", "_tanh", approximate="tanh") | {
 
 
 def contest(case: Case, device: torch.device) -> Contest:
-    workloads, laps = [Workload(case, device) for _ in range(case.rotation)], LAPS[device.type]
+    workloads = [Workload(case, device) for _ in range(case.rotation)]
     first = workloads[0]
-    first.check()
 
     def peer() -> Rival | None:
-        if not (peers.installed() and peers.has(case, first.results, False)):
+        if not peers.has(case, first.results):
             return None
-        cast = peers.cast(case.format, case.scale_layout, first.results, device, first.in_torch)
-        calls: list[Call] = [functools.partial(cast, w.inputs, w.amax) for w in workloads]
-        return Rival(calls * laps, None)
+        cast = peers.cast(case.format, case.scale_layout, first.results, device, first.unfused)
+        return Rival([functools.partial(cast, w.inputs, w.amax) for w in workloads], None)
 
-    roofs, roof_bytes = zip(*(workload.roofs() for workload in workloads), strict=True)
-    return Contest(
-        [workload.call for workload in workloads] * laps,
-        first.read_bytes + sum(q.nbytes for q in first.quantized),
-        [list(calls) * laps for calls in zip(*roofs, strict=True)],
-        roof_bytes[0],
-        peer,
-        (case.shape, first.bits, len(first.results)),
-        [workload.two_steps for workload in workloads] * laps,
-    )
+    contest = rotating(workloads, device, peer, (case.shape, first.bits, len(first.results)))
+    laps = len(contest.ours) // len(workloads)
+    return contest._replace(two_steps=[workload.two_steps for workload in workloads] * laps)
 
 
 def host_calls(case: Case, device: torch.device) -> HostCalls:
@@ -100,17 +90,14 @@ class Workload:
 
     def __init__(self, case: Case, device: torch.device) -> None:
         assert case.function is not None
-        self.case, self.function, self.results = (
-            case,
-            FUNCTIONS[case.function],
-            CASTS[case.operation],
-        )
+        self.case, self.function = case, FUNCTIONS[case.function]
+        self.results = CASTS[case.operation]
         self.sums = case.function == "bias_backward"
         rows, columns = case.shape
         shapes = [(rows, int(width * columns)) for width in self.function.widths]
         shapes_and_vectors = *shapes, *[(columns,)] * self.function.vectors
         self.inputs = [torch.randn(s, dtype=case.dtype, device=device) for s in shapes_and_vectors]
-        self.amax = amax(self.function.torchs(*self.inputs)) if case.amax_given else None
+        self.amax = amax(self.function.in_torch(*self.inputs)) if case.amax_given else None
         direction = "both" if len(self.results) == 2 else self.results[0]
         self.allocating: functools.partial[Any] = functools.partial(
             self.function.ours,
@@ -122,23 +109,18 @@ class Workload:
             amax=self.amax,
         )
         self.out = self.allocating()[0] if self.sums else self.allocating()
-        self.quantized: tuple[QuantizedTensor, ...] = (
-            self.out if direction == "both" else (self.out,)
-        )
+        self.quantized: Any = self.out if direction == "both" else (self.out,)
+        self.nbytes = self.read_bytes + sum(q.nbytes for q in self.quantized)
         self.call: Call = functools.partial(self.allocating, out=self.out)
 
-    def in_torch(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+    def unfused(self, inputs: list[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         """The values, and any further result."""
-        values = self.function.torchs(*inputs)
+        values = self.function.in_torch(*inputs)
         return (values, values.sum(0, dtype=torch.float32)) if self.sums else (values,)
 
     def two_steps(self) -> object:
-        values, transposed = self.in_torch(self.inputs)[0], "transposed" in self.results
-        options: dict[str, Any] = {
-            "layout": self.case.scale_layout,
-            "amax": self.amax,
-            "out": self.out,
-        }
+        values, transposed = self.unfused(self.inputs)[0], "transposed" in self.results
+        options: Any = {"layout": self.case.scale_layout, "amax": self.amax, "out": self.out}
         if len(self.results) == 2:
             return quantize_both(values, self.case.format, transposed=transposed, **options)
         source = values.T if transposed else values
@@ -158,7 +140,7 @@ class Workload:
         return 8 * self.read_bytes // (rows * columns), self.case.format.element.bits
 
     def check(self) -> None:
-        exact = self.function.torchs(*(x.float() for x in self.inputs))
+        exact = self.function.in_torch(*(x.float() for x in self.inputs))
         if self.sums:
             values, sums = self.inputs[0], self.allocating()[1]
             torch.testing.assert_close(sums, exact.sum(0), rtol=1e-4, atol=1e-4 * len(exact) ** 0.5)
@@ -173,8 +155,4 @@ class Workload:
 
     def roofs(self) -> tuple[list[Call], int]:
         source = self.inputs[0].new_empty(self.read_bytes, dtype=torch.uint8).random_()
-        if source.device.type != "cuda":
-            return copy_roof(source)
-        from ..gpu.stream import FROM_MEMORY
-
-        return streams([source, *(q._raw_data for q in self.quantized)], FROM_MEMORY, self.bits)
+        return memory_roofs(source, [q._raw_data for q in self.quantized], self.bits)

@@ -1,4 +1,4 @@
-"""Multi-tensor operations and whole optimizer steps, repeated on one list, beside torch's own."""
+"""Multi-tensor operations and whole optimizer steps, repeated on one list, beside torch's."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from .. import multi_tensor, optim
-from ..layouts import round_up
 from ..testing import use_backend
-from .cases import Case, Contest, HostCalls, Rival, streams
+from .cases import Case, Contest, HostCalls, Rival, copy_roofs
 from .timing import Call
 
 OPERATIONS = ("scale", "norm", "adamw", "adamw-clip", "sgd")
@@ -92,14 +91,8 @@ def contest(case: Case, device: torch.device) -> Contest:
         return Rival([rival] * repeats, None)
 
     nbytes = sum(sizes) * (narrow * case.dtype.itemsize + wide * 4)
-    size = round_up(nbytes // 2, 16)
-    pair = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(2)]
-    roofs: list[Call] = [functools.partial(pair[1].copy_, pair[0])]
-    if device.type == "cuda":
-        from ..gpu.stream import FROM_CACHE
-
-        roofs += streams(pair, FROM_CACHE)[0]
-    return Contest([call] * repeats, nbytes, [[r] * repeats for r in roofs], 2 * size, peer)
+    copy, kernels, moved = copy_roofs(nbytes, device)
+    return Contest([call] * repeats, nbytes, [[r] * repeats for r in (copy, *kernels)], moved, peer)
 
 
 def host_calls(case: Case, device: torch.device) -> HostCalls:

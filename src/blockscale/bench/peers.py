@@ -22,14 +22,15 @@ def installed() -> str | None:
     return f"torchao {metadata.version('torchao')}" if importlib.util.find_spec("torchao") else None
 
 
-def has(case: Case, results: tuple[str, ...], decodes: bool) -> bool:
-    """Whether torchao can do this. `results` are "rowwise", "columnwise" or "transposed"."""
+def has(case: Case, results: tuple[str, ...]) -> bool:
+    """Whether torchao is there and has the case. A result is rowwise, columnwise or transposed."""
     format, (rows, columns) = case.format, case.shape
-    if case.dtype == torch.float16 or case.delayed or case.hadamard or case.stochastic:
+    has_options = case.delayed or case.hadamard or case.stochastic
+    if has_options or case.dtype == torch.float16 or not installed():
         return False
     if format.scale_rule == "4over6" or (format.has_byte_scales and format.block_lines > 1):
         return False
-    if decodes and (format.scale_type != "e8m0" or results != ("rowwise",)):
+    if case.decodes and (format.scale_type != "e8m0" or results != ("rowwise",)):
         return False
     if "columnwise" in results and format.element.bits == 4:  # it packs along the blocks only
         return False
@@ -54,12 +55,8 @@ def cast(
     """
     from torchao.prototype.mx_formats.utils import to_blocked
 
-    if (
-        format.block_length == 128
-        and device.type == "cuda"
-        and results == ("rowwise",)
-        and not function
-    ):
+    is_plain = results == ("rowwise",) and not function
+    if is_plain and format.block_length == 128 and device.type == "cuda":
         kernel = _blockwise_kernel(format)
         return lambda x, amax: [kernel(x)]
     rowwise, swizzled = _ROWWISE[format.scale_type](format), layout == "swizzled"

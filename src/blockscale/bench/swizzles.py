@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..layouts import Direction, block_axis, buffer_specs, check_layout, round_up
+from ..layouts import Direction, block_axis, buffer_specs, check_layout
 from ..ops import swizzle_scales, unswizzle_scales
 from ..testing import assert_same_bytes, use_backend
 from . import peers
-from .cases import Case, Contest, HostCalls, Rival, streams
+from .cases import Case, Contest, HostCalls, Rival, copy_roofs
 
 OPERATIONS = ("swizzle", "swizzle-columnwise", "unswizzle", "unswizzle-columnwise")
 TAKES_LISTS = TAKES_GROUPS = HAS_FORMAT = True
@@ -24,9 +24,8 @@ class _Workload:
         check_layout(case.format, "swizzled")
         self.direction: Direction = "columnwise" if "columnwise" in case.operation else "rowwise"
         self.inverse = case.operation.startswith("un")
-        rows, columns = buffer_specs(case.format, case.shape, block_axis(self.direction), "linear")[
-            "scales"
-        ].shape
+        specs = buffer_specs(case.format, case.shape, block_axis(self.direction), "linear")
+        rows, columns = specs["scales"].shape
         count, sizes = case.count or 1, None
         if case.grouped:
             sizes = torch.full((count,), rows, dtype=torch.int32, device=device)
@@ -41,15 +40,15 @@ class _Workload:
         self.sources, self.expected = (flat, self.linear) if self.inverse else (self.linear, flat)
         self.outs = [torch.full_like(tensor, 255) for tensor in self.expected]
 
-        def given(items: list[Any]) -> Any:
+        def as_passed(items: list[Any]) -> Any:
             return items if case.count and not case.grouped else items[0]
 
         function: Any = unswizzle_scales if self.inverse else swizzle_scales
-        shapes = [given([self.shape] * count)] if self.inverse else []
+        shapes = [as_passed([self.shape] * count)] if self.inverse else []
         self.allocating = functools.partial(
-            function, given(self.sources), *shapes, self.direction, sizes
+            function, as_passed(self.sources), *shapes, self.direction, sizes
         )
-        self.call = functools.partial(self.allocating, given(self.outs))
+        self.call = functools.partial(self.allocating, as_passed(self.outs))
 
 
 def contest(case: Case, device: torch.device) -> Contest:
@@ -71,17 +70,9 @@ def contest(case: Case, device: torch.device) -> Contest:
     # A swizzle must write its padding, but the inverse need not read it.
     linear_bytes = sum(tensor.nbytes for tensor in workload.linear)
     nbytes = linear_bytes + sum(tensor.nbytes for tensor in workload.expected)
-    size = round_up(nbytes // 2, 16)
-    pair = [torch.randint(256, (size,), dtype=torch.uint8, device=device) for _ in range(2)]
-    if device.type == "cuda":
-        from ..gpu.stream import FROM_CACHE
-
-        roofs, _ = streams(pair, FROM_CACHE)
-    else:
-        roofs = [functools.partial(pair[1].copy_, pair[0])]
-    return Contest(
-        [workload.call] * repeats, nbytes, [[r] * repeats for r in roofs], 2 * size, peer
-    )
+    copy, kernels, moved = copy_roofs(nbytes, device)
+    roofs = [[roof] * repeats for roof in kernels or [copy]]
+    return Contest([workload.call] * repeats, nbytes, roofs, moved, peer)
 
 
 def host_calls(case: Case, device: torch.device) -> HostCalls:

@@ -71,10 +71,10 @@ def _spans_rows(q: QuantizedTensor) -> bool:
 def _slabs(q: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
     """Runs of rows, each with linear scales."""
     (rows, columns), axis = q.shape, q._encoding.axis
-    data, scales, *further = q._buffers
+    data, scales, *tensor_scale = q._parts().values()
 
     def scale_shape(height: int) -> tuple[int, ...]:
-        return buffer_specs(q.format, (height, columns), q._encoding.axis, "linear")["scales"].shape
+        return buffer_specs(q.format, (height, columns), axis, "linear")["scales"].shape
 
     if q.layout == "swizzled":
         scales = reference.unswizzle(scales, scale_shape(rows), axis)
@@ -83,5 +83,5 @@ def _slabs(q: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
     for start in range(0, rows, step):
         part = slice(start, start + step)
         first, last = scale_shape(start)[0], scale_shape(start + step)[0]
-        own = scales if _spans_rows(q) else scales[first:last]
-        yield part, QuantizedTensor(encoding, (data[part], own, *further))
+        slab_scales = scales if _spans_rows(q) else scales[first:last]
+        yield part, QuantizedTensor(encoding, (data[part], slab_scales, *tensor_scale))

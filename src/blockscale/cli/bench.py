@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from ..bench import casts, fused, pieces
-from ..bench.cases import OPTIONS, Case
-from ..bench.figures import FAMILIES, bench
+from ..bench import fused
+from ..bench.cases import Case
+from ..bench.figures import FAMILIES, bench, default_operations
 from ..formats import FLOAT_DTYPES
 from . import common
 
@@ -50,14 +48,11 @@ def command(
     as_json: common.JsonOption = False,
 ) -> None:
     """Time operations (of mxfp8 by default). --op, --shape, --format and --fuse may be repeated."""
-    options: dict[str, Any] = dict(
-        zip(OPTIONS, (amax_given, delayed, hadamard, stochastic), strict=True)
-    )
     with common.user_errors():
-        defaults = pieces.GROUP_OPERATIONS if groups else casts.OPERATIONS
-        operations = operations or list(casts.CASTS if functions or count else defaults)
-        for operation in operations:
-            _check_operation(operation, bool(functions), bool(count), bool(groups), options)
+        for operation in operations or ():
+            _check_choice("--op", operation, tuple(FAMILIES))
+            if functions:
+                _check_choice("with --fuse, --op", operation, fused.OPERATIONS)
         for function in functions or ():
             _check_choice("--fuse", function, tuple(fused.FUNCTIONS))
         if count and groups:
@@ -65,44 +60,20 @@ def command(
         _check_choice("--dtype", dtype, tuple(_DTYPES))
         if layout is not None:
             _check_choice("--layout", layout, ("swizzled", "linear"))
-        shared: Any = layout, _DTYPES[dtype], count or groups, bool(groups)
-        fusions: Sequence[str | None] = functions or (None,)
+        shared: Any = {"layout": layout, "dtype": _DTYPES[dtype], "count": count or groups}
+        shared |= {"grouped": bool(groups), "amax_given": amax_given, "delayed": delayed}
         cases = [
-            Case(op, shape, format, *shared, **options)._replace(function=function)
-            for function, shape, format, op in itertools.product(
-                fusions,
-                [_parse_shape(shape) for shape in shapes or ["4096x7168"]],
-                common.parse_formats(formats, ["mxfp8"]),
-                operations,
-            )
+            Case(op, shape, format, **shared, hadamard=hadamard, stochastic=stochastic, function=f)
+            for f in functions or (None,)
+            for shape in map(_parse_shape, shapes or ["4096x7168"])
+            for format in common.parse_formats(formats, ["mxfp8"])
+            for op in operations or default_operations(bool(functions), bool(count), bool(groups))
         ]
-        report = bench(cases, common.parse_device(device), peer)
+        report = bench(cases, common.parse_device(device), peer, common.progress("Timing"))
     if as_json:
         common.print_json(report)
     else:
-        print_report(report)
-
-
-def _check_operation(
-    operation: str, is_fused: bool, is_list: bool, is_grouped: bool, options: dict[str, bool]
-) -> None:
-    _check_choice("--op", operation, tuple(FAMILIES))
-    family, what = FAMILIES[operation], f"--op {operation}"
-    takes_lists, takes_groups = family.TAKES_LISTS, family.TAKES_GROUPS
-    if is_fused:
-        _check_choice("with --fuse, --op", operation, fused.OPERATIONS)
-        family, what, takes_lists, takes_groups = fused, "--fuse", False, False
-    elif family is casts and (is_list or is_grouped):
-        takes_lists = operation in pieces.LIST_OPERATIONS
-        family, takes_groups = pieces, operation in pieces.GROUP_OPERATIONS
-    if is_list and not takes_lists:
-        raise ValueError(f"{what} takes no list, so --count cannot go with it")
-    if is_grouped and not takes_groups:
-        raise ValueError(f"{what} has no groups, so --groups cannot go with it")
-    for name in OPTIONS:
-        if options[name] and name not in family.OPTIONS:
-            several = " of a list or of groups" if family is pieces else ""
-            raise ValueError(f"{what}{several} takes no --{name.replace('_', '-')}")
+        _print(report)
 
 
 def _check_choice(option: str, value: str, choices: tuple[str, ...]) -> None:
@@ -121,15 +92,14 @@ def _time(microseconds: float | None) -> str:
     return "-" if microseconds is None else f"{microseconds:.{2 if microseconds < 20 else 1}f}"
 
 
-def print_report(report: dict[str, Any]) -> None:
+def _print(report: dict[str, Any]) -> None:
     is_fused = any(result["function"] for result in report["results"])
 
     def row(result: dict[str, Any]) -> list[str]:
         several = f"{result['count']} {'groups ' * result['grouped']}of " if result["count"] else ""
+        words = filter(None, [result["function"], result["op"], *result["options"]])
         return [
-            ", ".join(filter(None, [result["function"], result["op"], *result["options"]])).replace(
-                "_", " "
-            ),
+            ", ".join(words).replace("_", " "),
             result["format"] or "-",
             several + "x".join(map(str, result["shape"])),
             result["dtype"],

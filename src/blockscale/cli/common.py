@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import platform
-from collections.abc import Iterable, Iterator, Sequence
-from importlib import metadata
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -17,9 +15,6 @@ from rich.console import Console
 from rich.progress import track
 
 from ..formats import FORMATS, Format, get_format
-from ..ops.planning import backends
-
-_T = TypeVar("_T")
 
 SourceArgument = Annotated[
     str,
@@ -74,21 +69,6 @@ def parse_device(name: str | None) -> torch.device:
         raise ValueError(f"--device {name} cannot be used: {cause}") from None
 
 
-def describe_machine(device: torch.device) -> dict[str, str]:
-    backend = backends.choose(device)
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
-        name = f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else str(device)
-    engine = backend.name
-    if engine != "reference":
-        engine += " " + __import__(engine).__version__
-    if backend.arch:
-        engine += f", sm_{backend.arch}"
-    return {"device": name, "backend": engine, "torch": metadata.version("torch")}
-
-
 def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     if text.isprintable():
@@ -100,10 +80,10 @@ def remark(kind: str, text: str) -> None:
     typer.echo(f"{kind}: {printable(text)}", err=True)
 
 
-def progress(items: Sequence[_T], description: str) -> Iterable[_T]:
+def progress(description: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
     """A bar on standard error. It is redrawn between items only, so it disturbs no timing."""
     console = Console(stderr=True)
-    return track(
+    return lambda items: track(
         items, description, console=console, auto_refresh=False, transient=console.is_terminal
     )
 

@@ -168,7 +168,7 @@ def _print(report: dict[str, Any], seconds: float) -> None:
     if files["copied"]:
         lines.append(f"Other files: {len(files['copied'])} copied")
     for reason in dict.fromkeys(files["left_out"].values()):
-        names = [name for name, own in files["left_out"].items() if own == reason]
+        names = [name for name, why in files["left_out"].items() if why == reason]
         more = f" and {len(names) - 3} more" if len(names) > 3 else ""
         lines.append(f"Not copied ({reason}): {', '.join(names[:3])}{more}")
     if total["snr_db"] is not None:

@@ -43,9 +43,7 @@ def command(
             tried = common.parse_formats(None, ["mxfp8"])
         if picture and not (tried or original):
             raise ValueError("--plot draws errors, so here it needs --against or --format")
-        report = survey(
-            model, tried, original, where, lambda own: common.progress(own, "Measuring")
-        )
+        report = survey(model, tried, original, where, common.progress("Measuring"))
         if picture:
             plot.draw(report, picture)
     if as_json:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from ..formats import FORMATS, Format
-from ..selftest import casts, fused, multi_tensor, pieces, swizzles
+from ..formats import FORMATS
+from ..gpu.audit.report import audit
+from ..selftest import selftest
 from . import common
-from .resources import audit_resources, print_resources
 
 
 def command(
@@ -44,14 +43,15 @@ def command(
                 "--resources covers every format and runs on no GPU: drop --format and --device"
             )
         if resources:
-            report = audit_resources(every_tile, archs or ())
+            report = audit(every_tile, archs or (), common.progress("Compiling"))
         else:
-            report = selftest(common.parse_formats(formats, FORMATS), common.parse_device(device))
+            chosen, where = common.parse_formats(formats, FORMATS), common.parse_device(device)
+            report = selftest(chosen, where, common.progress("Checking"))
     if as_json:
         common.print_json(report)
     else:
         if resources:
-            print_resources(report)
+            _print_resources(report)
         else:
             typer.echo("{device}; {backend}; torch {torch}".format(**report))
         for failure in report["failures"]:
@@ -61,15 +61,10 @@ def command(
         raise typer.Exit(1)
 
 
-def selftest(formats: list[Format], device: torch.device) -> dict[str, Any]:
-    checks = dict(casts.checks(formats, device))
-    for family in (fused, pieces, swizzles, multi_tensor):
-        checks.update(family.checks(device))
-    failures = []
-    for name in common.progress(list(checks), "Checking"):
-        try:
-            checks[name]()
-        except Exception as error:  # a kernel that cannot compile or launch is a finding too
-            failures.append({"check": name, "error": f"{type(error).__name__}: {error}"})
-    passed = len(checks) - len(failures)
-    return common.describe_machine(device) | {"passed": passed, "failures": failures}
+def _print_resources(report: dict[str, Any]) -> None:
+    versions = ", ".join(f"{version} for {arch}" for arch, version in report["ptxas"].items())
+    typer.echo(f"Triton {report['triton']}; ptxas {versions}")
+    headers = ["kernel", "GPU", "tile", "variants", "registers", "x threads", "shared", "spilled"]
+    rows = ([str(value) for value in row.values()] for row in report["kernels"])
+    common.print_table(headers, rows, text_columns=3)
+    typer.echo("each figure is the largest among the row's variants; memory is in bytes")

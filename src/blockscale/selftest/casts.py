@@ -95,8 +95,8 @@ def _choose(able: list[Format], preferred: tuple[str, ...]) -> list[Format]:
 
 
 def _takes(format: Format, option: str) -> bool:
-    own = {"amax": format.takes_amax, "delayed": format.is_one_block}
-    return own.get(option, format.scale_rule != "4over6")
+    limited = {"amax": format.takes_amax, "delayed": format.is_one_block}
+    return limited.get(option, format.scale_rule != "4over6")
 
 
 def _sample(shape: tuple[int, int], dtype: torch.dtype, bounded: bool) -> torch.Tensor:
@@ -125,9 +125,9 @@ def _check(trial: _Trial, on_cpu: torch.Tensor, layout: Layout, device: torch.de
     format, x, hadamard = trial.format, on_cpu.to(device), "hadamard" in trial.options
     values = {"amax": 1000.0, "scale": 0.3, "seed": -0x123456789ABCDEF}
     names = {"amax": "amax", "delayed": "scale", "stochastic": "seed"}
-    given = {names[o]: torch.tensor(values[names[o]]) for o in trial.options if o in names}
+    tensors = {names[o]: torch.tensor(values[names[o]]) for o in trial.options if o in names}
     sources = _results(trial.operation, on_cpu)
-    shared: dict[str, Any] = {"layout": layout, **given}
+    shared: dict[str, Any] = {"layout": layout, **tensors}
     expected = [
         reference_quantize(
             source,
@@ -140,11 +140,11 @@ def _check(trial: _Trial, on_cpu: torch.Tensor, layout: Layout, device: torch.de
         for number, (source, direction) in enumerate(sources)
     ]
 
-    options: dict[str, Any] = {name: tensor.to(device) for name, tensor in given.items()}
-    options |= {"hadamard": hadamard, "rounding": "stochastic" if "seed" in given else "nearest"}
-    if "scale" in given:
+    options: dict[str, Any] = {name: tensor.to(device) for name, tensor in tensors.items()}
+    options |= {"hadamard": hadamard, "rounding": "stochastic" if "seed" in tensors else "nearest"}
+    if "scale" in tensors:
         options["amax_out"] = torch.zeros((), device=device)
-    if "amax" in given and hadamard and len(sources) == 2:
+    if "amax" in tensors and hadamard and len(sources) == 2:
         options["amax"] = [options["amax"]] * 2
     if trial.operation == "fake_quantize":
         assert_same_bytes(fake_quantize(x, format, **options), reference_dequantize(expected[0]))
@@ -164,7 +164,7 @@ def _check(trial: _Trial, on_cpu: torch.Tensor, layout: Layout, device: torch.de
         quantize(source, format, direction=direction, layout=layout, out=outs[0], **options)
     for actual, wanted in zip(guarded, expected, strict=True):
         assert_same_bytes(actual, wanted)
-    if "scale" in given:
+    if "scale" in tensors:
         assert_same_bytes(options["amax_out"], reference.find_amax(on_cpu))
     if trial.decodes:
         assert_same_bytes(dequantize(outs[-1]), reference_dequantize(expected[-1]))

@@ -1,4 +1,4 @@
-"""The launch audit: compiles what dispatch can choose, with no GPU, and checks that it fits."""
+"""Which variants of each kernel the audit compiles, and what it asks of them."""
 
 import dataclasses
 import importlib
@@ -13,19 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...formats import Format
-from ..runtime.launch import (
-    REGISTER_FILE,
-    Resources,
-    Variant,
-    compile_variant,
-    is_jit_function,
-    root_cause,
-)
+from ..runtime import launch
+from ..runtime.launch import REGISTER_FILE, Resources, Variant, is_jit_function
 from . import probes
+from .store import Store
 
 #: The most shared memory that one program may ask for, in KiB.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
-#: No options of their own: the tile, which counts as a whole, and what follows from other options.
+#: Left out of the pairs: the tile, which counts as a whole, and what follows from other options.
 _NOT_PAIRED = (
     *(f"TILE.{name}" for name in ("rows", "columns", "tiles", "elements", "warps")),
     *("TILE.run", "TILE.vector", "TILE.depth", "TILE.registers", "CAP", "FORMAT", "scale rule"),
@@ -40,12 +35,19 @@ class Finding(NamedTuple):
     faults: list[str]
 
 
-def check(variant: Variant, arch: int) -> Finding:
+def check(variant: Variant, arch: int, store: Store | None = None) -> Finding:
+    """Compiles the variant unless it was measured before. The limits are applied anew."""
     try:
-        compiled, used = compile_variant(variant, arch)
+        counts, hazards = (store or Store()).recall(_measure, variant, arch)
     except Exception as error:  # Triton and ptxas have no common type for their failures
-        return Finding(variant, arch, None, [root_cause(error)])
-    return Finding(variant, arch, used, faults(used, arch) + races(variant, compiled.asm["ttgir"]))
+        return Finding(variant, arch, None, [launch.root_cause(error)])
+    used = Resources(*counts)
+    return Finding(variant, arch, used, faults(used, arch) + hazards)
+
+
+def _measure(variant: Variant, arch: int) -> tuple[Resources, list[str]]:
+    compiled, used = launch.compile_variant(variant, arch)
+    return used, races(variant, compiled.asm["ttgir"])
 
 
 def races(variant: Variant, ir: str) -> list[str]:
@@ -88,7 +90,7 @@ def kernels() -> set[Any]:
 def reachable(arch: int) -> dict[Any, list[Variant]]:
     """Each kernel's variants."""
     found = defaultdict(list)
-    for variant in dict.fromkeys(launch.variant() for launch in probes.launches(arch)):
+    for variant in dict.fromkeys(probe.variant() for probe in probes.launches(arch)):
         found[variant.function].append(variant)
     if missing := sorted(function.fn.__name__ for function in kernels() - found.keys()):
         raise RuntimeError(f"no probe in {probes.__name__} launches {', '.join(missing)}")
@@ -131,15 +133,9 @@ def options(variant: Variant) -> dict[str, Hashable]:
         if kind != "constexpr":
             found[name], found[f"{name} multiple of"] = kind, detail
         elif isinstance(detail, Format):
-            found |= {
-                name: detail.name,
-                "scale rule": detail.scale_rule,
-                "element": detail.element.name,
-            }
-            found |= {
-                "block length": detail.block_length,
-                "block lines": min(2, detail.block_lines),
-            }
+            found[name], found["scale rule"] = detail.name, detail.scale_rule
+            found["element"], found["block length"] = detail.element.name, detail.block_length
+            found["block lines"] = min(2, detail.block_lines)
             found["searches scales"] = detail.scale_rule == "4over6"
         elif dataclasses.is_dataclass(detail):
             found |= {f"{name}.{field}": value for field, value in vars(detail).items()}
@@ -155,23 +151,24 @@ def cover(variants: Sequence[Variant], first: Variant) -> list[Variant]:
     names = {name: None for values in table for name in values if name not in _NOT_PAIRED}
     columns = [_numbered([values.get(name) for values in table]) for name in names]
     columns = [column for column in columns if column.any()]
-    # Row v lists what variant v covers, each as an index into `missing`.
+    # A feature, such as a pair of options, numbers each variant by its value of that feature.
     features = [_numbered([tile_of(variant) for variant in variants])]
     features.append(_numbered([values.get("scale rule") for values in table]))
     features += [a * (b.max() + 1) + b for a, b in combinations_with_replacement(columns, 2)]
-    starts = np.cumsum([0] + [feature.max() + 1 for feature in features])
-    covered = np.column_stack(features) + starts[:-1]
-    missing = np.zeros(starts[-1], bool)
-    missing[covered] = True
 
-    chosen = [variants.index(first)]
+    # Greedily, the variant with the most values that no chosen one has.
+    chosen, covered = [variants.index(first)], set()
+    gains = np.full(len(variants), len(features), np.int32)
     while True:
-        missing[covered[chosen[-1]]] = False
-        if not missing.any():
+        for number, feature in enumerate(features):
+            if (number, value := feature[chosen[-1]]) not in covered:
+                covered.add((number, value))
+                gains -= feature == value
+        if not gains.any():
             return [variants[index] for index in chosen]
-        chosen.append(int(missing[covered].sum(1).argmax()))
+        chosen.append(int(gains.argmax()))
 
 
-def _numbered(values: Sequence[Hashable]) -> NDArray[np.int64]:
+def _numbered(values: Sequence[Hashable]) -> NDArray[np.int32]:
     numbers: dict[Hashable, int] = {}
-    return np.array([numbers.setdefault(value, len(numbers)) for value in values])
+    return np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int32)

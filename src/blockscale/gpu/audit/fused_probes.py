@@ -83,7 +83,7 @@ def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:
     function = Function(name, values=name != "identity" and (not results or maybe()))
     if function.is_norm:
         function = function._replace(statistics=maybe())
-        others = {own: Rows(draw.choice((dtype, torch.float32)), 0) for own in further}
+        others = {key: Rows(draw.choice((dtype, torch.float32)), 0) for key in further}
     else:
         function = function._replace(sums=name == "identity" or (maybe() and "grad" in further))
         others = dict.fromkeys(further, Rows(dtype, columns))

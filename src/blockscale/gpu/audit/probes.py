@@ -14,7 +14,15 @@ import torch
 
 from ...formats import FLOAT_DTYPES, FORMATS, VARIANTS, Format
 from ...jobs import Groups
-from ...jobs.casts import Blocking, DequantizeJob, Options, QuantizeJob
+from ...jobs.casts import (
+    Blocking,
+    DequantizeJob,
+    GroupedDequantizeJob,
+    GroupedJob,
+    Options,
+    QuantizeJob,
+    QuantizeListJob,
+)
 from ...jobs.gemm import BlockProductJob, BlockScales
 from ...jobs.multi_tensor import (
     AdamSettings,
@@ -27,12 +35,12 @@ from ...jobs.multi_tensor import (
 )
 from ...jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
 from .. import stream
-from ..casts import amax, dequantize, quantize
+from ..casts import amax, dequantize, grouped, lists, quantize
 from ..gemm import block_product
 from ..multi_tensor import adam, histories, norms, scale, sgd
 from ..runtime.launch import Launch
 from ..swizzles import swizzle
-from . import fused_probes, piece_probes
+from . import fused_probes
 
 _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
@@ -50,7 +58,7 @@ def launches(arch: int) -> Iterator[Launch]:
         draw = random.Random(2 + aligned)
         for job in _casts(random.Random(aligned)):
             yield from of_cast(job, arch, aligned)
-            yield from piece_probes.of_cast(job, arch, aligned, draw)
+            yield from of_list_and_groups(job, arch, aligned, draw)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
         for single in _swizzles():
             yield swizzle.describe(single, arch, aligned)
@@ -71,6 +79,31 @@ def of_cast(job: QuantizeJob, arch: int, aligned: bool) -> Iterator[Launch]:
         yield from amax.describe(first, arch, aligned)
         job = job.with_maxima(len(first.results))
     yield from quantize.describe(job, arch, aligned)
+
+
+def of_list_and_groups(
+    job: QuantizeJob, arch: int, aligned: bool, draw: random.Random
+) -> Iterator[Launch]:
+    """The same cast of a list, and of groups, as far as they take its options."""
+    first, format = job.results[0], job.format
+    if first.layout is None:
+        return
+    if format.is_one_block_a_line:
+        job = replace(job, options=job.options._replace(amax=None, second_amax=None))
+    if not job.has_noise_or_hadamard:
+        for batch in lists.describe(QuantizeListJob((job, job)), arch, [aligned] * 2):
+            yield from batch.launches
+    if len(job.results) > 1 or (first.hadamard and first.axis == 0):
+        return
+    groups = Groups(draw.choice((1, 1024)), 1, draw.choice((torch.int32, torch.int64)))
+    strides = draw.choice(((1, 16), (1, 17), (2, 4096))) if not format.has_byte_scales else (1, 17)
+    strides = strides[::-1] if first.axis == 1 else strides
+    # Without its maxima, the same cast follows a pass for them.
+    options = job.options._replace(amax=None, group_sizes=groups.dtype)
+    cast = replace(job, options=options, scale_strides=(strides,))
+    yield from grouped.describe(GroupedJob(**vars(cast), groups=groups), arch, aligned)
+    decode = GroupedDequantizeJob(format, job.dtype, job.rows, job.columns, first, strides, groups)
+    yield from grouped.describe_decode(decode, arch, aligned)
 
 
 def _matrix(draw: random.Random) -> tuple[int, int, int, int]:

@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, compiler
 
 from ...jobs import Addresses, Kernel
 from ...memory import allocator
@@ -204,10 +205,19 @@ def _resources(compiled: Any) -> Resources:
 
 @contextlib.contextmanager
 def throwaway_cache() -> Iterator[None]:
-    """Keeps hundreds of kernels for other GPUs out of the user's cache."""
-    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = folder
+    """For kernels that will never run: they stay out of the user's cache, and get no line
+    numbers, which change no instruction and take a twentieth of a compilation."""
+    cache, compilation = triton.knobs.cache, triton.knobs.compilation
+    with tempfile.TemporaryDirectory() as folder, cache.scope(), compilation.scope():
+        cache.dir, compilation.disable_line_info = folder, True
         yield
+
+
+def compiler_key(arch: int) -> str:
+    """Triton's cache key without a kernel: its own files, ptxas, and the environment's switches."""
+    backend = compiler.make_backend(GPUTarget("cuda", arch, 32))
+    no_source, switches = SimpleNamespace(hash=str), compiler.get_cache_invalidating_env_vars()
+    return str(compiler.get_cache_key(no_source, backend, backend.parse_options({}), switches))
 
 
 def ptxas_version(arch: int) -> str:
@@ -314,7 +324,7 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
         return ordinary
 
     entries = functools.cache(lambda aligned: [_entry(one, device) for one in launches(aligned)])
-    own_device, current_device = device.index, torch._C._cuda_getDevice
+    device_index, current_device = device.index, torch._C._cuda_getDevice
     current_stream = torch._C._cuda_getCurrentRawStream
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
@@ -322,11 +332,11 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
         for index in wide:
             low_bits |= addresses[index]
         for run, fixed, arrange in entries(not low_bits & 15):
-            arguments = arrange([*fixed, current_stream(own_device), *addresses])
-            if current_device() == own_device:
+            arguments = arrange([*fixed, current_stream(device_index), *addresses])
+            if current_device() == device_index:
                 run(*arguments)
             else:
-                with torch.cuda.device(own_device):
+                with torch.cuda.device(device_index):
                     run(*arguments)
 
     return kernel

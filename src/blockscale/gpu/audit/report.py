@@ -1,42 +1,42 @@
-"""`blockscale selftest --resources`: the launch audit's table."""
+"""Runs the audit, and sums up its findings."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import typer
 
-from . import common
-
-
-def audit_resources(every_tile: bool, archs: Sequence[int]) -> dict[str, Any]:
+def audit(
+    every_tile: bool, archs: Sequence[int], progress: Callable[[list[Any]], Iterable[Any]] = iter
+) -> dict[str, Any]:
+    """The report of `blockscale selftest --resources`. With no `archs`, it covers them all."""
     if importlib.util.find_spec("triton") is None:
         raise ValueError("--resources compiles the GPU kernels, so it needs Triton 3.6 or later")
-    from ..gpu.runtime import releases
+    from ..runtime import releases
 
     releases.check()
-    from ..gpu.audit import checks
-    from ..gpu.runtime import launch
+    from ..runtime import launch
+    from . import checks, store
 
     if unknown := set(archs) - set(checks.SHARED_KIB):
         raise ValueError(f"--arch must be one of {[*checks.SHARED_KIB]}, got {min(unknown)}")
     if launch.INTERPRETED:
         raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
     archs = sorted(set(archs) or checks.SHARED_KIB)
+    measured = store.Store()
     # Threads suffice: the compiler's passes and ptxas run outside the GIL.
     with launch.throwaway_cache(), ThreadPoolExecutor(os.cpu_count()) as pool:
         futures = [
-            pool.submit(checks.check, variant, arch)
+            pool.submit(checks.check, variant, arch, measured)
             for arch in archs
             for variant in checks.select(arch, every_tile)
         ]
         try:
-            findings = [future.result() for future in common.progress(futures, "Compiling")]
+            findings = [future.result() for future in progress(futures)]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -69,12 +69,3 @@ def _summary(name: str, arch: int, tile: tuple[int, ...] | None, used: list[Any]
         "shared_bytes": max((r.shared_bytes for r in compiled), default=0),
         "spill_bytes": max((r.stack_bytes for r in compiled), default=0),
     }
-
-
-def print_resources(report: dict[str, Any]) -> None:
-    versions = ", ".join(f"{version} for {arch}" for arch, version in report["ptxas"].items())
-    typer.echo(f"Triton {report['triton']}; ptxas {versions}")
-    headers = ["kernel", "GPU", "tile", "variants", "registers", "x threads", "shared", "spilled"]
-    rows = ([str(value) for value in row.values()] for row in report["kernels"])
-    common.print_table(headers, rows, text_columns=3)
-    typer.echo("each figure is the largest among the row's variants; memory is in bytes")

@@ -11,11 +11,10 @@ import torch
 from ..ops import dequantize, quantize, quantize_both, quantize_grouped
 from ..tensor import QuantizedTensor
 from ..testing import assert_same_bytes
-from .cases import LAPS, Case, Contest, HostCalls, copy_roof, streams
+from .cases import Case, Contest, HostCalls, memory_roofs, rotating
 from .casts import CASTS
 from .timing import Call
 
-LIST_OPERATIONS = tuple(CASTS)
 GROUP_OPERATIONS = ("rowwise", "columnwise", "dequantize", "dequantize-columnwise")
 HAS_FORMAT = True
 OPTIONS = ()
@@ -31,18 +30,8 @@ def uneven_sizes(count: int, rows: int) -> torch.Tensor:
 def contest(case: Case, device: torch.device) -> Contest:
     assert case.count is not None
     whole = case._replace(shape=(case.count * case.shape[0], case.shape[1]))
-    workloads, laps = [workload(case, device) for _ in range(whole.rotation)], LAPS[device.type]
-    first = workloads[0]
-    first.check()
-    roofs, roof_bytes = zip(*(one.roofs() for one in workloads), strict=True)
-    return Contest(
-        [one.call for one in workloads] * laps,
-        first.x.nbytes + sum(q.nbytes for q in first.quantized),
-        [list(calls) * laps for calls in zip(*roofs, strict=True)],
-        roof_bytes[0],
-        lambda: None,
-        (whole.shape, first.bits, first.outputs),
-    )
+    workloads = [workload(case, device) for _ in range(whole.rotation)]
+    return rotating(workloads, device, lambda: None, (whole.shape, case.bits, workloads[0].outputs))
 
 
 def host_calls(case: Case, device: torch.device) -> HostCalls:
@@ -55,7 +44,7 @@ def workload(case: Case, device: torch.device) -> _Groups | _List:
 
 
 class _Workload:
-    """All the pieces of a case, as the rows of one random matrix."""
+    """All the groups or tensors of a case, as the rows of one random matrix."""
 
     call: Call
     allocating: functools.partial[Any]
@@ -65,26 +54,17 @@ class _Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         assert case.count is not None
         self.case, self.count = case, case.count
-        self.x = torch.randn(
-            case.count * case.shape[0], case.shape[1], dtype=case.dtype, device=device
-        )
-        self.decodes = case.operation.startswith("dequantize")
-        self.bits = (8 * case.dtype.itemsize, case.format.element.bits)[
-            :: -1 if self.decodes else 1
-        ]
+        rows, columns = case.shape
+        self.x = torch.randn(case.count * rows, columns, dtype=case.dtype, device=device)
+
+    @property
+    def nbytes(self) -> int:
+        return self.x.nbytes + sum(q.nbytes for q in self.quantized)
 
     def roofs(self) -> tuple[list[Call], int]:
-        if self.x.device.type != "cuda":
-            return copy_roof(self.x)
-        from ..gpu.stream import FROM_MEMORY
-
         size = self.x.numel() * self.case.format.element.bits // 8
-        tensors = [
-            self.x,
-            *(self.x.new_empty(size, dtype=torch.uint8) for _ in range(self.outputs)),
-        ]
-        bits: Any = self.bits
-        return streams(tensors[::-1] if self.decodes else tensors, FROM_MEMORY, bits)
+        codes = [self.x.new_empty(size, dtype=torch.uint8) for _ in range(self.outputs)]
+        return memory_roofs(self.x, codes, self.case.bits, self.case.decodes)
 
 
 class _Groups(_Workload):
@@ -98,7 +78,7 @@ class _Groups(_Workload):
         )
         out: Any = self.allocating()
         self.quantized = [out]
-        if self.decodes:
+        if case.decodes:
             self.allocating, out = functools.partial(dequantize, out), torch.empty_like(self.x)
         self.call = functools.partial(self.allocating, out=out)
 
@@ -107,9 +87,9 @@ class _Groups(_Workload):
         (q,) = self.quantized
         self.call()
         singles = [quantize(x, q.format, **self.options) for x in self.x.split(self.sizes.tolist())]
-        for part in (0, 1):
-            expected = torch.cat([single._buffers[part] for single in singles])
-            assert_same_bytes(q._buffers[part][: len(expected)], expected)
+        for name in ("data", "scales"):
+            expected = torch.cat([single._parts()[name] for single in singles])
+            assert_same_bytes(q._parts()[name][: len(expected)], expected)
         assert_same_bytes(dequantize(q), torch.cat([dequantize(single) for single in singles]))
 
 
