@@ -20,6 +20,7 @@ def losses(launcher, *options):
     return [float(loss) for loss in re.findall(r"loss (\S+)", process.stdout)]
 
 
+@pytest.mark.slow
 def test_the_example_learns_alone_and_under_torchrun(tmp_path):
     pytest.importorskip("matplotlib")
     plain, quantized = losses([], "--plot", tmp_path / "loss.svg")
@@ -40,13 +41,14 @@ def test_the_example_learns_alone_and_under_torchrun(tmp_path):
 @pytest.fixture
 def example(monkeypatch, capsys):
     def run(*options):
-        monkeypatch.setattr(sys, "argv", [str(own) for own in (SCRIPT, *options)])
+        monkeypatch.setattr(sys, "argv", [str(word) for word in (SCRIPT, *options)])
         runpy.run_path(str(SCRIPT), run_name="__main__")
         return re.findall(r"(\w+): loss (\S+)", capsys.readouterr().out)
 
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
 def test_curves_trained_apart_are_plotted_together(example, tmp_path):
     pytest.importorskip("matplotlib")

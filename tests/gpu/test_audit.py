@@ -1,6 +1,7 @@
 """The launch audit. Compiling needs a process in which Triton does not interpret."""
 
 import collections
+import functools
 import itertools
 import json
 import random
@@ -61,75 +62,59 @@ def test_the_audit_can_keep_to_some_gpus(monkeypatch):
         audit(False, [75])
 
 
+FAULTY_KERNELS = """
+import json, torch, triton, triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
+from blockscale.gpu import ptx
+from blockscale.gpu.audit import checks
+from blockscale.gpu.runtime.launch import Launch, Pointer
+
+@triton.jit
+def hoard(x_ptr: tl.tensor, N: tl.constexpr, SHARED: tl.constexpr):
+    values = tl.load(x_ptr + tl.arange(0, N))
+    values = tl.gather(values, values, 0) if SHARED else values - tl.sum(values)
+    tl.store(x_ptr + tl.arange(0, N), values)
+
+@triton.jit
+def hasty(x_ptr: tl.tensor, FIRST: tl.constexpr):
+    value = tl.load(x_ptr) if FIRST == "reads" else 0
+    if FIRST == "writes":
+        tl.store(x_ptr, 1)
+    if FIRST == "invites":
+        gdc_launch_dependents()
+    ptx.follow_previous_kernel(FIRST != "ends")
+    tl.store(x_ptr + 1, value)
+
+def faults(kernel, warps, arch, **constants):
+    arguments = {"x_ptr": Pointer(0, torch.int32, True), **constants}
+    launch = Launch(kernel, (1, 1, 1), arguments, warps, overlap=kernel is hasty)
+    return "; ".join(checks.check(launch.variant(), arch).faults)
+
+sizes = (1024, 0, 90), (32768, 1, 90), (32768, 1, 120), (131072, 0, 90), (1000, 0, 90)
+firsts = "waits", "invites", "reads", "writes", "ends"
+print(json.dumps([
+    [faults(hoard, 32, arch, N=size, SHARED=shared) for size, shared, arch in sizes],
+    [faults(hasty, 1, 90, FIRST=first) for first in firsts],
+]))
+"""
+
+
 @pytest.mark.slow
-def test_oversized_kernels_are_rejected(tmp_path):
-    (tmp_path / "oversized.py").write_text(
-        textwrap.dedent("""
-            import json, torch, triton, triton.language as tl
-            from blockscale.gpu.audit import checks
-            from blockscale.gpu.runtime.launch import Launch, Pointer, throwaway_cache
-
-            @triton.jit
-            def hoard(x_ptr: tl.tensor, N: tl.constexpr, SHARED: tl.constexpr):
-                values = tl.load(x_ptr + tl.arange(0, N))
-                values = tl.gather(values, values, 0) if SHARED else values - tl.sum(values)
-                tl.store(x_ptr + tl.arange(0, N), values)
-
-            def faults(size, shared, arch):
-                arguments = {"x_ptr": Pointer(0, torch.int32, True), "N": size, "SHARED": shared}
-                with throwaway_cache():
-                    variant = Launch(hoard, (1, 1, 1), arguments, 32).variant()
-                    return checks.check(variant, arch).faults
-
-            cases = (1024, 0, 90), (32768, 1, 90), (32768, 1, 120), (131072, 0, 90), (1000, 0, 90)
-            print(json.dumps([" ".join(faults(*case)) for case in cases]))
-        """)
-    )
-    code = f"import sys; sys.path.append({str(tmp_path)!r}); import oversized"
-    small, on_hopper, on_geforce, spilling, broken = json.loads(run_python(code))
+def test_kernels_that_are_oversized_or_do_not_wait_first_are_rejected(tmp_path):
+    (tmp_path / "faulty.py").write_text(FAULTY_KERNELS)
+    code = f"import sys; sys.path.append({str(tmp_path)!r}); import faulty"
+    (small, on_hopper, on_geforce, spilling, broken), races = json.loads(run_python(code))
     assert small == ""
     assert "shared memory" not in on_hopper
     assert "131072 bytes of shared memory exceed 99 KiB" in on_geforce
     assert "spills" in spilling
     assert "power of 2" in broken
-
-
-@pytest.mark.slow
-def test_a_dependent_launch_must_wait_first(tmp_path):
-    (tmp_path / "hasty.py").write_text(
-        textwrap.dedent("""
-            import json, torch, triton, triton.language as tl
-            from triton.language.extra.cuda import gdc_launch_dependents
-            from blockscale.gpu import ptx
-            from blockscale.gpu.audit import checks
-            from blockscale.gpu.runtime.launch import Launch, Pointer, throwaway_cache
-
-            @triton.jit
-            def hasty(x_ptr: tl.tensor, FIRST: tl.constexpr):
-                value = tl.load(x_ptr) if FIRST == "reads" else 0
-                if FIRST == "writes":
-                    tl.store(x_ptr, 1)
-                if FIRST == "invites":
-                    gdc_launch_dependents()
-                ptx.follow_previous_kernel(FIRST != "ends")
-                tl.store(x_ptr + 1, value)
-
-            def faults(first):
-                arguments = {"x_ptr": Pointer(0, torch.int32), "FIRST": first}
-                with throwaway_cache():
-                    variant = Launch(hasty, (1, 1, 1), arguments, 1, overlap=True).variant()
-                    return checks.check(variant, 90).faults
-
-            print(json.dumps([*map(faults, ["waits", "invites", "reads", "writes", "ends"])]))
-        """)
-    )
-    code = f"import sys; sys.path.append({str(tmp_path)!r}); import hasty"
-    assert json.loads(run_python(code)) == [
-        [],
-        ["lets the next kernel start before its wait"],
-        ["reads before its wait"],
-        ["writes before its wait"],
-        ["never waits for the previous kernel"],
+    assert races == [
+        "",
+        "lets the next kernel start before its wait",
+        "reads before its wait",
+        "writes before its wait",
+        "never waits for the previous kernel",
     ]
 
 
@@ -238,7 +223,8 @@ def test_a_new_kernel_cannot_be_left_out(monkeypatch):
         pass
 
     monkeypatch.setattr(runs, "new_kernel", triton.jit(new_kernel), raising=False)
-    with pytest.raises(RuntimeError, match=r"no probe .* launches new_kernel"):
+    monkeypatch.setattr(probes, "launches", lambda arch: ())
+    with pytest.raises(RuntimeError, match=r"no probe .* launches .*new_kernel"):
         checks.reachable(90)
 
 
@@ -246,7 +232,7 @@ def pairs_of(variants):
     """The pairs of option values that some variant has."""
     table = [checks.options(variant) for variant in variants]
     names = sorted(set().union(*table).difference(checks._NOT_PAIRED))
-    columns = {name: [repr(options.get(name)) for options in table] for name in names}
+    columns = {name: [options.get(name) for options in table] for name in names}
     return {
         (a, b, values)
         for a, b in itertools.combinations(names, 2)
@@ -254,9 +240,16 @@ def pairs_of(variants):
     }
 
 
-def test_the_cover_has_every_tile_and_every_pair_of_options():
+@functools.cache
+def reachable(arch, _reachable=checks.reachable):
+    return _reachable(arch)
+
+
+@pytest.mark.slow
+def test_the_cover_has_every_tile_and_every_pair_of_options(monkeypatch):
+    monkeypatch.setattr(checks, "reachable", reachable)
     chosen = set(checks.select(90, every_tile=False))
-    for variants in checks.reachable(90).values():
+    for variants in reachable(90).values():
         few = [variant for variant in variants if variant in chosen]
         assert set(map(checks.tile_of, few)) == set(map(checks.tile_of, variants))
         assert not pairs_of(variants) - pairs_of(few)
@@ -301,14 +294,11 @@ def random_launches(arch, generator):
     yield from sgd.describe(on_lists(SgdSettings(*flags), *either, "momentum_buffers"), arch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 90])
 def test_the_probes_reach_whatever_random_calls_reach(arch):
-    """By the audit's own measure: each tile, and each pair of options."""
-    probed, reached, generator = (
-        checks.reachable(arch),
-        collections.defaultdict(set),
-        random.Random(5),
-    )
+    """By the audit's measure: each tile, and each pair of options."""
+    probed, reached, generator = reachable(arch), collections.defaultdict(set), random.Random(5)
     for _ in range(3000):
         for launch in random_launches(arch, generator):
             reached[launch.function].add(launch.variant())

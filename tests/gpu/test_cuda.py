@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
-from blockscale import reference
+from blockscale import reference, torch_private
 from blockscale.testing import (
     assert_same_bytes,
     reference_dequantize,
@@ -101,11 +101,8 @@ def test_launch_switches_to_the_tensors_device(monkeypatch):
     x, entered, guard = sample((64, 96), device="cuda"), [], torch.cuda.device
     with use_backend("triton"):
         with monkeypatch.context() as patch:
-            patch.setattr(
-                torch._C,
-                "_cuda_getDevice",
-                lambda real=torch._C._cuda_getDevice: real() + bool(entered),
-            )
+            real = torch_private.current_device
+            patch.setattr(torch_private, "current_device", lambda: real() + bool(entered))
             bs.quantize(x, "mxfp8")
         entered.append("armed")
         enter = guard.__enter__

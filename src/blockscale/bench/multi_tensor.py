@@ -10,6 +10,7 @@ import torch
 
 from .. import multi_tensor, optim
 from ..testing import use_backend
+from ..torch_private import foreach_norm, foreach_unscale
 from .cases import Case, Contest, HostCalls, Rival, copy_roofs
 from .timing import Call
 
@@ -41,13 +42,12 @@ def workload(
 
     tensors, found_inf = random_list(), torch.zeros((), device=device)
     factor = torch.full((), -1.0 if operation == "scale" else 2.0, device=device)
-    unscale = torch._amp_foreach_non_finite_check_and_unscale_
     if operation == "scale":
         if ours:
             return lambda: multi_tensor.scale(tensors, factor, found_inf=found_inf), tensors
-        return lambda: unscale(tensors, found_inf, factor), tensors
+        return lambda: foreach_unscale(tensors, found_inf, factor), tensors
     if operation == "norm":
-        return functools.partial(multi_tensor.norm if ours else torch._foreach_norm, tensors), []
+        return functools.partial(multi_tensor.norm if ours else foreach_norm, tensors), []
 
     grads = random_list()
     for param, grad in zip(tensors, grads, strict=True):
@@ -63,7 +63,7 @@ def workload(
         return functools.partial(adamw.step, grad_scale=factor), tensors
 
     def in_three_passes() -> None:
-        unscale(grads, found_inf, factor.reciprocal())
+        foreach_unscale(grads, found_inf, factor.reciprocal())
         torch.nn.utils.clip_grad_norm_(tensors, 1.0)
         adamw.step()
 

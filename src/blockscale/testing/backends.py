@@ -19,7 +19,7 @@ from ..tensor import Encoding, QuantizedTensor
 
 @contextlib.contextmanager
 def use_backend(name: str, *, arch: int | None = None) -> Iterator[None]:
-    """Run every operation of this process on "triton", "numba" or "reference".
+    """Within the block, run every operation of this process on "triton", "numba" or "reference".
 
     With `arch`, Triton takes the code path of an older GPU, such as 80 for Ampere's. Under
     `TRITON_INTERPRET=1` it takes CPU tensors.
@@ -55,13 +55,13 @@ def reference_quantize(
 ) -> QuantizedTensor:
     """What `quantize` must return, in plain torch on x's device and with none of its planning.
 
-    With a `seed`, rounding is stochastic. `result` is 1 for the second result of `quantize_both`,
-    which takes other random bits.
+    The arguments are those of `quantize`, but rounding is stochastic if there is a `seed`. `result`
+    is 1 for the second result of `quantize_both`, which takes other random bits.
     """
     check_input(x)
     shape, axis = matrix_shape(x.shape), block_axis(direction)
     encoding = Encoding.of(x.shape, format, axis, layout, x.dtype, hadamard)
-    codes, scales, *further = reference.quantize(
+    codes, scales, *tensor_scale = reference.quantize(
         x.reshape(shape),
         encoding.format,
         axis,
@@ -73,24 +73,24 @@ def reference_quantize(
     if layout == "swizzled":
         scales = reference.swizzle(scales, axis)
     q = allocate(encoding, x.shape, x.device)
-    parts = codec.pack(codes, encoding.format.element), scales, *further
-    for buffer, part in zip(q._buffers, parts, strict=True):
+    parts = codec.pack(codes, encoding.format.element), scales, *tensor_scale
+    for buffer, part in zip(q._parts().values(), parts, strict=True):
         buffer.copy_(part.view(buffer.shape))
     return q
 
 
 def linear_parts(q: QuantizedTensor) -> casts.Parts:
     """A matrix with a `uint8` for each code, the scales in linear order, and any tensor scale."""
-    data, scales, *further = q._buffers
-    shape = matrix_shape(q.shape)
-    linear = buffer_specs(q.format, shape, q._encoding.axis, "linear")
+    data, scales, *tensor_scale = q._parts().values()
+    shape, axis = matrix_shape(q.shape), q._encoding.axis
+    linear = buffer_specs(q.format, shape, axis, "linear")
     if q.layout == "swizzled":
-        scales = reference.unswizzle(scales, linear["scales"].shape, q._encoding.axis)
+        scales = reference.unswizzle(scales, linear["scales"].shape, axis)
     codes = codec.unpack(data.view(linear["data"].shape), q.format.element, shape[1])
-    return codes, scales, *further
+    return codes, scales, *tensor_scale
 
 
 def reference_dequantize(q: QuantizedTensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """What `dequantize` must return."""
+    """What `dequantize` must return, in plain torch. `dtype` is by default that of `q`."""
     parts, axis = linear_parts(q), q._encoding.axis
     return reference.dequantize(parts, q.format, axis, dtype or q.dtype, q.hadamard).view(q.shape)

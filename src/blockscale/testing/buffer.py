@@ -34,6 +34,7 @@ class Buffer:
 
     @property
     def device(self) -> torch.device:
+        """Where the allocation is. The mirror is always on the CPU."""
         return self._device.device
 
     def to_host(self) -> Buffer:
@@ -61,7 +62,7 @@ class Buffer:
         shape: Sequence[int] | None = None,
         strides: Sequence[int] | None = None,
     ) -> torch.Tensor:
-        """The same for the mirror."""
+        """The mirror's bytes as a tensor, with the arguments of `device_view`."""
         return self._view(self._host, dtype, shape, strides)
 
     def _view(

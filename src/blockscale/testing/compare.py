@@ -82,17 +82,17 @@ def _raw(buffer: torch.Tensor) -> torch.Tensor:
 
 
 def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
-    equal = list(map(torch.equal, map(_raw, actual._buffers), map(_raw, expected._buffers)))
-    if all(equal):
+    parts = {name: (part, expected._parts()[name]) for name, part in actual._parts().items()}
+    unequal = [name for name, pair in parts.items() if not torch.equal(*map(_raw, pair))]
+    if not unequal:
         return
     if actual.group_sizes is not None:
-        for (name, own), other in zip(actual._parts().items(), expected._buffers, strict=True):
-            try:
-                _compare_elements(own, other)
-            except AssertionError as error:
-                raise AssertionError(f"in {name}, {error}") from None
-    if not all(equal[2:]):
-        got, wanted = (_scale_text(q._buffers[2]) for q in (actual, expected))
+        try:
+            _compare_elements(*parts[unequal[0]])
+        except AssertionError as error:
+            raise AssertionError(f"in {unequal[0]}, {error}") from None
+    if "tensor_scale" in unequal:
+        got, wanted = map(_scale_text, parts["tensor_scale"])
         raise AssertionError(f"tensor_scale is {got}, expected {wanted}")
     format, axis = actual.format, actual._encoding.axis
     sides = [[part.movedim(axis, 1) for part in linear_parts(q)[:2]] for q in (actual, expected)]
@@ -105,7 +105,7 @@ def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
     wrong = wrong.reshape(len(scales), height, scales.shape[1], length)
     differs = (wrong.any(3).any(1) | (_raw(scales) != _raw(wanted_scales))).movedim(1, axis)
     if not differs.any():
-        _compare_padding(actual, expected, in_data=not equal[0])
+        _compare_padding(*parts[unequal[0]], in_data="data" in unequal)
 
     block = _first(differs)
     outer, inner = block[1 - axis], block[axis]
@@ -132,8 +132,8 @@ def _scale_text(scale: torch.Tensor) -> str:
     return f"{float(scale)} (0x{int(_raw(scale)) % 2**32:08X})"
 
 
-def _compare_padding(actual: QuantizedTensor, expected: QuantizedTensor, in_data: bool) -> None:
-    got, wanted = (q._buffers[not in_data].flatten() for q in (actual, expected))
+def _compare_padding(actual: torch.Tensor, expected: torch.Tensor, in_data: bool) -> None:
+    got, wanted = actual.flatten(), expected.flatten()
     (byte,) = _first(got != wanted)
     padding = "a row's padding" if in_data else "the swizzle's padding"
     raise AssertionError(

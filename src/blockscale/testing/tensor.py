@@ -21,9 +21,9 @@ _SECOND = "columnwise_"
 
 
 class TestTensor:
-    """Has one `Buffer` for each buffer of its format, poisoned until something fills it.
+    """A quantized tensor with a `Buffer` for each part, poisoned until something fills it.
 
-    They are "data" and "scales" and, where the format has or takes them, "tensor_scale", "amax"
+    The parts: "data" and "scales" and, where the format has or takes them, "tensor_scale", "amax"
     and the delayed "scale". With `direction="both"` the names of the second result start with
     "columnwise_", and what both results share is allocated once, under both names. `hadamard`
     then applies to the second result, as in `quantize_both`.
@@ -52,8 +52,8 @@ class TestTensor:
             else {"": (direction, hadamard)}
         )
         self._encodings = {
-            prefix: Encoding.of(self._shape, format, block_axis(own), layout, dtype, transformed)
-            for prefix, (own, transformed) in sides.items()
+            prefix: Encoding.of(self._shape, format, block_axis(side), layout, dtype, transformed)
+            for prefix, (side, transformed) in sides.items()
         }
         self._specs: dict[str, BufferSpec] = {}
         self._buffers: dict[str, Buffer] = {}
@@ -86,9 +86,11 @@ class TestTensor:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the buffers."""
         return tuple(self._buffers)
 
     def buffer(self, name: str) -> Buffer:
+        """The buffer of one of `names`."""
         if name not in self._buffers:
             raise ValueError(
                 f"{self._format.name} has no buffer {name!r}; it has {', '.join(self._buffers)}"
@@ -96,7 +98,7 @@ class TestTensor:
         return self._buffers[name]
 
     def view(self, name: str, dtype: torch.dtype, *, host: bool = False) -> torch.Tensor:
-        """A buffer in its shape. `dtype` must be its own, or `uint8` for a one-byte buffer."""
+        """A buffer in its shape, or its mirror if `host`. One-byte types may go as `uint8`."""
         buffer, spec = self.buffer(name), self._specs[name]
         if dtype not in (spec.dtype, spec.view_dtype):
             raise TypeError(
@@ -122,16 +124,19 @@ class TestTensor:
         return self.to_device()
 
     def to_host(self) -> TestTensor:
+        """Copy each buffer from the device to its mirror."""
         for buffer in self._buffers.values():
             buffer.to_host()
         return self
 
     def to_device(self) -> TestTensor:
+        """Copy each buffer from its mirror to the device."""
         for buffer in self._buffers.values():
             buffer.to_device()
         return self
 
     def check_guards(self) -> None:
+        """Raise `AssertionError`, with the buffer's name, if a byte next to one has changed."""
         for name, buffer in self._buffers.items():
             try:
                 buffer.check_guards()

@@ -37,8 +37,11 @@ class Finding(NamedTuple):
 
 def check(variant: Variant, arch: int, store: Store | None = None) -> Finding:
     """Compiles the variant unless it was measured before. The limits are applied anew."""
+    if store is None:
+        with Store.open() as store:
+            return check(variant, arch, store)
     try:
-        counts, hazards = (store or Store()).recall(_measure, variant, arch)
+        counts, hazards = store.recall(_measure, variant, arch)
     except Exception as error:  # Triton and ptxas have no common type for their failures
         return Finding(variant, arch, None, [launch.root_cause(error)])
     used = Resources(*counts)

@@ -27,9 +27,9 @@ def audit(
     if launch.INTERPRETED:
         raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
     archs = sorted(set(archs) or checks.SHARED_KIB)
-    measured = store.Store()
-    # Threads suffice: the compiler's passes and ptxas run outside the GIL.
-    with launch.throwaway_cache(), ThreadPoolExecutor(os.cpu_count()) as pool:
+    # Threads suffice: the compiler's passes and ptxas run outside the GIL. One more than the cores
+    # keeps those busy while another waits for it. Line numbers stay on, as they change the code.
+    with store.Store.open() as measured, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
         futures = [
             pool.submit(checks.check, variant, arch, measured)
             for arch in archs

@@ -4,11 +4,11 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..runtime.launch import Variant, compiler_key
+from ..runtime.launch import Variant, compiler_key, throwaway_cache
 from .fingerprints import fingerprint
 
 
@@ -19,6 +19,13 @@ class Store:
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self._folder = Path(cache, "blockscale", "audit")
         self._known: dict[Any, str] = {}
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls) -> Iterator["Store"]:
+        """Triton's cache is set aside meanwhile: it misses some edits, and would fill the disk."""
+        with throwaway_cache():
+            yield cls()
 
     def recall(self, measure: Callable[[Variant, int], Any], variant: Variant, arch: int) -> Any:
         """`measure(variant, arch)`, which runs only if its code, the variant or the compiler is

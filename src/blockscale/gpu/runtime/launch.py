@@ -26,6 +26,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, compiler
 
+from ... import torch_private
 from ...jobs import Addresses, Kernel
 from ...memory import allocator
 from . import releases
@@ -205,11 +206,9 @@ def _resources(compiled: Any) -> Resources:
 
 @contextlib.contextmanager
 def throwaway_cache() -> Iterator[None]:
-    """For kernels that will never run: they stay out of the user's cache, and get no line
-    numbers, which change no instruction and take a twentieth of a compilation."""
-    cache, compilation = triton.knobs.cache, triton.knobs.compilation
-    with tempfile.TemporaryDirectory() as folder, cache.scope(), compilation.scope():
-        cache.dir, compilation.disable_line_info = folder, True
+    """Keeps hundreds of kernels for other GPUs out of the user's cache."""
+    with tempfile.TemporaryDirectory() as folder, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = folder
         yield
 
 
@@ -269,6 +268,7 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
         at_stream + 1 + value.index if isinstance(value, (Pointer, Word)) else len(head) + i
         for i, value in enumerate(values)
     ]
+    # The launcher takes the grid, the stream, the rest of `head`, and the kernel's arguments.
     order = [0, 1, 2, at_stream, *range(3, len(head)), *places]
     return _Entry(run, [*head, *map(_plain, values)], operator.itemgetter(*order))
 
@@ -314,6 +314,7 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
         return described if isinstance(described, list) else [described]
 
     values = [value for launch in launches(True) for value in launch.arguments.values()]
+    # The tensors whose addresses decide whether a call is aligned.
     wide = list({value.index for value in values if isinstance(value, Pointer) and value.aligned})
 
     def ordinary(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
@@ -324,8 +325,8 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
         return ordinary
 
     entries = functools.cache(lambda aligned: [_entry(one, device) for one in launches(aligned)])
-    device_index, current_device = device.index, torch._C._cuda_getDevice
-    current_stream = torch._C._cuda_getCurrentRawStream
+    device_index, current_device = device.index, torch_private.current_device
+    current_stream = torch_private.current_raw_stream
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         low_bits = 0
