@@ -154,7 +154,7 @@ def test_an_edit_of_whatever_a_kernel_reaches_is_noticed(compiled, variant, old,
     ("old", "new"),
     [
         ("import triton, ", "\n\nimport triton, "),
-        ("    return ", "    # A comment.\n    return "),
+        ("\n    return ", "\n    # A comment.\n    return "),
         ("Adds a step.", "Adds one step."),
         ("Python runs", "Python calls"),
         ("x - _SPARE", "x + _SPARE"),
