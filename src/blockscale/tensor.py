@@ -7,7 +7,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils import _pytree as pytree
 
 from .checks import (
     check_buffer,
@@ -31,6 +30,7 @@ from .layouts import (
     check_layout,
     span,
 )
+from .torch_private import GetAttrKey, register_pytree_node
 
 _PICKLE_VERSION = 1
 
@@ -328,7 +328,7 @@ def _flatten(q: QuantizedTensor) -> tuple[list[Any], Encoding]:
 
 
 def _flatten_with_keys(q: QuantizedTensor) -> tuple[list[tuple[Any, Any]], Encoding]:
-    return [(pytree.GetAttrKey(name), leaf) for name, leaf in q._parts().items()], q._encoding
+    return [(GetAttrKey(name), leaf) for name, leaf in q._parts().items()], q._encoding
 
 
 def _unflatten(leaves: Iterable[Any], encoding: Encoding) -> QuantizedTensor:
@@ -353,7 +353,7 @@ def _from_json(fields: dict[str, Any]) -> Encoding:
     return Encoding(**fields | values)
 
 
-pytree.register_pytree_node(
+register_pytree_node(
     QuantizedTensor,
     _flatten,
     _unflatten,

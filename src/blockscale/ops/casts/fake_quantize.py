@@ -6,12 +6,12 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from ...checks import check_input
 from ...formats import Format, get_format
 from ...jobs.casts import Blocking, Options, QuantizeJob, mapped, present
 from ...layouts import Direction, block_axis
+from ...torch_private import is_in_dual_level
 from ..planning import plans
 from ..planning.registered import Written, register
 from . import kernels, requests
@@ -43,7 +43,7 @@ def fake_quantize(
     else:
         requests.check(x, request, None, options)
         _fake_quantize_op(x, request.normalized(), for_op(options), Written(result))
-    if forward_ad._current_level >= 0:
+    if is_in_dual_level():
         result = _WithTangent.apply(x, result)
     elif x.requires_grad and torch.is_grad_enabled():
         result = _StraightThrough.apply(x, result)

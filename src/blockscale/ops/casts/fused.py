@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -113,6 +114,8 @@ class _Call(NamedTuple):
     allocations: requests.Allocations
     #: Of the values.
     shape: torch.Size
+    #: Whether `as_rows` would return each input as it is.
+    inputs_are_rows: bool
 
 
 def _key(
@@ -151,7 +154,7 @@ def _plan(
     fields |= {"row_stride": matrices.x.stride(0), "column_stride": 1}
     job = FusedJob(**fields, function=function, inputs=mapped(describe_rows, matrices))
     plan = plans.Plan(kernels.plan_fused, job, like.device, tensors, aliases=aliases)
-    return _Call(plan, allocations, like.shape)
+    return _Call(plan, allocations, like.shape, all(map(operator.is_, inputs, matrices)))
 
 
 def _check_maxima(
@@ -181,8 +184,12 @@ def _run(
     options: TensorOptions,
     outputs: TensorOutputs | None = None,
 ) -> tuple[Sequence[QuantizedTensor], TensorOutputs]:
-    plan, allocations, shape = _cached_plan(function, inputs, request, outs, options)
-    x, *others = [as_rows(tensor, inputs.x.dtype) for tensor in inputs if tensor is not None]
+    plan, allocations, shape, inputs_are_rows = _cached_plan(
+        function, inputs, request, outs, options
+    )
+    x, *others = present(inputs)
+    if not inputs_are_rows:
+        x, *others = [as_rows(tensor, x.dtype) for tensor in (x, *others)]
     results = outs or requests.allocate_results(allocations)
     buffers = [buffer for result in results for buffer in result._buffers]
     outputs = outputs or _allocate(function, shape, x)

@@ -18,7 +18,7 @@ from ...checks import (
     check_scalar,
 )
 from ...formats import check_takes
-from ...jobs.casts import Options, present
+from ...jobs.casts import Options
 from ...layouts import matrix_shape
 from ...tensor import Encoding
 from ..planning.list_plans import SEQUENCES
@@ -59,15 +59,13 @@ def gather(
         seed = _seed(x, rounding, seed, generator, seed_shape)
     elif amax is None and scale is None and amax_out is None and skip is None:
         return NO_OPTIONS
-    first: Any = amax
-    second = None
-    if isinstance(amax, SEQUENCES):
-        if len(amax) != 2:
-            raise TypeError(f"amax must be a tensor or a pair of them, got {len(amax)} items")
-        first, second = amax
-        check_dense("amax", first)
-        check_dense("amax[1]", second)
-    return Options(scale, amax_out, seed, skip, None, first, second)
+    if amax is None or isinstance(amax, torch.Tensor) or not isinstance(amax, SEQUENCES):
+        return Options(scale, amax_out, seed, skip, None, amax)  # type: ignore[arg-type]
+    if len(amax) != 2:
+        raise TypeError(f"amax must be a tensor or a pair of them, got {len(amax)} items")
+    check_dense("amax", amax[0])
+    check_dense("amax[1]", amax[1])
+    return Options(scale, amax_out, seed, skip, None, *amax)
 
 
 def _seed(
@@ -98,7 +96,9 @@ def _seed(
 def signature(record: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     """All that the checks read of the tensors of a record, for the key of a plan."""
     key: tuple[Any, ...] = ()
-    for place, t in enumerate(record):
+    place = 0  # `enumerate` takes twice as long
+    for t in record:
+        place += 1  # noqa: SIM113
         if t is not None:
             key += (place, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
     return key
@@ -107,10 +107,6 @@ def signature(record: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
 def named(record: Any) -> dict[str, torch.Tensor]:
     """The tensors of a record, by the names that errors give them."""
     return {name: t for name, t in zip(record._fields, record, strict=True) if t is not None}
-
-
-def written(options: TensorOptions) -> list[torch.Tensor]:
-    return present((options.amax_out, options.maxima_out))
 
 
 def for_op(options: TensorOptions) -> Options[Any]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
 import torch
@@ -11,7 +12,7 @@ from typing_extensions import Unpack
 from ...checks import check_dense
 from ...formats import Format
 from ...jobs import Groups
-from ...jobs.casts import GroupedJob, Options, present
+from ...jobs.casts import GroupedJob, Options
 from ...layouts import Direction, Layout, block_axis
 from ...tensor import QuantizedTensor
 from ..planning import plans
@@ -28,7 +29,6 @@ from .options import (
     gather,
     named,
     signature,
-    written,
 )
 from .requests import Outs, Request
 
@@ -95,11 +95,12 @@ def quantize(  # type: ignore[misc]
         seed: int64, for stochastic rounding. Without it one is drawn, from `generator` if given.
     """
     request = Request(format, layout, (block_axis(direction),), False, hadamard)
-    if isinstance(x, SEQUENCES):
+    if type(x) is not torch.Tensor and isinstance(x, SEQUENCES):  # the first test is quicker
         keywords = amax, scale, amax_out, rounding, seed, generator, skip
         return lists.cast(x, request, out, keywords)
     options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
-    return cast(x, request, None if out is None else (out,), options)[0]
+    run = _run if plans.is_eager(x) else _run_traced
+    return run(x, request, None if out is None else (out,), options)[0]
 
 
 @overload
@@ -148,13 +149,13 @@ def quantize_both(
     if layout is None:
         layout = requests.gemm_layout(format)
     request = Request(format, layout, (1, 0), bool(transposed), hadamard)
-    if isinstance(x, SEQUENCES):
+    if type(x) is not torch.Tensor and isinstance(x, SEQUENCES):  # the first test is quicker
         keywords = amax, scale, amax_out, rounding, seed, generator, skip
         return lists.cast(x, request, out, keywords)
     if out is not None:
         requests.check_pair(out)
     options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
-    first, second = cast(x, request, out, options)
+    first, second = (_run if plans.is_eager(x) else _run_traced)(x, request, out, options)
     return first, second
 
 
@@ -188,24 +189,11 @@ def quantize_grouped(
     return cast(x, request, None if out is None else (out,), options)[0]
 
 
-def cast(
-    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
-) -> Sequence[QuantizedTensor]:
-    """The cast of one tensor.
-
-    New results `for_gemm` go straight to a GEMM. Nothing can change them on the way, so they get
-    the signatures of their plan's first results, and the GEMM need not read theirs.
-    """
-    if plans.is_eager(x):
-        return _run(x, request, outs, options, for_gemm)
-    outs = requests.checked_results(x, request, outs, options)
-    _quantize_op(x, request.normalized(), Written(outs), for_op(options))
-    return outs
-
-
 class _Call(NamedTuple):
     plan: plans.Plan
     allocations: requests.Allocations
+    #: Picks the job's tensors out of x, the buffers and all fields of the options.
+    pick: Callable[[tuple[Any, ...]], tuple[torch.Tensor, ...]]
     #: Of new results. The first call `for_gemm` fills it.
     signatures: list[Hashable]
 
@@ -227,33 +215,59 @@ def _plan(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions)
     else:
         grouped = GroupedJob(**vars(job), groups=Groups.of(options.group_sizes))
         plan = plans.Plan(kernels.plan_grouped, grouped, x.device, tensors, needs_copy(x), aliases)
-    return _Call(plan, allocations, [])
+    start = 1 + sum(len(allocators) for _, allocators in allocations)
+    places = [place for place, tensor in enumerate(options, start) if tensor is not None]
+    return _Call(plan, allocations, operator.itemgetter(*range(start), *places), [])
 
 
 _cached_plan = plans.cached(_key, _plan)
+
+
+def cast(
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
+) -> Sequence[QuantizedTensor]:
+    """The cast of one tensor.
+
+    New results `for_gemm` go straight to a GEMM. Nothing can change them on the way, so they get
+    the signatures of their plan's first results, and the GEMM need not read theirs.
+    """
+    if plans.is_eager(x):
+        return _run(x, request, outs, options, for_gemm)
+    return _run_traced(x, request, outs, options)
+
+
+def _run_traced(
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions
+) -> Sequence[QuantizedTensor]:
+    outs = requests.checked_results(x, request, outs, options)
+    _quantize_op(x, request.normalized(), Written(outs), for_op(options))
+    return outs
 
 
 def _run(
     x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
 ) -> Sequence[QuantizedTensor]:
     """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
-    plan, allocations, signatures = _cached_plan(x, request, outs, options)
-    results = outs or requests.allocate_results(allocations)
+    call = _cached_plan(x, request, outs, options)
+    results = outs or requests.allocate_results(call.allocations)
     buffers = results[0]._buffers
     if len(results) > 1:
         buffers += results[1]._buffers
+    written = buffers if outs else ()
     if options is NO_OPTIONS:
-        plan.run((x, *buffers))
+        call.plan.run((x, *buffers))
     else:
-        plan.run((x, *buffers, *present(options)))
-        if options.amax_out is not None or options.maxima_out is not None:
-            plans.mark_written(written(options))
-    if outs is not None:
-        plans.mark_written(buffers)
-    elif for_gemm:
-        if not signatures:
-            signatures[:] = [result._read_signature() for result in results]
-        results[0]._signature, results[-1]._signature = signatures[0], signatures[-1]
+        call.plan.run(call.pick((x, *buffers, *options)))
+        if options.amax_out is not None:
+            written += (options.amax_out,)
+        if options.maxima_out is not None:
+            written += (options.maxima_out,)
+    if written:
+        plans.mark_written(written)
+    if for_gemm:
+        if not call.signatures:
+            call.signatures[:] = [result._read_signature() for result in results]
+        results[0]._signature, results[-1]._signature = call.signatures[0], call.signatures[-1]
     return results
 
 

@@ -11,9 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from ... import torch_private
 from ...caches import Cache
 from ...jobs import Kernel
 from ...layouts import span
+from ...torch_private import dispatch_mode_count, has_func_transforms, is_jit_tracing
 
 #: A view of freed storage has its offset for an address, so only such low ones need a closer look.
 LOW_ADDRESS = 1 << 40
@@ -31,21 +33,18 @@ Planner = Callable[[_Job, torch.device], Kernel | None]
 
 PLAIN_TYPES = frozenset([torch.Tensor, torch.nn.Parameter])
 _is_compiling = torch.compiler.is_dynamo_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_jit_tracing = torch._C._is_tracing
-_has_transforms = torch._C._are_functorch_transforms_active
 _address = torch.Tensor.data_ptr
 #: Tells autograd that a kernel has written a sequence of tensors.
-mark_written = torch._C._increment_version
+mark_written = torch_private.mark_written
 
 
 def is_eager(tensor: object) -> bool:
     """Whether a call may skip the dispatcher: nothing traces it, and the tensor is a plain one."""
     if _is_compiling():
         return False
-    if _is_jit_tracing():
+    if is_jit_tracing():
         raise RuntimeError("torch.jit.trace cannot record blockscale; use torch.compile or export")
-    return type(tensor) in PLAIN_TYPES and not (_dispatch_modes() or _has_transforms())
+    return type(tensor) in PLAIN_TYPES and not (dispatch_mode_count() or has_func_transforms())
 
 
 def cached(
