@@ -12,6 +12,8 @@ from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import sample
 from tests.support.lists import clones, guarded_copies
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 FMAX = torch.finfo(torch.float32).max
 #: Around the 1024 slots that a program takes at a time.
 LENGTHS = (1, 2, 3, 16, 1023, 1024, 1025, 1026, 5000)
@@ -90,6 +92,7 @@ def test_the_division_is_exact_down_to_subnormals(device, margin):
     check(list(amaxes.to(device)), ones(200, device), margin=margin)
 
 
+@pytest.mark.interpreted
 def test_columns_of_one_matrix(device):
     check(list(torch.rand(16, 3, device=device).T), ones(3, device))
 

@@ -15,6 +15,9 @@ from tests.support.lists import (
     guarded_copies,
     random_list,
 )
+from tests.support.ops import opchecked
+
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
 
 #: Exact in fp32, so that fp64 starts from the same values.
 ADAM = {"lr": 0.125, "beta1": 0.75, "beta2": 1 - 2**-10, "eps": 2**-10, "weight_decay": 0.25}
@@ -87,6 +90,7 @@ def test_a_large_tensor_in_another_memory_order(native):
     check_lists(lists, expected)
 
 
+@pytest.mark.interpreted
 def test_each_parameter_has_its_own_count(device):
     lists = adam_lists(device, sizes=(2100, 0, 5))
     steps = [torch.tensor(count, device=device) for count in (0.0, 4.0, 9.0)]
@@ -167,3 +171,15 @@ def test_sgd(device, first_run, nesterov, after):
     options = {"first_run": first_run, "nesterov": nesterov, "wd_after_momentum": after}
     multi_tensor.sgd(*lists, grad_scale=4, **SGD, **options)
     check_lists(lists, expected)
+
+
+def test_opcheck():
+    p, g, m, v = adam_lists("cpu", sizes=(5, 3))
+    found, steps = flag("cpu"), [torch.zeros(()) for _ in p]
+    names = [f"multi_tensor_{name}" for name in ("scale", "norm", "adam", "sgd", "update_scales")]
+    with opchecked(*names):
+        multi_tensor.scale(g, 0.5, found_inf=found)
+        multi_tensor.norms(g, found_inf=found)
+        multi_tensor.adam(p, g, m, v, step=steps, masters=[p[0].clone(), None], skip=found)
+        multi_tensor.sgd(p, g, m, momentum=0.5)
+        multi_tensor.update_scales(v, steps, "fp8")

@@ -4,6 +4,7 @@ import copy
 import datetime
 import math
 
+import pytest
 import torch
 
 from blockscale import optim
@@ -132,6 +133,7 @@ def worker(rank, store):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), 2)

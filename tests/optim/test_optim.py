@@ -17,6 +17,8 @@ from tests.support.lists import (
     snapshot,
 )
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 SIZES = (40, 3, 17)
 OPTIONS = [
     ("Adam", {}),
@@ -32,10 +34,13 @@ OPTIONS = [
 STATEFUL = [OPTIONS[3], OPTIONS[4], OPTIONS[6], OPTIONS[7]]
 
 
-def pair(name, options, device, **own):
+def pair(name, options, device, **further):
     """Ours on `device` and torch's on the CPU, over two groups of equal parameters."""
     theirs = random_list("cpu", sizes=SIZES)
-    for family, params, extra in ((optim, clones(theirs, device), own), (torch.optim, theirs, {})):
+    for family, params, extra in (
+        (optim, clones(theirs, device), further),
+        (torch.optim, theirs, {}),
+    ):
         groups = [{"params": params[:2]}, {"params": params[2:], "lr": 0.003}]
         yield getattr(family, name)(groups, lr=0.01, **options, **extra)
 
@@ -66,6 +71,7 @@ def test_100_steps_follow_torch(native, name, options):
     check_follows(name, options, native, 100)
 
 
+@pytest.mark.not_on("numba")  # which has just taken 100 steps
 @pytest.mark.parametrize(("name", "options"), OPTIONS, ids=str)
 def test_every_backend_follows_torch(device, name, options):
     check_follows(name, options, device, 4)

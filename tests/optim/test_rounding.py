@@ -16,6 +16,8 @@ from tests.support.lists import (
     snapshot,
 )
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 BF16 = torch.bfloat16
 BOTH = {"stochastic_moments": True, "stochastic_params": True}
 
@@ -33,9 +35,9 @@ def rounded(values, bits):
 def check_sgd(device, size, offset):
     """Each result is one rounding of exact terms, so every backend has the same."""
     p, g, m = random_list("cpu", [BF16], [size] * 3)
-    first, _, own = random_bits(6, size)
+    first, _, of_param = random_bits(6, size)
     buffer = m.float() / 2 + g.float()
-    expected = rounded(p.float() - buffer / 64, own), rounded(buffer, first)
+    expected = rounded(p.float() - buffer / 64, of_param), rounded(buffer, first)
     (p, g, m), _ = guarded_copies(clones([p, g, m], device), [offset] * 3)
     steps = [torch.tensor(5.0, device=device)]
     multi_tensor.sgd([p], [g], [m], lr=2**-6, momentum=0.5, first_run=steps, **BOTH)
@@ -43,6 +45,7 @@ def check_sgd(device, size, offset):
 
 
 @pytest.mark.parametrize("offset", [0, 1])
+@pytest.mark.interpreted
 def test_sgd_takes_the_bits_of_its_step_and_place(device, offset):
     check_sgd(device, 4096 + 77, offset)
 
@@ -55,7 +58,7 @@ def test_adam_takes_the_bits_of_its_step_and_place(device):
     size = 2048 + 76
     p, g, m, v, largest = random_list("cpu", [BF16], [size] * 5)
     v, largest = v.abs(), largest.abs()
-    first, second, own = random_bits(9, size)
+    first, second, of_param = random_bits(9, size)
     new_v = v.float() / 2 + g.float().square() / 2
     expected = [
         rounded(m.float() / 2 + g.float() / 2, first),
@@ -69,7 +72,7 @@ def test_adam_takes_the_bits_of_its_step_and_place(device):
     multi_tensor.adam(*lists[:4], **options, **BOTH)
     assert_same_lists([role[0] for role in lists[2:]], expected)
     assert_same_lists([role[1].T.flatten() for role in lists[2:]], expected)
-    assert_same_lists([lists[0][0]], [rounded(lists[0][1].T.flatten().cpu(), own)])
+    assert_same_lists([lists[0][0]], [rounded(lists[0][1].T.flatten().cpu(), of_param)])
 
 
 def test_an_empty_shard_and_a_scalar(device):

@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from blockscale import optim, te
 from tests.support.lists import (
@@ -108,10 +109,19 @@ def test_tes_groups_must_agree_with_their_optimizer(kind, option, value):
         kind([{"params": [torch.ones(1)], option: value}], lr=0.1)
 
 
+def test_a_dispatch_mode_changes_no_step():
+    params, twins = (list(torch.ones(2, 4)) for _ in range(2))
+    set_grads(params + twins, params + twins)
+    optim.AdamW(twins, max_grad_norm=1.0).step()
+    with FlopCounterMode(display=False):
+        optim.AdamW(params, max_grad_norm=1.0).step()
+    assert_same_lists(params, twins)
+
+
 def test_a_group_overrides_each_further_option(native):
-    own = {"master_weights": True, "bias_correction": False, "moment_dtype": torch.bfloat16}
+    further = {"master_weights": True, "bias_correction": False, "moment_dtype": torch.bfloat16}
     plain = {"master_weights": False, "bias_correction": True, "moment_dtype": torch.float32}
-    for defaults, options in ((own, plain), (plain, own)):
+    for defaults, options in ((further, plain), (plain, further)):
         param = torch.ones(9, dtype=torch.bfloat16, device=native)
         twin = param.clone()
         grouped = optim.Adam([{"params": [param], **options}], lr=0.1, **defaults)

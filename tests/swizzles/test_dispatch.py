@@ -26,16 +26,15 @@ def shape_of(direction, side, tiles):
     return 4 * tiles - 1, side
 
 
-def unhurried(run):
+def without_overlap(run):
     """The interpreter has no dependent launch, so choices are compared without it."""
     return dataclasses.replace(run, overlap=False, invites=False)
 
 
-def test_every_choice_gives_the_right_bytes(device, monkeypatch, request):
-    if request.node.callspec.id in ("reference", "numba"):
-        pytest.skip("has no tiles")
+@pytest.mark.not_on("reference", "numba")
+def test_every_choice_gives_the_right_bytes(device, monkeypatch):
     possible = {
-        unhurried(launch.arguments["TILE"])
+        without_overlap(launch.arguments["TILE"])
         for launch in probes.launches(90)
         if isinstance(launch.arguments["TILE"], runs.Run)
     }
@@ -43,7 +42,7 @@ def test_every_choice_gives_the_right_bytes(device, monkeypatch, request):
 
     def spy(matrices, arch, aligned, grouped_axis=None):
         run = choose(matrices, arch, aligned, grouped_axis)
-        reached.add(unhurried(run))
+        reached.add(without_overlap(run))
         return run
 
     monkeypatch.setattr(runs, "choose_run", spy)
@@ -74,7 +73,7 @@ def lines(tiles=1, inner=4):
 def test_both_sides_of_each_threshold(native, below, above, field):
     chosen = [getattr(runs.choose_run(side, 90, True), field) for side in (below, above)]
     assert chosen[0] != chosen[1]
-    for side in (below, above):
+    for side in (below, above) if native == "cuda" else ():  # the CPU has no tiles
         shapes = [(matrix.outer, matrix.inner) for matrix in side]
         check_both_ways(shapes[0], ROWWISE, native)
         check_list(shapes, ROWWISE, native)

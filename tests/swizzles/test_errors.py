@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale.testing import Buffer
+from blockscale.testing import Buffer, reference_quantize
 from tests.support.helpers import guarded, sample
 from tests.support.swizzles import Target, random_scales
 
@@ -126,7 +126,7 @@ def test_overlaps_after_a_good_call(native):
 
 def test_bad_quantized_tensors():
     x = sample((130, 96))
-    row, column = (bs.quantize(x, "mxfp8", direction=d) for d in ("rowwise", "columnwise"))
+    row, column = (reference_quantize(x, "mxfp8", direction=d) for d in ("rowwise", "columnwise"))
     good, linear = (guarded(x, layout=layout).quantized for layout in ("swizzled", "linear"))
     with pytest.raises(TypeError, match="q must be a QuantizedTensor, got Tensor; swizzle_scales"):
         bs.swizzle(SCALES)

@@ -10,6 +10,8 @@ from blockscale.testing import assert_same_bytes
 from tests.support.helpers import DIRECTIONS
 from tests.support.swizzles import Target, check_groups, grouped_by_loop, random_scales
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
 
 
@@ -83,6 +85,7 @@ def test_any_sizes_strides_and_alignment(
 
 
 @both_directions
+@pytest.mark.interpreted
 def test_a_transposed_view_that_could_be_read_wide_but_for_its_groups(device, direction):
     check_groups((160, 16), direction, [3, 130, 27], device, strides=(1, 160))
 

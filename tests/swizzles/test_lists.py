@@ -15,6 +15,8 @@ from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import DIRECTIONS, guarded, sample
 from tests.support.swizzles import by_formula, check_list, random_scales, scales_of
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 
 def check_swizzled(results, sources, direction="rowwise"):
     for result, source in zip(results, sources, strict=True):
@@ -65,6 +67,7 @@ def test_empty_lists(device):
     check_list([(0, 4), (5, 0)], "rowwise", device)
 
 
+@pytest.mark.interpreted
 def test_mixed_dtypes_and_strides_and_a_repeated_tensor(device):
     base = random_scales((144, 32), device)
     sources = [base, base.view(torch.float8_e8m0fnu).T, base[1:, 3:].view(torch.int8), base]

@@ -11,6 +11,8 @@ from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import DATA, DIRECTIONS, as_bytes, guarded, sample
 from tests.support.swizzles import Target, by_formula, check_both_ways, random_scales, scales_of
 
+pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
+
 GOLDEN = load_file(DATA / "transformer_engine_scales.safetensors")
 
 
@@ -22,6 +24,7 @@ def test_transformer_engines_bytes(device, key):
     assert_same_bytes(bs.unswizzle_scales(flat, scales.shape, direction), scales)
 
 
+@pytest.mark.interpreted
 def test_the_specifications_example(device):
     places = {
         (0, 0): 0, (0, 3): 3, (32, 0): 4, (1, 0): 16, (33, 2): 22, (127, 3): 511, (0, 4): 512,
@@ -35,6 +38,7 @@ def test_the_specifications_example(device):
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (128, 4), (130, 5), (256, 90), (1000, 48)])
+@pytest.mark.slow
 def test_equals_torchao(device, shape):
     to_blocked = pytest.importorskip("torchao.prototype.mx_formats.utils").to_blocked
     scales = random_scales(shape)
@@ -83,6 +87,7 @@ def test_an_unaligned_call_after_an_aligned_one(device, direction):
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.int8, torch.float8_e8m0fnu, torch.float8_e4m3fn], ids=str
 )
+@pytest.mark.interpreted
 def test_the_dtype_is_kept_and_out_may_be_bytes(device, dtype):
     scales = random_scales((130, 8), device).view(dtype)
     flat = bs.swizzle_scales(scales)

@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import blockscale as bs
 from blockscale.testing import assert_same_bytes, reference_quantize
-from tests.support.helpers import DIRECTIONS, sample
+from tests.support.helpers import DIRECTIONS, LAYOUTS, guarded, sample
 from tests.support.ops import opchecked
 from tests.support.swizzles import by_formula, grouped_by_loop, random_scales
 
@@ -18,6 +18,7 @@ def _fresh_compiler():
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.slow
 def test_compiled_with_changing_rows(native, direction):
     def function(scales, sizes):
         flat = bs.swizzle_scales(scales, direction)
@@ -35,6 +36,7 @@ def test_compiled_with_changing_rows(native, direction):
     assert counter.frame_count == 2
 
 
+@pytest.mark.slow
 def test_compiled_lists_with_and_without_out(native):
     @torch.compile(fullgraph=True)
     def function(sources, outs):
@@ -51,6 +53,7 @@ def test_compiled_lists_with_and_without_out(native):
             assert_same_bytes(actual, wanted)
 
 
+@pytest.mark.slow
 def test_compiled_quantized_tensors(native):
     @torch.compile(fullgraph=True)
     def function(x):
@@ -62,6 +65,19 @@ def test_compiled_quantized_tensors(native):
         swizzled, linear = function(x)
         assert_same_bytes(swizzled, reference_quantize(x, "mxfp8", layout="swizzled"))
         assert_same_bytes(linear, reference_quantize(x * 2, "mxfp8"))
+
+
+def test_compiled_quantized_tensors_of_both_layouts_with_out():
+    x = sample((130, 96))
+    linear, swizzled = (reference_quantize(x, "nvfp4", layout=layout) for layout in LAYOUTS)
+    outs = [guarded(x, "nvfp4", layout="swizzled").quantized for _ in range(3)]
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def function(qs, outs):
+        return [*bs.swizzle(qs), *bs.swizzle(qs, out=outs[1:]), bs.swizzle(qs[0], out=outs[0])]
+
+    for result in function([linear, swizzled], outs) + outs:
+        assert_same_bytes(result, swizzled)
 
 
 @pytest.mark.parametrize("kind", ["meta", "fake"])
