@@ -139,9 +139,11 @@ def _small_ids(value: Any) -> Any:
 def _make_shallow(fields: dict[str, Any], key: str, depth: int) -> None:
     """It keeps the layers up to the first of each kind."""
     lists = {k: v for k, v in fields.items() if isinstance(v, (list, tuple)) and len(v) == depth}
-    firsts = [own.index(item) for own in lists.values() for item in own if isinstance(item, str)]
+    firsts = [
+        items.index(item) for items in lists.values() for item in items if isinstance(item, str)
+    ]
     fields[key] = min(max(2, 1 + max(firsts, default=0)), 8)
-    fields.update({k: own[: fields[key]] for k, own in lists.items()})
+    fields.update({k: items[: fields[key]] for k, items in lists.items()})
 
 
 def inputs_for(model: transformers.PreTrainedModel) -> dict[str, torch.Tensor]:

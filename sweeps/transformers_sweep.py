@@ -98,7 +98,7 @@ def _compare(source: Path, output: Path, decoded: Path) -> None:
             other.state_dict()[name].copy_(plain.state_dict()[name])
     _compare_weights(plain.state_dict(), original, 0.2)
     if inputs := tiny_models.inputs_for(plain):
-        error = _error(*(tiny_models.output_of(own, inputs) for own in (model, plain)))
+        error = _error(*(tiny_models.output_of(m, inputs) for m in (model, plain)))
         # Its decoder rounds twice, and declared inputs are rounded too.
         assert error < 0.1, f"the output is off by {error:.2g}"
     _compare_weights(model.state_dict(), plain, 0.01)
@@ -182,9 +182,9 @@ def main() -> int:
         print(kind, found or "has no tiny model", flush=True)
         for target, text in zip(targets, found or (), strict=False):
             counts[target][text.partition(":")[0]] += 1
-    for target, own in counts.items():
-        print(f"{target}: {dict(own)}")
-    return any(own["wrong"] for own in counts.values())
+    for target, count in counts.items():
+        print(f"{target}: {dict(count)}")
+    return any(count["wrong"] for count in counts.values())
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ def check(model: torch.nn.Module, source: Tensors, decoded: Tensors, stored: Ten
                 _check_weight(name, parameters, source[key], decoded)
         elif name in source and not source[name].isnan().any():
             # Experts' biases may be padded.
-            own = parameter[tuple(map(slice, source[name].shape))]
-            if not torch.equal(own.float(), source[name].float()):
+            loaded = parameter[tuple(map(slice, source[name].shape))]
+            if not torch.equal(loaded.float(), source[name].float()):
                 raise Wrong(f"{name} is not the source's")
     for kind in ("input_(global_)?scale", "k_scale", "v_scale"):
         ours, theirs = (_scalars(tensors, kind) for tensors in (stored, parameters))

@@ -47,7 +47,9 @@ _NAMES = {
 def kinds() -> list[str]:
     """The model types of transformers for which vLLM has code of its own."""
     known = vllm_on_cpu.ARCHITECTURES.keys()
-    return [kind for kind, own in tiny_models.architectures().items() if not known.isdisjoint(own)]
+    return [
+        kind for kind, names in tiny_models.architectures().items() if not known.isdisjoint(names)
+    ]
 
 
 def source(folder: Path, kind: str, form: str | None, scratch: Path) -> Path:
@@ -56,9 +58,9 @@ def source(folder: Path, kind: str, form: str | None, scratch: Path) -> Path:
     if not saved.exists():
         model = tiny_models.build(kind, **(_NARROW if form == "narrow" else _SIZES.get(kind, {})))
         model.save_pretrained(saved, save_original_format=form != "stacked")
-    own = Path(shutil.copytree(saved, scratch / "source"))
+    copy = Path(shutil.copytree(saved, scratch / "source"))
     tensors = {}
-    for index, (name, tensor) in enumerate(sorted(load_file(own / "model.safetensors").items())):
+    for index, (name, tensor) in enumerate(sorted(load_file(copy / "model.safetensors").items())):
         for pattern, (old, new) in _NAMES.items():
             name = re.sub(old, new, name) if re.fullmatch(pattern, kind) else name
         if tensor.dim() > 1 and tensor.is_floating_point():
@@ -66,9 +68,9 @@ def source(folder: Path, kind: str, form: str | None, scratch: Path) -> Path:
             tensor = tensor * ((1 + index % 7 / 4) * 2 ** (blocks % 3)).to(tensor.dtype)
         is_published_transposed = kind == "qwen3_vl_moe" and ".experts." in name
         tensors[name] = tensor.mT.contiguous() if is_published_transposed else tensor
-    save_file(tensors, own / "model.safetensors", {"format": "pt"})
-    config = json.loads((own / "config.json").read_text())
+    save_file(tensors, copy / "model.safetensors", {"format": "pt"})
+    config = json.loads((copy / "config.json").read_text())
     for part in (config, *(value for value in config.values() if isinstance(value, dict))):
         part |= _FIELDS.get(part.get("model_type"), {})
-    (own / "config.json").write_text(json.dumps(config))
-    return own
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy

@@ -177,7 +177,7 @@ def main() -> int:
     for case in (format_cases if args.sweep == "formats" else architecture_cases)(args.types):
         cases[case.kind, case.variant if case.variant in vllm_sources.FORMS else None].append(case)
     counts: collections.Counter[str] = collections.Counter()
-    for (kind, form), own in cases.items():
+    for (kind, form), of_source in cases.items():
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 source = vllm_sources.source(args.folder, kind, form, Path(scratch))
@@ -187,7 +187,7 @@ def main() -> int:
                 counts["skipped models"] += 1
                 continue
             counts["models"] += 1
-            for case in own:
+            for case in of_source:
                 verdict, reason = judge(source, case, reference)
                 counts[verdict] += 1
                 print(*case, "|", verdict, "|", reason, flush=True)

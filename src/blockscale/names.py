@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 HEAD, ROUTER, ADAPTER = "an output head", "a router", "an adapter"
 
@@ -22,12 +22,68 @@ _LAST_LAYER = re.compile(
 )
 _ROUTER = re.compile(r"(^|\.)(router|gate|shared_expert_gate)(\.|$)")
 _ADAPTER = re.compile(r"(^|\.)(lora_|(\w+_)?adapters?(_\w+)?(\.|$))")
+_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_EXPERT = re.compile(r"(.*\.experts)\.(?:(\d+)\.)?(.+)")
+_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
+
+
+def module_of(name: str) -> str:
+    """The module that holds this tensor or submodule."""
+    return name.rpartition(".")[0]
+
+
+def leaf_of(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def is_numbered(name: str) -> bool:
+    """Whether the name is in one of a model's numbered layers."""
+    return any(part.isdecimal() for part in name.split("."))
+
+
+def without_numbers(name: str) -> str:
+    """With `*` for the number of each layer and expert."""
+    return _NUMBER.sub("*", name)
+
+
+def is_expert(name: str) -> bool:
+    """Whether the name is among a layer's routed experts."""
+    return ".experts." in name
+
+
+def split_expert_name(name: str) -> tuple[str, int | None, str]:
+    """The module of a layer's experts, the expert's number if there is one, and the rest.
+
+    Outside experts both texts are empty.
+    """
+    found = _EXPERT.fullmatch(name)
+    return (found[1], int(found[2]) if found[2] else None, found[3]) if found else ("", None, "")
+
+
+def experts_of(weight: str) -> str | None:
+    """The module of a layer's experts, for a weight of one of them or a 3-D weight of all."""
+    module, number, rest = split_expert_name(weight)
+    return module if module and (number is not None or "." not in rest) else None
+
+
+def as_first_expert(name: str) -> str:
+    """What holds for one expert holds for all, of which a large model has 100,000s."""
+    return _EXPERT_NUMBER.sub(".experts.0.", name)
+
+
+def as_strings(option: str, value: str | Iterable[str], expected: str = "strings") -> list[str]:
+    """The value of an option that takes one string or several."""
+    texts = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    for text in texts:
+        if not isinstance(text, str):
+            raise TypeError(f"{option} takes {expected}, got {type(text).__name__}")
+    return texts
 
 
 def matcher(pattern: str, ignore_case: bool = False) -> Callable[[str], bool]:
     """A test of names. `pattern` is a shell wildcard for one or more whole parts of a name.
 
-    Or it is `re:` and a regular expression that matches from the start, as in compressed-tensors.
+    After `re:` comes a regular expression that matches from the start, as in compressed-tensors.
     """
     flags = re.IGNORECASE if ignore_case else 0
     if not pattern.startswith("re:"):

@@ -1,6 +1,6 @@
 """Quantized checkpoints: blockscale's own files, and the dialects of other tools."""
 
-from .conversion.pipeline import ConversionWarning, convert
+from .conversion.convert import ConversionWarning, convert
 from .files.container import CheckpointError
 from .model import load
 from .native import save

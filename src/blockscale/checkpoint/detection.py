@@ -25,8 +25,8 @@ _REASONS = {
 
 
 def detect(files: Source, config: Json | None) -> tuple[Dialect | None, Declaration | None, Json]:
-    """The dialect, what its config declares, and that config's fields. It raises `Unsupported`."""
-    metadata = {key: text for own in files.metadata.values() for key, text in own.items()}
+    """The dialect, what its config declares, and that config's fields. May raise `Unsupported`."""
+    metadata = {key: text for header in files.metadata.values() for key, text in header.items()}
     try:
         text_config = (config or {}).get("text_config") or {}
         context = Context(metadata, (config or {}) | text_config)
@@ -47,9 +47,9 @@ def detect(files: Source, config: Json | None) -> tuple[Dialect | None, Declarat
 
 
 def mistral_params(files: Source) -> Json | None:
-    """The config of weights in Mistral's own layout. Beside other weights it is not theirs."""
-    is_own = any(name.startswith("consolidated") for name in files.file_names.values())
-    return files.json(PARAMS_FILE) if is_own else None
+    """The config of weights in Mistral's own layout. It describes no other weights."""
+    is_mistral = any(name.startswith("consolidated") for name in files.file_names.values())
+    return files.json(PARAMS_FILE) if is_mistral else None
 
 
 def _fields(files: Source, *scopes: Json) -> Json:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 
 from ..formats import Format
+from ..names import leaf_of, module_of, split_expert_name
 from ..tensor import QuantizedTensor
-from .dialects.base import Activations, module_of
+from .dialects.base import Activations
 from .files.container import StoredTensor
 from .storage import Part
 from .weights import SavedWeight, Scalar, Weight, swapped
@@ -21,8 +21,7 @@ from .weights import SavedWeight, Scalar, Weight, swapped
 LAYERS = "gate_proj", "up_proj", "down_proj"
 #: Models whose 3-D experts are published as `[E, in, out]`.
 IN_BY_OUT = {"gpt_oss", "llama4", "llama4_text", "qwen3_vl_moe", "qwen3_vl_moe_text"}
-_STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
-_LAYER = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_STACKS = "gate_up_proj", "up_proj", "down_proj"
 _SLAB_ROWS = 256
 
 
@@ -40,7 +39,7 @@ class ExpertLayer(Weight):
 
     @property
     def activations(self) -> Activations:
-        return getattr(self.matrix, "activations", "none")
+        return self.matrix.activations
 
     @property
     def nbytes(self) -> int:
@@ -63,10 +62,10 @@ class ExpertLayer(Weight):
             return
         (q,) = self.matrix.slabs(device, whole=True)
         assert isinstance(q, QuantizedTensor)
-        data, scales, *others = q._buffers
+        parts = q._parts() | {"data": q._raw_data[first:end]}
         if lines := q.format.block_lines:
-            scales = scales[first // lines : end // lines]
-        yield QuantizedTensor(q._encoding, (data[first:end], scales, *others))
+            parts["scales"] = q._raw_scales[first // lines : end // lines]
+        yield QuantizedTensor(q._encoding, tuple(parts.values()))
 
 
 @dataclass(frozen=True)
@@ -96,14 +95,14 @@ class ExpertStack(Weight):
 def is_in_by_out(name: str, weights: Mapping[str, Weight]) -> bool | None:
     """The orientation of a 3-D weight of experts, or `None` if it has none that is known.
 
-    The gate and up matrix has twice the outputs that the down matrix has inputs, which tells.
+    It follows from the shapes: `gate_up_proj` has twice as many outputs as `down_proj` has inputs.
     """
-    found = _STACK.fullmatch(name)
-    if not found or len(weights[name].shape) != 3:
+    module, number, rest = split_expert_name(name)
+    if number is not None or rest not in _STACKS or len(weights[name].shape) != 3:
         return None
-    first, down = (weights.get(f"{found[1]}.{leaf}") for leaf in ("gate_up_proj", "down_proj"))
+    first, down = (weights.get(f"{module}.{leaf}") for leaf in ("gate_up_proj", "down_proj"))
     if first is None:  # experts without a gate, which no model stores transposed
-        return False if down and f"{found[1]}.up_proj" in weights else None
+        return False if down and f"{module}.up_proj" in weights else None
     if down is None or len(first.shape) != 3 or len(down.shape) != 3:
         return None
     for in_by_out in (False, True):
@@ -120,20 +119,19 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
     if in_by_out is None or f"{module}.down_proj_bias" in weights or isinstance(stack, SavedWeight):
         return {}
     gate, up, down = layers
-    leaves = {"gate_up_proj": (gate, up), "up_proj": (up,), "down_proj": (down,)}
-    own = leaves[name.rpartition(".")[2]]
+    leaves = {"gate_up_proj": (gate, up), "up_proj": (up,), "down_proj": (down,)}[leaf_of(name)]
     count, outputs, inputs = swapped(stack.shape, in_by_out)
-    rows = outputs // len(own)
+    rows = outputs // len(leaves)
     found: dict[str, Weight] = {}
     for index in range(count):
         parts = {part: _one_of(stored, index, count) for part, stored in stack.parts.items()}
         matrix = dataclasses.replace(stack, shape=stack.shape[1:], parts=parts)
-        for number, leaf in enumerate(own):
+        for number, leaf in enumerate(leaves):
             key, first = f"{module}.{index}.{leaf}.weight", number * rows
             if stack.format or in_by_out:
                 found[key] = ExpertLayer(key, (rows, inputs), parts, matrix, in_by_out, first)
             else:  # then it is a run of the file's bytes
-                data = _one_of(parts["data"], number, len(own))._replace(shape=(rows, inputs))
+                data = _one_of(parts["data"], number, len(leaves))._replace(shape=(rows, inputs))
                 found[key] = Weight(key, data.shape, {"data": data})
     return found
 
@@ -151,18 +149,21 @@ def stack(
 ) -> Iterator[ExpertStack]:
     """The 3-D weights of those experts among `names` that are whole and alike."""
     modules: dict[str, dict[tuple[int, str], Weight]] = collections.defaultdict(dict)
-    for found in filter(None, map(_LAYER.fullmatch, names)):
-        modules[found[1]][int(found[2]), found[3]] = weights[found[0]]
+    for name in names:
+        module, number, rest = split_expert_name(name)
+        layer, _, parameter = rest.partition(".")
+        if number is not None and parameter == "weight":
+            modules[module][number, layer] = weights[name]
     for module, layers in modules.items():
         indexes = range(len(layers) // 3)
         if layers.keys() != {(index, leaf) for index in indexes for leaf in LAYERS}:
             continue
         inner, hidden = layers[0, "up_proj"].shape
         shapes = dict(zip(LAYERS, [(inner, hidden), (inner, hidden), (hidden, inner)], strict=True))
-        if any(layer.shape != shapes[leaf] for (_, leaf), layer in layers.items()):
+        if any(weight.shape != shapes[leaf] for (_, leaf), weight in layers.items()):
             continue
-        for leaf, own in ("gate_up_proj", LAYERS[:2]), ("down_proj", LAYERS[2:]):
-            experts = [[layers[index, part] for part in own] for index in indexes]
-            rows, columns = shapes[own[0]]
-            shape = swapped((len(experts), rows * len(own), columns), in_by_out)
+        for leaf, leaves in ("gate_up_proj", LAYERS[:2]), ("down_proj", LAYERS[2:]):
+            experts = [[layers[index, part] for part in leaves] for index in indexes]
+            rows, columns = shapes[leaves[0]]
+            shape = swapped((len(experts), rows * len(leaves), columns), in_by_out)
             yield ExpertStack(f"{module}.{leaf}", shape, experts[0][0].parts, experts, in_by_out)

@@ -10,17 +10,16 @@ from dataclasses import dataclass
 import torch
 
 from ..tensor import QuantizedTensor
-from . import native
+from . import native, roles
 from .cache_scales import cache_scale_keys
-from .conversion import roles
 from .detection import detect
 from .dialects import DIALECTS
 from .dialects.base import Dialect, Json, Tensors, Unsupported
 from .dialects.modelopt import MODELOPT
 from .files.container import FLOATS, CheckpointError, StoredTensor
 from .files.source import PathLike, Source, natural_order, open_source
+from .matching import Resolved, holds_codes, resolve
 from .ranks import split_ranks
-from .resolve import Resolved, holds_codes, resolve
 from .weights import PackedWeight, SavedWeight, Weight, decoded, swapped
 
 
@@ -36,7 +35,7 @@ class Model:
     fp8_cache: bool
     #: One line for each weight that cannot be decoded, and so is not in `weights`.
     faults: list[str]
-    #: The source's own fields, from whichever file has them. Empty if it has none.
+    #: From whichever of the source's files has it. Empty if none has.
     quantization_config: Json
 
     @property
@@ -69,7 +68,7 @@ def open_model(
 def _read(files: Source) -> Model:
     config = files.json("config.json")
     dialect, declaration, fields = detect(files, config)
-    is_native = not dialect and all(native.NAME in own for own in files.metadata.values())
+    is_native = not dialect and all(native.NAME in header for header in files.metadata.values())
     tensors: Tensors = files.tensors
     if declaration and declaration.regroup:
         tensors = declaration.regroup(tensors)
@@ -128,7 +127,7 @@ def _guess(files: Source, config: Json | None) -> tuple[Dialect | None, Resolved
         return None, Resolved([], {}, set())
     # The others' tensors do not tell enough, such as whether torchao's scales are swizzled.
     tries = [(d, resolve(files.tensors, d, None)) for d in DIALECTS.values() if d.write]
-    dialect, resolved = max(tries, key=lambda own: _explained(own[1]))
+    dialect, resolved = max(tries, key=lambda pair: _explained(pair[1]))
     if resolved.weights and config and "architectures" in config:
         first = resolved.weights[0]
         raise CheckpointError(
@@ -155,6 +154,12 @@ def load(
 
     A dialect's quantized weight comes as one `QuantizedTensor` under its unquantized name. Those
     that no rowwise one can stand for, such as gpt-oss's experts, are decoded, with a warning.
+
+    Args:
+        source: a safetensors file, a model folder or a Hugging Face id or URL.
+        device: where the tensors go.
+        revision: a branch, a tag or a commit of a Hugging Face model.
+        subfolder: where in `source` the model is.
     """
     model, device = open_model(source, revision, subfolder).check(), torch.device(device)
     tensors = {name: load_weight(w, model.dtype, device) for name, w in model.weights.items()}
@@ -184,5 +189,5 @@ def load_weight(
         assert isinstance(q, QuantizedTensor)
         # `matmul` would take the default rule's scales for powers of two.
         format = q.format if q.format.has_byte_scales else q.format.replace(scale_rule="exact")
-        return QuantizedTensor(q._encoding._replace(format=format, dtype=dtype), q._buffers)
+        return q._with_scales(q._raw_scales, q._encoding._replace(format=format, dtype=dtype))
     return torch.cat(list(decoded(weight, dtype, device))).view(weight.shape)

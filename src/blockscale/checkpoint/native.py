@@ -1,4 +1,4 @@
-"""blockscale's own files: any `QuantizedTensor` in safetensors, as docs/files.md lays out."""
+"""blockscale's own files: any `QuantizedTensor` in safetensors."""
 
 from __future__ import annotations
 
@@ -9,13 +9,11 @@ from typing import Any
 import torch
 
 from ..checks import check_dense, checked_shape
-from ..formats import get_format
 from ..layouts import block_axis
 from ..tensor import Encoding, QuantizedTensor
 from .files.container import DTYPE_NAMES, CheckpointError, Spec, Writer, check_count, dtype_name
 from .files.source import PathLike, Source
 from .files.staging import staged
-from .storage import Part
 from .weights import SavedWeight
 
 NAME = "blockscale"
@@ -38,8 +36,8 @@ def save(tensors: Mapping[str, torch.Tensor | QuantizedTensor], path: PathLike) 
         if isinstance(value, QuantizedTensor):
             value._check_whole(repr(name), "these files hold whole tensors, and torch.save any")
             described[name] = _describe(value)
-        own = value._named(name) if isinstance(value, QuantizedTensor) else {name: value}
-        for key, buffer in own.items():
+        parts = value._named(name) if isinstance(value, QuantizedTensor) else {name: value}
+        for key, buffer in parts.items():
             _check_storable(key, buffer)
             if key in buffers or key == "__metadata__" or (key != name and key in tensors):
                 raise ValueError(
@@ -96,21 +94,15 @@ def saved_weights(source: Source) -> list[SavedWeight]:
 
 
 def _weight(source: Source, name: str, described: dict[str, Any]) -> SavedWeight:
-    fields: dict[str, Any] = described | {
-        "format": get_format(described["format"]),
-        "shape": checked_shape(described["shape"]),
-        "dtype": getattr(torch, described["dtype"]),
-    }
-    parts: dict[Part, Any] = {}
-    options = {key: value for key, value in fields.items() if key != "direction"}
-    encoding = Encoding.of(**options, axis=block_axis(fields["direction"]))
-    for part, buffer in encoding.specs(fields["shape"]).items():
-        stored, spec = (
-            source.tensors.get(f"{name}.{part}"),
-            Spec(DTYPE_NAMES[buffer.dtype], buffer.shape),
-        )
+    shape, dtype = checked_shape(described["shape"]), getattr(torch, described["dtype"])
+    fields = described | {"shape": shape, "dtype": dtype}
+    encoding = Encoding.of(axis=block_axis(fields.pop("direction")), **fields)
+    parts: dict[Any, Any] = {}
+    for part, buffer in encoding.specs(shape).items():
+        stored = source.tensors.get(f"{name}.{part}")
+        spec = Spec(DTYPE_NAMES[buffer.dtype], buffer.shape)
         if stored is None or stored.spec != spec:
             found = stored.spec if stored else "missing"
             raise CheckpointError(f"'{name}.{part}' must be {spec}, and is {found}")
-        parts[part] = stored  # type: ignore[index]
-    return SavedWeight(name, fields["shape"], parts, fields)
+        parts[part] = stored
+    return SavedWeight(name, shape, parts, encoding)

@@ -1,4 +1,4 @@
-"""Layers that are stored as one, in a piece for each tensor-parallel rank, taken apart again."""
+"""Layers that are stored as one, one tensor-parallel rank after another, taken apart again."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .weights import PackedWeight, Weight
 
 @dataclass(frozen=True)
 class RankedRows(Weight):
-    """The same rows of every rank's piece."""
+    """The same rows of every rank's shard."""
 
     fused: PackedWeight
     ranks: int
@@ -43,8 +43,8 @@ class RankedRows(Weight):
 
     def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor]:
         (values,) = self.fused.values(device, whole=True)
-        pieces = values.view(self.ranks, -1, self.shape[1])
-        yield pieces.narrow(1, self.first_row, self.shape[0] // self.ranks).reshape(self.shape)
+        shards = values.view(self.ranks, -1, self.shape[1])
+        yield shards.narrow(1, self.first_row, self.shape[0] // self.ranks).reshape(self.shape)
 
 
 def split_ranks(weights: Mapping[str, Weight], ranks: Ranks) -> Iterator[Weight]:

@@ -12,28 +12,30 @@ import torch
 
 from ..formats import FORMATS, WHOLE, Format
 from ..layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv, packed_length, scale_extents
+from ..names import leaf_of
 from ..ops import unswizzle_scales
 from ..tensor import QuantizedTensor
 from .files.container import DTYPE_NAMES, DTYPES, FLOATS, Spec, StoredTensor
 
 Part = Literal["data", "scales", "tensor_scale", "input_scale", "denominator"]
 Shape = tuple[int, ...]
+#: From a companion and its weight's shape: why the weight cannot be decoded, if it cannot.
+Objection = Callable[[StoredTensor, Shape], str | None]
 
 
 class Companion(NamedTuple):
     """A tensor that may come with a weight, and that decoding does not need."""
 
     template: str
-    #: From the tensor and the weight's shape, what it says that forbids decoding, if anything.
-    objection: Callable[[StoredTensor, Shape], str | None] | None = None
+    objection: Objection | None = None
 
 
 @dataclass(frozen=True)
 class Storage:
     """The tensors that stand for a stack of matrices `[..., N, K]`, blocked along K.
 
-    A part's name follows the module's, and `{}` in it stands for the parameter's. `|` parts
-    the spellings that are read, of which the first is written.
+    A part's name follows the module's, and `{}` in it stands for the parameter's. `|`
+    separates the spellings that are read, of which the first is written.
     """
 
     format_name: str
@@ -45,7 +47,7 @@ class Storage:
     scale_dtypes: tuple[str, ...]
     tensor_scale: str | None = None
     input_scale: str | None = None
-    #: Whether those two divide on decode.
+    #: Whether `tensor_scale` and `input_scale` divide on decode.
     divides: bool = False
     scalar_shape: Shape = ()
     #: The parameters that it can hold, as a regular expression.
@@ -110,7 +112,7 @@ class Storage:
 
     def names(self, weight: str) -> dict[Part, str]:
         module, dot, parameter = weight.rpartition(".")
-        return {part: module + dot + own[0] for part, own in self.suffixes(parameter).items()}
+        return {part: module + dot + ends[0] for part, ends in self.suffixes(parameter).items()}
 
     def owners(self, name: str, part: Part) -> Iterator[str]:
         """The weights whose `part` may have this name."""
@@ -119,7 +121,7 @@ class Storage:
                 yield (found[1] or "") + found[2]
 
     def holds(self, weight: str) -> bool:
-        return re.fullmatch(self.parameters, weight.rpartition(".")[2]) is not None
+        return re.fullmatch(self.parameters, leaf_of(weight)) is not None
 
     def shape_of(self, data: Shape) -> Shape | None:
         """The `[..., N, K]` that has data of this shape, if any has."""
@@ -184,7 +186,7 @@ class Storage:
 
     def pack(self, q: QuantizedTensor, scale_dtype: str) -> tuple[torch.Tensor, torch.Tensor]:
         """The inverse of `unpack`, but for the swizzle, which no written dialect has."""
-        data, scales = q._buffers[:2]
+        data, scales = q._raw_data, q._raw_scales
         if scale_dtype in FLOATS:
             scales = scales.to(DTYPES[scale_dtype])
         return (data.T, scales.T) if self.order == "columns" else (data, scales)

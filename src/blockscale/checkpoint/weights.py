@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..formats import Format
-from ..layouts import SWIZZLE_OUTER, block_axis, buffer_specs, matrix_shape, packed_length
-from ..ops import dequantize, unswizzle
-from ..tensor import QuantizedTensor
+from ..layouts import SWIZZLE_OUTER, matrix_shape, packed_length
+from ..ops import amax, dequantize, unswizzle
+from ..tensor import Encoding, QuantizedTensor
 from .dialects.base import Activations
 from .files.container import DTYPES, FLOATS, StoredTensor
 from .storage import Part, Shape, Storage
@@ -43,6 +43,7 @@ class Scalar(NamedTuple):
     divides: bool = False
 
     def in_sense(self, divides: bool) -> torch.Tensor:
+        """The value that a decode divides by, or else the one that it multiplies by."""
         if divides == self.divides:
             return self.value
         return self.value.reciprocal().clamp(max=torch.finfo(torch.float32).max)
@@ -100,6 +101,11 @@ class Weight:
         """Whether its slabs are rowwise codes, with no more than one global scale among them."""
         return False
 
+    @property
+    def activations(self) -> Activations:
+        """How the checkpoint declares the layer's inputs to be quantized."""
+        return "none"
+
     def scalar(self, part: Part) -> Scalar | None:
         stored = self.parts.get(part)
         return None if stored is None else Scalar(stored.load().float().flatten())
@@ -121,13 +127,16 @@ class Weight:
                 slab = dequantize(slab, torch.float32)
             yield slab.T.contiguous() if flipped else slab
 
+    def amax(self, device: torch.device) -> torch.Tensor:
+        return torch.stack([amax(slab) for slab in self.values(device, self.transposed)]).max()
+
 
 @dataclass(frozen=True)
 class PackedWeight(Weight):
     """A weight in one of the dialects."""
 
     storage: Storage
-    activations: Activations
+    inputs: Activations
     #: Besides the storage's own transposition, that of a `Conv1D` which was stored as a Linear.
     was_conv1d: bool = False
 
@@ -138,6 +147,10 @@ class PackedWeight(Weight):
     @property
     def format_name(self) -> str:
         return self.storage.title
+
+    @property
+    def activations(self) -> Activations:
+        return self.inputs
 
     @property
     def transposed(self) -> bool:
@@ -224,13 +237,11 @@ class PackedWeight(Weight):
 class SavedWeight(Weight):
     """A `QuantizedTensor` in a file of `save`."""
 
-    #: The arguments of `from_buffers`, besides the buffers.
-    fields: dict[str, Any]
+    encoding: Encoding
 
     @property
     def format(self) -> Format:
-        format: Format = self.fields["format"]
-        return format
+        return self.encoding.format
 
     @property
     def divisible(self) -> bool:
@@ -238,18 +249,15 @@ class SavedWeight(Weight):
 
     @property
     def movable(self) -> bool:
-        plain = self.fields["direction"] == "rowwise" and not self.fields["hadamard"]
-        return plain and len(self.shape) == 2
+        return self.encoding.axis == 1 and not self.encoding.hadamard and len(self.shape) == 2
 
     def load(self, device: torch.device) -> QuantizedTensor:
-        buffers: dict[str, Any] = {part: stored.load() for part, stored in self.parts.items()}
+        buffers = {part: stored.load() for part, stored in self.parts.items()}
         if not self.format.has_byte_scales:  # a file has no room for the gaps that cuBLAS wants
-            specs = buffer_specs(
-                self.format, self.shape, block_axis(self.fields["direction"]), "linear"
-            )
-            spaced = buffers["scales"].new_empty_strided(*specs["scales"][:2])
+            spec = self.encoding.specs(self.shape)["scales"]
+            spaced = buffers["scales"].new_empty_strided(spec.shape, spec.strides)
             buffers["scales"] = spaced.copy_(buffers["scales"])
-        return QuantizedTensor.from_buffers(**buffers, **self.fields).to(device)
+        return QuantizedTensor(self.encoding, tuple(buffers.values())).to(device)
 
     def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor | QuantizedTensor]:
         q = self.load(device)
@@ -260,7 +268,7 @@ class SavedWeight(Weight):
 
 
 def decoded(weight: Weight, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:
-    """Any weight's elements as `dtype`, in consecutive pieces."""
+    """Any weight's elements as `dtype`, in consecutive runs."""
     if type(weight) is Weight:
         stored = weight.parts["data"]
         for first in range(0, stored.numel, 8 * _CPU_SLAB):

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..checkpoint.inspection import survey
 from ..checkpoint.model import open_model
-from ..checkpoint.survey import survey
 from . import common, plot
 
 

@@ -4,8 +4,8 @@ from .gated import GatedMLP
 from .linear import Linear
 from .models.caching import cached_weights
 from .models.conversion import convert
-from .models.histories import load_scaling_state_dict, scaling_state_dict
 from .models.loading import load_quantized
+from .models.scaling_state import load_scaling_state_dict, scaling_state_dict
 from .models.summaries import summary
 from .quantized import QuantizedLinear
 from .recipes import Recipe, get_recipe

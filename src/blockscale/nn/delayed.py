@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from .. import multi_tensor
+from ..distributed.maxima import largest_of_ranks
 from ..ops.planning import plans
 from .recipes import Recipe
-from .step.casts import largest_of_ranks
 
 
 class Scaling:
-    """It is no buffer, so that `Module.to(dtype)`, DDP and the state dict all leave it alone.
+    """Not a module's buffer, so that `Module.to(dtype)`, DDP and state dicts leave it alone.
 
     Rows are of the input, the weight and the gradient. A scale is zero while its history is empty.
     """
@@ -49,7 +49,7 @@ class Scaling:
         """Sets the next step's scales from the maxima of this one."""
         if group is not None:
             seen = largest_of_ranks(torch.stack(list(seen)), group).unbind()
-        update = _update if plans.is_eager(seen[2]) else _update_op
+        update = _update if plans.is_eager(seen[-1]) else _update_op
         formats = f"{recipe.input.name} {recipe.weight.name} {recipe.gradient.name}"
         update(self.scales, self.histories, list(seen), formats, recipe.margin, recipe.algorithm)
 
@@ -65,6 +65,7 @@ def _update(
     torch._foreach_copy_(histories[:, 0].unbind(), seen)
     names, each_scale, each_history = formats.split(), scales.unbind(), histories.unbind()
     options: dict[str, Any] = {"margin": margin, "algorithm": algorithm}
+    # The input and the weight share a launch if they share a format.
     alike = 2 if names[0] == names[1] else 1
     for first, end in ((0, alike), *((n, n + 1) for n in range(alike, 3))):
         multi_tensor.update_scales(

@@ -15,7 +15,7 @@ from ..formats import HADAMARD_POINTS
 from .layer import as_matrix
 from .linear import Linear
 from .recipes import Recipe, get_recipe
-from .step.gated_function import Operands, Options, gated_mlp
+from .step.gated import Operands, Options, gated_mlp
 
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 _NOT_PARALLEL = (
@@ -29,6 +29,15 @@ class GatedMLP(torch.nn.Module):
 
     It reads its submodules' parameters and recipes, and does not call them. If one is replaced or
     has a hook, it warns and calls all three, with no fused cast.
+
+    Args:
+        hidden_size: the features of the input and of the output.
+        intermediate_size: the features of `gate`, and of `up`.
+        bias: whether both Linears have one.
+        device, dtype: of the parameters.
+        recipe: of both Linears, a `Recipe` or its name.
+        activation: the `act` above. "gelu_tanh" is GELU's approximation by tanh.
+        eps: of the RMS norm.
     """
 
     def __init__(

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 
 from ..checks import check_device, check_input, is_dtensor
+from ..distributed.maxima import Split
 from ..formats import HADAMARD_POINTS
 from ..layouts import matrix_shape
 from .delayed import Scaling
 from .recipes import Recipe, get_recipe
-from .step import function, parallel
-from .step.casts import Split
+from .step import tensor_parallel
+from .step.linear import Setting, linear
 from .step.recomputation import as_in_first_run
 from .step.weight_cache import WeightCache
 
@@ -31,7 +32,7 @@ class RecipeLayer(torch.nn.Module):
 
     @property
     def recipe(self) -> Recipe:
-        """Setting it, also by name, starts delayed scaling anew."""
+        """How the operands are cast. Assigning a `Recipe` or a name restarts delayed scaling."""
         return self._recipe
 
     @recipe.setter
@@ -45,8 +46,8 @@ class RecipeLayer(torch.nn.Module):
         weight = self._out_by_in(parameter)
         if not is_dtensor(weight):
             return _compute(input, weight, self.bias, self._setting(parameter, None, input))
-        setting = self._setting(parameter, parallel.split_of(weight, self._recipe), input)
-        return parallel.on_shards(
+        setting = self._setting(parameter, tensor_parallel.split_of(weight, self._recipe), input)
+        return tensor_parallel.on_shards(
             lambda x, w, b: _compute(x, w, b, setting), input, weight, self.bias, setting.split
         )
 
@@ -55,7 +56,7 @@ class RecipeLayer(torch.nn.Module):
 
     def _setting(
         self, weight: torch.Tensor, split: Split | None, *upstream: torch.Tensor | None
-    ) -> function.Setting:
+    ) -> Setting:
         """For a call whose input is computed from the tensors `upstream`."""
         scaling = scales = casts = None
         # Evaluation updates no history, so there an outlier would be clipped for good.
@@ -66,7 +67,7 @@ class RecipeLayer(torch.nn.Module):
             scales = as_in_first_run(scaling.scales, requires_grad)
         if self._cached is not None:
             casts = self._cached.casts_of(weight, is_delayed=scaling is not None)
-        return function.Setting(self._recipe, scaling, scales, split, casts, self._is_sharded)
+        return Setting(self._recipe, scaling, scales, split, casts, self._is_sharded)
 
     def _scaling_on(self, device: torch.device) -> Scaling:
         """FSDP2 and accelerate move parameters without `_apply`."""
@@ -103,7 +104,7 @@ class RecipeLayer(torch.nn.Module):
 
 
 def _compute(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, setting: function.Setting
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, setting: Setting
 ) -> torch.Tensor:
     matrix, dtype = as_matrix(x, weight.shape[1], weight.device)
     # The weight's gradient reduces over the rows, and zeros add nothing to it.
@@ -112,7 +113,7 @@ def _compute(
     is_padded = is_padded and rows % HADAMARD_POINTS != 0
     if is_padded:
         matrix = F.pad(matrix, (0, 0, 0, -rows % HADAMARD_POINTS))
-    y = function.linear(matrix, weight, bias, dtype, setting)
+    y = linear(matrix, weight, bias, dtype, setting)
     if is_padded:
         y = y[:rows]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])

@@ -5,11 +5,14 @@ from __future__ import annotations
 import torch
 
 from .layer import RecipeLayer
-from .recipes import Recipe, get_recipe, name_of
+from .recipes import Recipe, name_of
 
 
 class Linear(RecipeLayer, torch.nn.Linear):
-    """Its parameters and its state dict are `torch.nn.Linear`'s, and stay in high precision."""
+    """`torch.nn.Linear`, with its three GEMMs in the formats of `recipe`, a `Recipe` or its name.
+
+    The other arguments, the parameters and the state dict are torch's, and stay in high precision.
+    """
 
     def __init__(
         self,
@@ -22,7 +25,7 @@ class Linear(RecipeLayer, torch.nn.Linear):
         recipe: Recipe | str = "mxfp8",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
-        self.recipe = get_recipe(recipe)
+        self.recipe = recipe
 
     def reset_parameters(self) -> None:
         super().reset_parameters()

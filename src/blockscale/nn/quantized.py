@@ -17,16 +17,18 @@ from ..ops.gemm.product import multiply
 from ..tensor import QuantizedTensor
 from .layer import as_matrix
 
-_BUFFERS = ("weight_data", "weight_scales", "weight_tensor_scale")
-#: It starts a key that names the format. As a value, a load in place would just overwrite it.
+#: The state dict names the format in a key. A value would just be overwritten by a load in place.
 _FORMAT = "weight_format_"
 
 
 class QuantizedLinear(torch.nn.Module):
     """`x @ weight.T + bias`, for inference and as the base of an adapter. Gradients reach `x`.
 
-    By default the weight is decoded for each call. With a format for `activations`, the input is
-    cast too, and the two go to `matmul`.
+    Args:
+        weight: a rowwise cast of shape `[out_features, in_features]`.
+        bias: a vector of `out_features`, which does not train.
+        activations: a format to cast the input to, for `matmul`. Without it the weight is decoded
+            for each call.
     """
 
     def __init__(
@@ -43,7 +45,7 @@ class QuantizedLinear(torch.nn.Module):
                 "QuantizedLinear.from_linear casts a layer"
             )
         weight._check_whole("weight", "a layer takes the result of quantize")
-        if len(weight.shape) != 2 or weight.direction != "rowwise":
+        if len(weight.shape) != 2 or weight._encoding.axis != 1:
             raise ValueError(f"weight must be a rowwise [out_features, in_features], got {weight}")
         self.out_features, self.in_features = weight.shape
         if bias is not None:
@@ -58,12 +60,10 @@ class QuantizedLinear(torch.nn.Module):
             weight = swizzle(weight)  # once, and not in each GEMM
         self._encoding = weight._encoding
         self._name_format()
-        for name, buffer in zip(_BUFFERS, weight._buffers, strict=False):
+        for part, buffer in weight._parts().items():
             # As integers, fp32 scales are safe from `Module.to(dtype)`.
-            is_float = buffer.is_floating_point()
-            self.register_buffer(
-                name, (buffer.view(torch.int32) if is_float else buffer).contiguous()
-            )
+            held = buffer.view(torch.int32) if buffer.is_floating_point() else buffer
+            self.register_buffer(f"weight_{part}", held.contiguous())
         frozen = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", frozen)
 
@@ -75,13 +75,15 @@ class QuantizedLinear(torch.nn.Module):
         *,
         activations: Format | str | None = None,
     ) -> QuantizedLinear:
-        """A new layer with the cast of this one's weight."""
+        """A new layer with `layer`'s bias, and its weight cast to `format`."""
         return cls(quantize(layer.weight, format), layer.bias, activations=activations)
 
     @property
     def weight(self) -> QuantizedTensor:
-        names = _BUFFERS[: 2 + self._encoding.format.has_tensor_scale]
-        buffers = [getattr(self, name) for name in names]
+        """The packed weight, as a view of this layer's buffers."""
+        buffers: list[Any] = [self.weight_data, self.weight_scales]
+        if self._encoding.format.has_tensor_scale:
+            buffers.append(self.weight_tensor_scale)
         views = [b.view(torch.float32) if b.dtype == torch.int32 else b for b in buffers]
         return QuantizedTensor(self._encoding, tuple(views))
 
@@ -113,10 +115,13 @@ class QuantizedLinear(torch.nn.Module):
 
     def _misfit(self, state_dict: Any, prefix: str) -> str | None:
         """The buffers make sense only together, so all are checked before one is written."""
-        own = self._describe()
+        ours = self._describe()
         for key in state_dict:  # version 1 names no format
-            if key.startswith(prefix + _FORMAT) and (stored := key[len(prefix + _FORMAT) :]) != own:
-                return f"{prefix}weight is '{stored}' in the state dict and '{own}' here"
+            if (
+                key.startswith(prefix + _FORMAT)
+                and (stored := key[len(prefix + _FORMAT) :]) != ours
+            ):
+                return f"{prefix}weight is '{stored}' in the state dict and '{ours}' here"
         keys = {prefix + name: buffer for name, buffer in self.named_buffers(recurse=False)}
         absent = [key for key in keys if key not in state_dict]
         if len(absent) == len(keys):
@@ -124,11 +129,11 @@ class QuantizedLinear(torch.nn.Module):
         if absent:
             return f"the state dict has a part of {prefix}weight, but no {absent[0]}"
         for key, buffer in keys.items():
-            given = state_dict[key]
-            if (given.dtype, given.shape) != (buffer.dtype, buffer.shape):
+            saved = state_dict[key]
+            if (saved.dtype, saved.shape) != (buffer.dtype, buffer.shape):
                 return (
-                    f"{key} is {given.dtype} {list(given.shape)} in the state dict, and "
-                    f"'{own}' needs {buffer.dtype} {list(buffer.shape)}"
+                    f"{key} is {saved.dtype} {list(saved.shape)} in the state dict, and "
+                    f"'{ours}' needs {buffer.dtype} {list(buffer.shape)}"
                 )
         return None
 
@@ -147,19 +152,12 @@ class QuantizedLinear(torch.nn.Module):
         weight = self.weight
         matrix, dtype = as_matrix(input, self.in_features, weight.device)
         bias: Any = self.bias
-        arguments = (
-            matrix,
-            None if bias is None else bias.to(dtype),
-            weight,
-            self.activations,
-            dtype,
-        )
-        if torch.is_grad_enabled() and (
-            matrix.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            y: torch.Tensor = _Frozen.apply(*arguments)
+        bias = None if bias is None else bias.to(dtype)
+        trains = matrix.requires_grad or (bias is not None and bias.requires_grad)
+        if trains and torch.is_grad_enabled():
+            y: torch.Tensor = _Frozen.apply(matrix, bias, weight, self.activations, dtype)
         else:
-            y = _forward(*arguments)
+            y = _forward(matrix, bias, weight, self.activations, dtype)
         return y if input.dim() == 2 else y.view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -179,10 +177,8 @@ def _forward(
 ) -> torch.Tensor:
     if activations is None:
         return F.linear(x.to(dtype), dequantize(weight, dtype), bias)
-    layout = gemm_layout(activations)
-    return multiply(
-        quantize(x, activations, layout=layout, hadamard=weight.hadamard), weight, bias, dtype
-    )
+    q = quantize(x, activations, layout=gemm_layout(activations), hadamard=weight.hadamard)
+    return multiply(q, weight, bias, dtype)
 
 
 class _Frozen(torch.autograd.Function):

@@ -4,28 +4,45 @@ from __future__ import annotations
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
+
+from typing_extensions import Unpack
 
 from .. import multi_tensor
 from ..checks import check_not_searched
 from ..formats import FORMATS, Format, get_format
 
 
+class _Changes(TypedDict, total=False):
+    input: Format | str
+    weight: Format | str
+    gradient: Format | str
+    hadamard: bool
+    stochastic: bool
+    history: int
+    margin: int
+    algorithm: Literal["max", "most_recent"]
+
+
 @dataclass(frozen=True)
 class Recipe:
-    """Get one from `get_recipe`, and vary it with `replace`. A format may be given by name."""
+    """How a layer casts its operands. Get one from `get_recipe`, and vary it with `replace`.
+
+    Args:
+        input, weight, gradient: a `Format` or its name. The gradient is that of the output.
+        hadamard: gives both operands of the weight's gradient the Hadamard transform.
+        stochastic: rounds the gradient stochastically.
+        history: for delayed scaling, the steps whose maxima set the scales. With 0, each scale
+            comes from the tensor at hand.
+        margin, algorithm: for delayed scaling, as in `multi_tensor.update_scales`.
+    """
 
     input: Format
     weight: Format
-    #: Of the output.
     gradient: Format
-    #: Whether both operands of the weight's gradient get the Hadamard transform.
     hadamard: bool = False
-    #: Whether the gradient is rounded stochastically.
     stochastic: bool = False
-    #: The steps whose maxima set the scales. With 0 they come from the tensor at hand.
     history: int = 0
-    #: As in `multi_tensor.update_scales`.
     margin: int = 0
     algorithm: Literal["max", "most_recent"] = "max"
 
@@ -50,11 +67,12 @@ class Recipe:
 
     @property
     def formats(self) -> tuple[Format, Format, Format]:
+        """Of the input, the weight and the gradient."""
         return self.input, self.weight, self.gradient
 
-    def replace(self, **changes: Any) -> Recipe:
+    def replace(self, **changes: Unpack[_Changes]) -> Recipe:
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
 
 def _recipe(*formats: str, **options: Any) -> Recipe:
@@ -74,7 +92,10 @@ RECIPES = {
 
 
 def get_recipe(recipe: Recipe | str) -> Recipe:
-    """The recipe of this name. A `Recipe` is returned as it is."""
+    """The recipe "mxfp8", "nvfp4", "mxfp4", "fp8", "fp8_row", "fp8_block" or "fp8_delayed".
+
+    A `Recipe` is returned as it is.
+    """
     if isinstance(recipe, Recipe):
         return recipe
     if not isinstance(recipe, str):

@@ -57,8 +57,8 @@ class Output:
 
     def replaceable(self) -> staging.Replaceable:
         """The files that `overwrite` may delete: those of this output, or of an earlier one."""
-        own = {*self.files["written"], *self.others.copied, CONFIG_FILE}
-        return lambda name: name in own or file_names.is_part_of_any_model(name)
+        names = {*self.files["written"], *self.others.copied, CONFIG_FILE}
+        return lambda name: name in names or file_names.is_part_of_any_model(name)
 
     def write(self, transfer: Transfer, progress: Progress | None) -> None:
         is_folder, origins = _is_folder(self.path), self.others.fetch()
@@ -82,7 +82,7 @@ class Output:
                 writer = Writer(file, shard.specs, shard.metadata)
                 for step in shard.steps:
                     outputs = step.outputs
-                    for part, values in transfer.pieces(step):
+                    for part, values in transfer.slabs(step):
                         writer.append(outputs[part][0], values)
                     done += step.weight.nbytes
                     if progress:
@@ -139,11 +139,8 @@ def lay_out(plan: Plan, path: Path, overwrite: bool, dry_run: bool) -> Output:
 
 def _check_apart(source: Source, path: Path) -> None:
     _check_not_held(path, source.file_names)
-    if (
-        source.is_whole_folder
-        and source.folder
-        and path.is_relative_to(source.folder.path.resolve())
-    ):
+    folder = source.folder if source.is_whole_folder else None
+    if folder and path.is_relative_to(folder.path.resolve()):
         raise CheckpointError(f"{path} is inside the source, which is never changed")
 
 
@@ -182,7 +179,7 @@ def _shards(plan: Plan, is_folder: bool) -> dict[str, _Shard]:
 
 
 def _lasting(metadata: dict[str, str]) -> dict[str, str]:
-    """Such as a licence or an author, without what describes the source's bytes."""
+    """The metadata that still holds, such as a licence, without any on the source's bytes."""
     if "tensor_names" in metadata:  # torchao's table of every tensor
         return {}
     return {

@@ -10,21 +10,21 @@ from typing import Literal
 
 import torch
 
+from ...names import experts_of, leaf_of, module_of
 from ..detection import PARAMS_FILE, mistral_params
-from ..dialects.base import Json, Outcome, module_of
+from ..dialects.base import Json, Outcome
 from ..files.container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor, dtype_name
-from ..loaders.base import Inputs
+from ..fused_layers import unequal_scales
 from ..model import Model
+from ..roles import Kind, is_head, scopes
 from ..storage import Part, Storage
 from ..weights import Weight, swapped
-from .arrangement import Split, split_experts, stack_experts
-from .declared import Declared, declare, losses
-from .fusion import unequal_scales
+from .alternatives import advice
+from .declarations import Allowed, Declared, declare, losses
+from .expert_forms import Split, split_experts, stack_experts
 from .request import Misread, Reader, Request, readers_of
-from .roles import Kind, experts_of, is_head, scopes
 from .selection import Selection, select
 from .target import Target
-from .ways_out import ways_out
 
 Action = Literal["copy", "decode", "move", "quantize", "requantize"]
 
@@ -36,7 +36,7 @@ class Step:
     weight: Weight
     #: "decode" also stands for a change of float dtype.
     action: Action
-    #: Of the tensors to write. Like weights share one dict.
+    #: Of the tensors to write. Weights of one kind and shape share one dict.
     specs: dict[Part, Spec]
     storage: Storage | None = None
     #: Whether the stored matrices are the parameter's transposes.
@@ -85,7 +85,7 @@ def _unquantized_config(model: Model) -> Json:
     for scope in scopes(config):
         scope.pop("quantization_config", None)
         scope.pop("compression_config", None)
-        # Of the method "fp8", loaders take this field's word, and DeepSeek-V4's default is FP4.
+        # Under the method "fp8", loaders trust this field, and DeepSeek-V4's default is FP4.
         is_v4 = str(scope.get("model_type")).startswith("deepseek_v4")
         if scope.get("expert_dtype", "fp4" if is_v4 else None) == "fp4":
             scope["expert_dtype"] = "fp8"
@@ -101,7 +101,7 @@ def _params(model: Model, quantization_config: Json | None) -> dict[str, Json]:
     return {PARAMS_FILE: kept | new}
 
 
-def _declare(config: Json, dtype: torch.dtype) -> set[str]:
+def _set_dtype(config: Json, dtype: torch.dtype) -> set[str]:
     """Puts `dtype` in place of each that the config names, and returns those."""
     named = set()
     for scope in scopes(config):
@@ -114,10 +114,9 @@ def _declare(config: Json, dtype: torch.dtype) -> set[str]:
 
 def plan_decoding(model: Model, dtype: torch.dtype, request: Request) -> Plan:
     lost = losses(model, list(model.weights.values()), "dynamic", fp8_cache=False)
-    model = stack_experts(Split(model, {}), (), readers_of(model, None, request))[0]
+    model, _ = stack_experts(Split(model, {}), (), readers_of(model, None, request))
     # A 16-bit model keeps a few tensors in fp32 on purpose, such as a router's bias.
-    own = model.dtype
-    changed = {own, torch.bfloat16, torch.float16, None}
+    changed = {model.dtype, torch.bfloat16, torch.float16, None}
     steps = {
         name: _plain_step(weight, dtype if weight.dtype in changed else None)
         for name, weight in model.weights.items()
@@ -125,7 +124,7 @@ def plan_decoding(model: Model, dtype: torch.dtype, request: Request) -> Plan:
     if not steps:
         raise CheckpointError(f"nothing to convert: {model.source.name} has no tensors")
     config = _unquantized_config(model)
-    _declare(config, dtype)
+    _set_dtype(config, dtype)
     configs = {} if model.config is None else {"config.json": config}
     configs |= _params(model, None)
     return Plan(model, dtype, steps, configs, [f"dropped {what}" for what in lost])
@@ -178,38 +177,29 @@ def _quantized_step(
 
 def _outcome(model: Model, selection: Selection, storage: Storage, declared: Declared) -> Outcome:
     quantized = {module_of(name) for name in selection.chosen}
+    dims = {name: len(weight.shape) for name, weight in model.weights.items()}
     # A Linear may be unquantized for its dtype too, and a tied head has no tensor at all.
-    left = {
-        module_of(name)
-        for name, weight in model.weights.items()
-        if len(weight.shape) > 1 and name not in selection.chosen
-    }
+    left = {module_of(name) for name in dims if dims[name] > 1 and name not in selection.chosen}
     if not any(map(is_head, quantized)):  # a head of any name may load as lm_head
         left.add("lm_head")
-    convolutions = {
-        module_of(name)
-        for name, weight in model.weights.items()
-        if len(weight.shape) > 2 and name.endswith(".weight")
-    }
-    ignored = sorted(left - quantized - {""})
     return Outcome(
         storage,
         declared.inputs,
         declared.fp8_cache,
-        ignored,
-        sorted(quantized),
-        convolutions,
-        sorted(selection.loaded_as - {module.rpartition(".")[2] for module in quantized}),
+        ignored=sorted(left - quantized - {""}),
+        quantized=sorted(quantized),
+        convolutions={module_of(n) for n in dims if dims[n] > 2 and n.endswith(".weight")},
+        loaded_as=sorted(selection.loaded_as - set(map(leaf_of, quantized))),
     )
 
 
 def plan_quantizing(model: Model, target: Target, request: Request) -> Plan:
-    """It raises unless each of the request's loaders reads the output rightly."""
+    """Raises unless each of the request's loaders reads the output rightly."""
     try:
         return _plan_quantizing(model, target, request)
     except Misread as refusal:
-        advice = ways_out(model, target, request, _plan_quantizing)
-        raise CheckpointError(f"{refusal}{advice}") from None
+        options = advice(model, target, request, _plan_quantizing)
+        raise CheckpointError(f"{refusal}{options}") from None
 
 
 def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
@@ -266,7 +256,7 @@ def _moved(
     groups: Sequence[Sequence[str]],
     readers: Sequence[Reader],
 ) -> tuple[set[str], list[str]]:
-    """The weights whose codes stay as they are, and a note on those that a reader keeps from it."""
+    """The weights whose codes stay as they are, and a note on those that a reader needs recast."""
     if request.requantize:
         return set(), []
     weights, chosen = model.weights, selection.chosen.items()
@@ -287,11 +277,9 @@ def _moved(
     ]
 
 
-def _allowed_inputs(
-    selection: Selection, target: Target, readers: Sequence[Reader]
-) -> list[tuple[Reader, str, Inputs]]:
+def _allowed_inputs(selection: Selection, target: Target, readers: Sequence[Reader]) -> Allowed:
     kinds = {(kind, experts_of(name) is not None) for name, kind in selection.chosen.items()}
-    allowed = []
+    allowed: Allowed = []
     for reader, (kind, is_experts) in itertools.product(readers, sorted(kinds)):
         if kind == "experts" or (is_experts and reader.needs.merges_experts):
             allowed.append((reader, "experts", reader.scheme.experts))
@@ -303,7 +291,7 @@ def _allowed_inputs(
 
 
 def _declare_bf16(config: Json, dtype: torch.dtype, target: Target) -> list[str]:
-    former = _declare(config, torch.bfloat16) or {dtype_name(dtype)}
+    former = _set_dtype(config, torch.bfloat16) or {dtype_name(dtype)}
     if former == {"bfloat16"}:
         return []
     if not (config.get("dtype") or config.get("torch_dtype")):

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ...names import as_strings
+from .. import roles
 from ..files.container import CheckpointError
 from ..loaders import LOADERS, USUAL_LOADERS
 from ..loaders.base import Loader, Needs, Scheme
 from ..model import Model
-from . import roles
 from .target import Target, decodes_as, spelled_as
 
 
@@ -29,7 +30,7 @@ class Request:
 
 
 class Reader(NamedTuple):
-    """A loader of one output."""
+    """A loader, with its scheme and its needs for one model in one target."""
 
     name: str
     fuses: bool
@@ -38,15 +39,12 @@ class Reader(NamedTuple):
 
 
 class Misread(CheckpointError):
-    """A loader would misread or refuse the output. The planner adds the ways out."""
+    """A loader would misread or refuse the output. The planner adds the options that would work."""
 
 
-def listed(option: str, given: str | Iterable[str]) -> list[str]:
+def listed(option: str, value: str | Iterable[str]) -> list[str]:
     """One text or several, each of which may be a list with commas, unless it is a `re:`."""
-    texts = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
-    for text in texts:
-        if not isinstance(text, str):
-            raise TypeError(f"{option} takes strings, got {type(text).__name__}")
+    texts = as_strings(option, value)
     lists = ([text] if text.startswith("re:") else text.split(",") for text in texts)
     return [item.strip() for items in lists for item in items if item.strip()]
 
@@ -71,6 +69,6 @@ def readers_of(model: Model, target: Target | None, request: Request) -> list[Re
     types, dialect = roles.model_types(model.config), target.dialect.name if target else None
     format = decodes_as(target.format).name if target else ""
     return [
-        Reader(own.name, own.fuses, own.scheme(dialect or "", format), own.needs(types, dialect))
-        for own in loaders_of(request, target)
+        Reader(each.name, each.fuses, each.scheme(dialect, format), each.needs(types, dialect))
+        for each in loaders_of(request, target)
     ]

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...names import matcher
-from ..dialects.base import module_of
+from ...names import experts_of, leaf_of, matcher, module_of
+from .. import roles
 from ..files.container import CheckpointError
+from ..fused_layers import fused_groups
 from ..weights import Weight, swapped
-from . import fusion, misreads, roles
-from .arrangement import Split
+from . import loader_limits
+from .expert_forms import Split
 from .request import Misread, Reader, Request
 from .target import Target
 
@@ -43,23 +44,23 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
             return _EXCLUDED if is_choice else obstacles[name]
         if name in included or weight.format:
             return None
-        if target.dialect.name == "modelopt" and misreads.has_partial_blocks(target, weight):
+        if target.dialect.name == "modelopt" and loader_limits.has_partial_blocks(target, weight):
             return found[name].reason or "partial blocks, which ModelOpt's own loader misreads"
         return found[name].reason or (_AS_FOUND if is_quantized else None)
 
     reasons = {name: reason(name, weights[name]) for name in found}
-    unread = misreads.unread(found, weights, target, readers)
+    unread = loader_limits.unread(found, weights, target, readers)
     refused = {name: unread[name] for name in unread if not reasons[name]}
     reasons |= {name: verdict.reason for name, verdict in refused.items()}
     for name, role in found.items():
         if role.is_experts and reasons[name] and reasons[name] == obstacles[name] != role.tower:
-            refused[name] = misreads.Unread(obstacles[name] or "")
+            refused[name] = loader_limits.Unread(obstacles[name] or "")
 
     groups = _groups(found, request.fuse, readers)
     # Loaders make one module of a layer's experts, so those go together too.
     experts = collections.defaultdict(list)
     for name, role in found.items():
-        if role.kind and (module := roles.experts_of(name)):
+        if role.kind and (module := experts_of(name)):
             experts[module].append(name)
     may_be_mixed = not any(reader.fuses for reader in readers)
     for group in (*groups, *experts.values()):
@@ -69,7 +70,7 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
 
     chosen = {name: role.kind for name, role in found.items() if role.kind and not reasons[name]}
     left = {name: text for name, text in reasons.items() if text}
-    notes = misreads.account(refused, chosen, weights, readers)
+    notes = loader_limits.account(refused, chosen, weights, readers)
     if not chosen:
         counts = collections.Counter(left.values()).most_common()
         why = "; ".join(f"{count} left alone ({text})" for text, count in counts)
@@ -80,8 +81,8 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
         raise error(
             f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}"
         )
-    misreads.check_mixed_experts(left, refused, found, target, readers)
-    misreads.check_mixed_layers(left, found, target, readers)
+    loader_limits.check_mixed_experts(left, refused, found, target, readers)
+    loader_limits.check_mixed_layers(left, found, target, readers)
     loaded_as = {
         module
         for rule in (rule for reader in readers for rule in reader.needs.unquantized)
@@ -100,13 +101,13 @@ def _patterns(
         for ignore_case in (False, True):
             test = _matcher(option, pattern, ignore_case)
             stacks = set(filter(test, {stack.name for stack in split.stacks.values()}))
-            own = [
+            names = [
                 name
                 for name in obstacles
                 if test(name) or (name in split.stacks and split.stacks[name].name in stacks)
             ]
-            if own:
-                return own
+            if names:
+                return names
         if option == "--exclude" and any(map(test, split.model.weights)):
             return []  # such as norms, which stay as they are
         if not test("lm_head.weight"):
@@ -118,10 +119,10 @@ def _patterns(
     excluded = {name for pattern in request.exclude for name in matching("--exclude", pattern)}
     included = set()
     for pattern in request.include:
-        own = matching("--include", pattern)
-        if all(obstacles[name] for name in own):
-            raise CheckpointError(f"--include cannot take {min(own)!r}: {obstacles[min(own)]}")
-        included.update(own)
+        names = matching("--include", pattern)
+        if all(obstacles[name] for name in names):
+            raise CheckpointError(f"--include cannot take {min(names)!r}: {obstacles[min(names)]}")
+        included.update(names)
     return excluded, included
 
 
@@ -136,7 +137,7 @@ def _matcher(option: str, pattern: str, ignore_case: bool) -> Callable[[str], bo
 def _obstacle(
     types: frozenset[str], target: Target, weight: Weight, role: roles.Role
 ) -> str | None:
-    """Why it cannot be quantized, even on request."""
+    """Why the weight cannot be quantized, even on request."""
     if role.kind is None:
         return role.reason
     dialect = target.dialect.name
@@ -155,9 +156,9 @@ def _obstacle(
 def _groups(
     names: Iterable[str], fuse: Sequence[Sequence[str]], readers: Sequence[Reader]
 ) -> list[list[str]]:
-    groups = fusion.fused_groups(names, [*fuse, *(g for r in readers for g in r.needs.fused)])
+    groups = fused_groups(names, [*fuse, *(g for r in readers for g in r.needs.fused)])
     for leaves in fuse:
-        if not any({module_of(n).rpartition(".")[2] for n in g} >= set(leaves) for g in groups):
+        if not any({leaf_of(module_of(n)) for n in g} >= set(leaves) for g in groups):
             raise CheckpointError(f"--fuse {','.join(leaves)} matches no layers under one parent")
     return groups
 
@@ -169,13 +170,13 @@ def _all_or_none(
     target: Target,
     may_be_mixed: bool,
 ) -> bool:
-    """It returns whether that left more weights alone."""
+    """Makes `reasons` quantize all of a group or none. Returns whether more are now left alone."""
     left = [name for name in group if reasons[name]]
     taken = [name for name in group if not reasons[name]]
     if not left or not taken:
         return False
     if blockers := [name for name in left if reasons[name] != _AS_FOUND]:
-        layer = module_of(blockers[0]).rpartition(".")[2]
+        layer = leaf_of(module_of(blockers[0]))
         reasons |= dict.fromkeys(taken, f"fused with {layer}, which is left alone")
         return True
     # A change of dialect alone adds no error, so where it may, it leaves a group as it finds it.

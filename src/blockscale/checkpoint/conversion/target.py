@@ -14,12 +14,13 @@ from ...formats import FORMATS, VARIANTS, Format, get_format
 from ..dialects import WRITTEN
 from ..dialects.base import Dialect
 from ..files.container import CheckpointError
+from ..roles import Kind
 from ..storage import Storage
-from .roles import Kind
 
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
-#: Where another rule than the format's default gives weights less error. See docs/choosing.md.
+#: Where another rule than the format's default gives weights less error. The perplexity of
+#: SmolLM2-135M is 18.50 against 19.40 in mxfp4, and 13.24 against 13.25 in mxfp6.
 _RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even"}
 
 
@@ -107,13 +108,10 @@ def parse_target(
         try:
             format, strict = format.replace(scale_rule=scale_rule), True
         except ValueError:
-            rules = [
-                f.scale_rule
-                for f in VARIANTS.values()
-                if decodes_as(f) == decodes_as(format) and f.block == format.block
-            ]
+            alike = (f for f in VARIANTS.values() if decodes_as(f) == decodes_as(format))
+            rules = ", ".join(f.scale_rule for f in alike if f.block == format.block)
             raise CheckpointError(
-                f"{to} has no scale rule {scale_rule!r}; it has {', '.join(rules)}"
+                f"{to} has no scale rule {scale_rule!r}; it has {rules}"
             ) from None
     elif not strict and format.name in _RULES_FOR_WEIGHTS:
         format = format.replace(scale_rule=_RULES_FOR_WEIGHTS[format.name])
@@ -123,17 +121,17 @@ def parse_target(
         raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {dialect!r}")
     if not _storages(chosen, format):
         others = [name for name, other in WRITTEN.items() if _storages(other, format)]
-        own = ", ".join(dict.fromkeys(storage.format_name for storage in chosen.storages))
+        stored = ", ".join(dict.fromkeys(storage.format_name for storage in chosen.storages))
         advice = (
             f"--dialect {others[0]} has it" if others else "blockscale.checkpoint.save stores it"
         )
-        raise CheckpointError(f"{chosen.name} has {own}, and not {format.name}; {advice}")
+        raise CheckpointError(f"{chosen.name} has {stored}, and not {format.name}; {advice}")
     return Target(format, chosen, strict)
 
 
-def with_own_dialect(target: Target, types: frozenset[str]) -> Target:
-    """The default for a model that has a dialect of its own."""
-    own = WRITTEN["gpt-oss"]
-    if "gpt_oss" in types and _storages(own, target.format):
-        return Target(target.format, own, target.strict)
+def with_default_dialect(target: Target, types: frozenset[str]) -> Target:
+    """gpt-oss is written in its publisher's dialect, if that has the format."""
+    dialect = WRITTEN["gpt-oss"]
+    if "gpt_oss" in types and _storages(dialect, target.format):
+        return Target(target.format, dialect, target.strict)
     return target

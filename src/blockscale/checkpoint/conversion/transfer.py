@@ -8,23 +8,18 @@ from collections.abc import Iterator
 import torch
 
 from ...formats import E4M3, TENSOR_RANGE, Format
-from ...ops import amax, dequantize, quantize
+from ...ops import dequantize, quantize
 from ...tensor import QuantizedTensor
-from ..error import Error, energy
 from ..files.container import DTYPES, FLOATS, CheckpointError
+from ..snr import Snr, energy
 from ..storage import Part
 from ..weights import Scalar, Weight, decoded
 from .plan import Plan, Step
 from .target import Target
 
-Pieces = Iterator[tuple[Part, torch.Tensor]]
+Slabs = Iterator[tuple[Part, torch.Tensor]]
 #: Under a smaller maximum a global scale has no finite reciprocal.
 _LEAST_AMAX = 1e-30
-
-
-def largest(weight: Weight, device: torch.device) -> torch.Tensor:
-    """Its largest finite magnitude."""
-    return torch.stack([amax(slab) for slab in weight.values(device, weight.transposed)]).max()
 
 
 def _input_range(format: Format) -> float:
@@ -43,9 +38,9 @@ class Transfer:
         self._groups = {name: group for group in plan.groups for name in group}
         self._maxima: dict[str, torch.Tensor] = {}
         #: What each step added, against the source's decoded values.
-        self.errors: dict[str, Error] = {}
+        self.errors: dict[str, Snr] = {}
 
-    def pieces(self, step: Step) -> Pieces:
+    def slabs(self, step: Step) -> Slabs:
         """All the elements of each of the step's outputs, in order."""
         if step.storage is None:
             yield from self._plain(step)
@@ -63,9 +58,9 @@ class Transfer:
                 scalar = kept or Scalar(q.tensor_scale.cpu())
                 yield "tensor_scale", scalar.in_sense(step.storage.divides)
 
-    def _plain(self, step: Step) -> Pieces:
+    def _plain(self, step: Step) -> Slabs:
         weight, spec = step.weight, step.specs["data"]
-        dtype, error = DTYPES[spec.dtype], Error()
+        dtype, error = DTYPES[spec.dtype], Snr()
         for values in decoded(weight, weight.dtype or torch.float32, self._device):
             # An Inf may be a mask. A sum is the quickest test, and is NaN for both Infs too.
             if spec.dtype in FLOATS and values.sum().isnan() and values.isnan().any():
@@ -95,7 +90,7 @@ class Transfer:
         assert isinstance(self._plan.target, Target)
         format, weight = self._plan.target.format, step.weight
         maximum = self._maximum(weight.name) if format.takes_amax else None
-        error = self.errors[weight.name] = Error()
+        error = self.errors[weight.name] = Snr()
         for values in weight.values(self._device, step.transposed, self._whole(step)):
             q = quantize(values, format, amax=maximum)
             error.add(values, dequantize(q, torch.float32))
@@ -107,12 +102,12 @@ class Transfer:
         """That of the weight's whole fused group, in whichever shards it lies."""
         if name not in self._maxima:
             group, weights = self._groups.get(name, [name]), self._plan.model.weights
-            found = torch.stack([largest(weights[member], self._device) for member in group]).max()
+            found = torch.stack([weights[member].amax(self._device) for member in group]).max()
             self._maxima |= dict.fromkeys(group, found.clamp(min=_LEAST_AMAX))
         return self._maxima.pop(name)
 
     def _input_scale(self, step: Step) -> torch.Tensor:
-        """It stands for a calibrated maximum, so it carries over to another format too."""
+        """An input scale stands for a calibrated maximum, so it carries over to another format."""
         weight, storage = step.weight, step.storage
         scalar = weight.scalar("input_scale")
         assert scalar is not None and weight.format is not None and storage is not None

@@ -30,8 +30,8 @@ def _read(config: Json, context: Context) -> Declaration:
     # A layer's tensors tell its width, but not that of its inputs.
     default = claims(config)
     layers = {
-        f"{module}.weight": claims(config | own)
-        for module, own in (config.get("extra_config") or {}).items()
+        f"{module}.weight": claims(config | fields)
+        for module, fields in (config.get("extra_config") or {}).items()
     }
     return Declaration(lambda weight: layers.get(weight, default), fp8_cache=None)
 

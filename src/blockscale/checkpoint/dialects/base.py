@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import fnmatch
-import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
+from ...names import is_expert
 from ..files.container import StoredTensor
 from ..storage import Storage
 
@@ -32,7 +31,7 @@ class Claim(NamedTuple):
 
 
 class Ranks(Protocol):
-    """Layers that are stored as one weight, in a piece for each tensor-parallel rank."""
+    """Layers that are stored as one weight, one tensor-parallel rank after another."""
 
     count: int
 
@@ -85,7 +84,7 @@ class Outcome(NamedTuple):
             module.removesuffix(part) + name
             for module in self.ignored
             for part, name in _FUSED_AS.items()
-            if module.endswith(part) and ".experts." not in module
+            if module.endswith(part) and not is_expert(module)
         }
         return self.ignored + sorted(fused.difference(self.ignored, self.quantized))
 
@@ -96,7 +95,7 @@ class Dialect:
     #: The config's `quant_method`.
     method: str
     storages: tuple[Storage, ...]
-    #: From the quantization config. It raises `Unsupported`.
+    #: From the quantization config. May raise `Unsupported`.
     read: Callable[[Json, Context], Declaration]
     #: The quantization config, and further files by name. `None` if the dialect is only read.
     write: Callable[[Outcome], tuple[Json, dict[str, Json]]] | None = None
@@ -118,37 +117,3 @@ class Dialect:
 
 class Unsupported(Exception):
     """A config asks for something that cannot be decoded. The message says what."""
-
-
-def module_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
-
-
-def is_expert(weight: str) -> bool:
-    """Whether it belongs to a layer's routed experts."""
-    return ".experts." in weight
-
-
-def is_numbered(name: str) -> bool:
-    """Whether it lies in one of a model's numbered layers."""
-    return any(part.isdecimal() for part in name.split("."))
-
-
-def matcher(patterns: Iterable[str], wildcards: bool) -> Callable[[str], bool]:
-    """A test of modules. A pattern is a name, `re:` and a regular expression, or a wildcard."""
-    if isinstance(patterns, str):
-        raise Unsupported(f"{patterns!r} in place of a list of modules")
-    names, expressions = set(), []
-    for pattern in patterns:
-        if pattern.startswith("re:"):
-            expressions.append(re.compile(pattern[3:]))
-        elif wildcards and any(c in pattern for c in "*?["):
-            expressions.append(re.compile(fnmatch.translate(pattern)))
-        else:
-            names.add(pattern)
-    return lambda module: module in names or any(e.match(module) for e in expressions)
-
-
-def unless_ignored(patterns: Iterable[str], claim: Claim) -> Callable[[str], Sequence[Claim]]:
-    ignored = matcher(patterns, wildcards=True)
-    return lambda weight: () if ignored(module_of(weight)) else (claim,)

@@ -7,22 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ...formats import WHOLE, Format
+from ...names import is_expert, is_numbered, leaf_of, module_of
 from ..storage import Storage
-from .base import (
-    Activations,
-    Claim,
-    Context,
-    Declaration,
-    Dialect,
-    Json,
-    Outcome,
-    Unsupported,
-    is_expert,
-    is_numbered,
-    matcher,
-    module_of,
-)
+from .base import Activations, Claim, Context, Declaration, Dialect, Json, Outcome, Unsupported
 from .grids import FLOAT_SCALES, fp8_in_blocks
+from .patterns import matcher
 
 _STORAGES = (
     Storage("mxfp8", "mxfp8-quantized", "{}", "{}_scale", ("U8",)),
@@ -96,9 +85,8 @@ def _storages(weights: Json) -> Sequence[Storage]:
         return [s for s in _NARROW if _scheme(s.format).items() <= weights.items()]
     strategy, block = weights.get("strategy"), weights.get("block_structure")
     if strategy == "block":
-        return fp8_in_blocks(
-            _FP8, *(map(int, block.split("x")) if isinstance(block, str) else block or ())
-        )
+        sides = map(int, block.split("x")) if isinstance(block, str) else block or ()
+        return fp8_in_blocks(_FP8, *sides)
     if strategy == "group":
         return fp8_in_blocks(_FP8, 1, weights["group_size"])
     return {"tensor": (_FP8,), "channel": fp8_in_blocks(_FP8, 1, WHOLE)}.get(str(strategy), ())
@@ -109,10 +97,8 @@ def _claim(group: Json, label: str | None) -> Claim:
     storages = _storages(weights)
     if not storages or not weights.get("symmetric", True):
         fields = ("type", "num_bits", "strategy", "group_size", "block_structure", "symmetric")
-        shown = ", ".join(
-            f"{key} {weights[key]!r}" for key in fields if weights.get(key) is not None
-        )
-        raise Unsupported(f"weights of {shown}")
+        shown = (f"{key} {weights[key]!r}" for key in fields if weights.get(key) is not None)
+        raise Unsupported(f"weights of {', '.join(shown)}")
     labels = {None, "mixed-precision", "naive-quantized", storages[0].label}
     labels |= {MXFP8.label for storage in storages if storage.format == MXFP8.format}
     for name in (label, group.get("format")):
@@ -183,7 +169,7 @@ def _ignore(outcome: Outcome) -> list[str]:
 
     Exact names are not enough: a tied head has no tensor, and transformers renames modules.
     """
-    outside = {m.rpartition(".")[2] for m in outcome.quantized if not is_numbered(m)}
+    outside = {leaf_of(m) for m in outcome.quantized if not is_numbered(m)}
     patterns, ignored = [], [m for m in outcome.ignored if m not in outcome.convolutions]
     if any(map(is_numbered, outcome.quantized)):
         outside |= {"lm_head"}.difference(ignored)
@@ -209,9 +195,7 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
     static = {"symmetric": True, "dynamic": False}
     weights = _scheme(format) | static
     if format.has_byte_scales:
-        weights["scale_dtype"] = "torch." + (
-            "float8_e4m3fn" if format.has_tensor_scale else "uint8"
-        )
+        weights["scale_dtype"] = "torch.float8_e4m3fn" if format.has_tensor_scale else "torch.uint8"
     # To a serving engine a head is no Linear.
     heads = [] if "lm_head" in outcome.ignored else [r"re:(.*\.)?(lm_head|embed_out|output|head)$"]
     group = {

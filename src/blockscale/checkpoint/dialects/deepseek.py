@@ -6,23 +6,13 @@ import dataclasses
 from collections.abc import Sequence
 
 from ...formats import WHOLE
+from ...names import is_expert, module_of
 from ..storage import Storage
 from . import compressed_tensors, modelopt
-from .base import (
-    Activations,
-    Claim,
-    Context,
-    Declaration,
-    Dialect,
-    Json,
-    Outcome,
-    Unsupported,
-    is_expert,
-    matcher,
-    module_of,
-)
+from .base import Activations, Claim, Context, Declaration, Dialect, Json, Outcome, Unsupported
 from .grids import E8M0, FLOAT_SCALES, MATRICES, fp8_in_blocks
 from .mimo import MimoRanks
+from .patterns import matcher
 
 # Despite its name, this scale multiplies.
 _STORAGES = (
@@ -85,11 +75,11 @@ def _read(config: Json, context: Context) -> Declaration:
     ignored = matcher(names, wildcards=True)
     ranks = MimoRanks(context.config) if context.model_type.startswith("mimo_v2") else None
     ranked = dense
-    if ranks:  # each rank's piece may have blocks of its own
-        pieces = dataclasses.replace(
+    if ranks:  # each rank's rows may start new blocks
+        by_rank = dataclasses.replace(
             _PER_TENSOR, format_name="fp8_1x128", block=(128, 128), runs=ranks.count
         )
-        ranked = (Claim((pieces, *dense[0].storages), activations),)
+        ranked = (Claim((by_rank, *dense[0].storages), activations),)
 
     def of(weight: str) -> Sequence[Claim]:
         if ignored(module_of(weight)):

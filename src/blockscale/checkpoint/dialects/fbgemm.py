@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 
 from ..storage import Companion, Storage
-from .base import Claim, Context, Declaration, Dialect, Json, unless_ignored
+from .base import Claim, Context, Declaration, Dialect, Json
 from .grids import FLOAT_SCALES
+from .patterns import unless_ignored
 
 # The upper bound of the inputs' scales repeats a field of the config.
 _LINEAR = Storage(

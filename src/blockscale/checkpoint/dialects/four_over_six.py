@@ -5,19 +5,11 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from ...names import is_expert, module_of
 from ..files.container import StoredTensor
 from ..storage import Companion, Shape, Storage
-from .base import (
-    Claim,
-    Context,
-    Declaration,
-    Dialect,
-    Json,
-    Unsupported,
-    is_expert,
-    matcher,
-    module_of,
-)
+from .base import Claim, Context, Declaration, Dialect, Json, Unsupported
+from .patterns import matcher
 
 #: The largest code times the largest block scale, under each rule. The others may pick 4 or 6.
 _RANGES = {"static_6": 6 * 448, "static_4": 4 * 448} | dict.fromkeys(
@@ -69,7 +61,7 @@ def _read(config: Json, context: Context) -> Declaration:
     if config.get("keep_master_weights"):
         raise Unsupported("weights that are not packed (keep_master_weights)")
     default, overrides = _claims(config), config.get("module_config_overrides") or {}
-    layers = {module: _claims(config | own) for module, own in overrides.items()}
+    layers = {module: _claims(config | fields) for module, fields in overrides.items()}
     ignored = matcher(config.get("modules_to_not_convert") or (), wildcards=False)
 
     def of(weight: str) -> Sequence[Claim]:

@@ -8,7 +8,8 @@ import torch
 
 from ..files.container import StoredTensor
 from ..storage import Companion, Shape, Storage
-from .base import Claim, Context, Declaration, Dialect, Json, Unsupported, unless_ignored
+from .base import Claim, Context, Declaration, Dialect, Json, Unsupported
+from .patterns import unless_ignored
 
 
 def _rotates(stored: StoredTensor, shape: Shape) -> str | None:

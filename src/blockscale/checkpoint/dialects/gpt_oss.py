@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ..storage import Storage
-from .base import Claim, Context, Declaration, Dialect, Json, Outcome, unless_ignored
+from .base import Claim, Context, Declaration, Dialect, Json, Outcome
+from .patterns import unless_ignored
 
 _STORAGES = (
     Storage(

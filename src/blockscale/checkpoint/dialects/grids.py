@@ -25,8 +25,8 @@ def fp8_in_blocks(names: Storage, *block: int) -> tuple[Storage, ...]:
     rows, columns = block
 
     def like(format: str, scale_dtypes: tuple[str, ...]) -> Storage:
-        own = None if FORMATS[format].block == block else (rows, columns)
-        return dataclasses.replace(names, format_name=format, scale_dtypes=scale_dtypes, block=own)
+        grid = None if FORMATS[format].block == block else (rows, columns)
+        return dataclasses.replace(names, format_name=format, scale_dtypes=scale_dtypes, block=grid)
 
     if block == (128, 128) or columns == WHOLE:
         return (like("fp8_128x128" if columns else "fp8_row", FLOAT_SCALES + E8M0),)

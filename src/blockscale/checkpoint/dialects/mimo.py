@@ -19,16 +19,15 @@ class MimoRanks:
             if size := config.get(f"{kind}head_dim"):
                 heads = config[f"{kind}num_attention_heads"], config[f"{kind}num_key_value_heads"]
                 q, kv = (count // self.count for count in heads)
-                self._rows.add(
-                    (q * size, kv * size, kv * (config.get(f"{kind}v_head_dim") or size))
-                )
+                value_size = config.get(f"{kind}v_head_dim") or size
+                self._rows.add((q * size, kv * size, kv * value_size))
 
     def holds(self, weight: str) -> bool:
         return weight.endswith(".qkv_proj.weight")
 
     def rows(self, weight: str, total: int) -> dict[str, int]:
         """The weights within this one, and how many of a rank's rows each has."""
-        found = [own for own in self._rows if sum(own) * self.count == total]
+        found = [rows for rows in self._rows if sum(rows) * self.count == total]
         if len(found) != 1:
             raise Unsupported(
                 f"{total} rows in {weight!r}, which the config's heads do not explain"

@@ -6,20 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 
 from ...formats import E4M3, TENSOR_RANGE, WHOLE
+from ...names import module_of
 from ..storage import Companion, Storage
-from .base import (
-    Activations,
-    Claim,
-    Context,
-    Declaration,
-    Dialect,
-    Json,
-    Outcome,
-    Unsupported,
-    module_of,
-    unless_ignored,
-)
+from .base import Activations, Claim, Context, Declaration, Dialect, Json, Outcome, Unsupported
 from .grids import FLOAT_SCALES, fp8_in_blocks
+from .patterns import unless_ignored
 
 #: It repeats the quantization config, and older exports have nothing else.
 CONFIG_FILE = "hf_quant_config.json"
@@ -194,6 +185,6 @@ MODELOPT = Dialect(
     _read,
     _write,
     cache_scale="{0}_proj.{0}_scale",
-    also_read=tuple(dict.fromkeys(storage for own in _READ.values() for storage in own)),
+    also_read=tuple(dict.fromkeys(storage for group in _READ.values() for storage in group)),
     aliases=("modelopt_fp4", "modelopt_mxfp8", "modelopt_mixed"),
 )

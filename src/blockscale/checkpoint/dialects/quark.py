@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Sequence
 
 from ...formats import WHOLE
+from ...names import is_expert, module_of, split_expert_name
 from ..files.stacking import stacked
 from ..storage import Storage
-from .base import (
-    Activations,
-    Claim,
-    Context,
-    Declaration,
-    Dialect,
-    Json,
-    Tensors,
-    Unsupported,
-    is_expert,
-    matcher,
-    module_of,
-)
+from .base import Activations, Claim, Context, Declaration, Dialect, Json, Tensors, Unsupported
 from .grids import E8M0, FLOAT_SCALES, fp8_in_blocks
+from .patterns import matcher
 
 _FP8 = Storage(
     "fp8", "fp8_e4m3", "{}", "{}_scale|{}_scale_inv|scale", FLOAT_SCALES, input_scale="input_scale"
@@ -41,7 +30,6 @@ _E5M2 = dataclasses.replace(_FP8, format_name="fp8_e5m2", label="fp8_e5m2")
 _NVFP4 = Storage(
     "nvfp4", "fp4", "{}", "{}_scale", ("F8_E4M3",), "{}_scale_2", input_scale="input_scale_2"
 )
-_GPT_OSS_EXPERT = re.compile(r"(.*\.experts)\.(?:(\d+)\.)?(gate_up_proj|down_proj)\.(\w+)")
 
 
 def _as_gpt_oss_experts(storage: Storage) -> Storage:
@@ -60,13 +48,14 @@ def _stack_gpt_oss_experts(tensors: Tensors) -> Tensors:
     """Quark makes Linears of them, and unquantized they load only as 3-D parameters."""
 
     def place(name: str) -> tuple[str, int | None]:
-        if not (found := _GPT_OSS_EXPERT.fullmatch(name)):
+        module, number, rest = split_expert_name(name)
+        parameter, _, leaf = rest.partition(".")
+        if parameter not in ("gate_up_proj", "down_proj") or not leaf or "." in leaf:
             return name, None
-        module, index, parameter, leaf = found.groups()
         if tensors.get(name.removesuffix(leaf) + "weight_scale") is None:
             raise Unsupported(f"unquantized gpt-oss experts as Linears, such as {name!r}")
         suffix = "" if leaf == "weight" else f"_{leaf}"
-        return f"{module}.{parameter}{suffix}", None if index is None else int(index)
+        return f"{module}.{parameter}{suffix}", number
 
     return stacked(tensors, place)
 
@@ -108,8 +97,8 @@ def _claims(layer: Json) -> list[Claim]:
 def _read(config: Json, context: Context) -> Declaration:
     ignored = matcher(config.get("exclude") or (), wildcards=True)
     layers: Json = config.get("layer_quant_config") or {}
-    own = {pattern: _claims(layer) for pattern, layer in layers.items()}
-    patterns = [(matcher([p], wildcards=True), claims) for p, claims in own.items() if "*" in p]
+    listed = {pattern: _claims(layer) for pattern, layer in layers.items()}
+    patterns = [(matcher([p], wildcards=True), claims) for p, claims in listed.items() if "*" in p]
     # A checkpoint does not tell a module's class, so each of these may apply.
     general = config["global_quant_config"], *(config.get("layer_type_quant_config") or {}).values()
     default = [claim for layer in general for claim in _claims(layer)]
@@ -120,7 +109,7 @@ def _read(config: Json, context: Context) -> Declaration:
         module = ".0.".join(weight.rsplit(".", 1)) if is_stack else module_of(weight)
         if ignored(module):
             return ()
-        claims = own.get(module) or own.get("".join(module.partition(".experts")[:2]))
+        claims = listed.get(module) or listed.get("".join(module.partition(".experts")[:2]))
         claims = claims or next((c for matches, c in patterns if matches(module)), default)
         if is_stack:
             return [c._replace(storages=[*map(_as_gpt_oss_experts, c.storages)]) for c in claims]

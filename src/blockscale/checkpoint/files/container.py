@@ -1,4 +1,4 @@
-"""The safetensors container, read and written in pieces.
+"""The safetensors container, read and written a slab at a time.
 
 The library maps whole files, even to read a header, and writes only from memory. Here the bytes
 move by plain reads and writes, so neither memory nor address space grows with a tensor or a shard.

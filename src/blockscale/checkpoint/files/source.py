@@ -19,10 +19,7 @@ from .folder import Folder, checked_name
 PathLike = str | os.PathLike[str]
 
 #: In the order in which transformers and diffusers look. Other files are often copies of these.
-_PREFERRED = (
-    *(SINGLE, INDEX),
-    *("diffusion_pytorch_" + SINGLE, "diffusion_pytorch_" + INDEX),
-)
+_PREFERRED = SINGLE, INDEX, "diffusion_pytorch_" + SINGLE, "diffusion_pytorch_" + INDEX
 #: A config.json with none of these belongs to something other than a model.
 _MODEL_KEYS = {"model_type", "architectures", "architecture", "_class_name", "quantization_config"}
 _DIGITS = re.compile(r"\d{1,255}")
@@ -76,7 +73,7 @@ class _Files:
 
     names: list[str]
     index: Index | None = None
-    #: The index's word on which file holds each tensor.
+    #: From the index: the file that holds each tensor.
     weight_map: dict[str, str] = field(default_factory=dict)
 
 
@@ -187,8 +184,8 @@ def _indexed(folder: Folder, index: str) -> _Files:
     for key, name in weight_map.items():
         weight_map[key] = names[name]  # which also keeps one string for each file
     metadata = content.get("metadata")
-    own = Index(index, metadata if isinstance(metadata, dict) else {})
-    return _Files(sorted(set(names.values())), own, weight_map)
+    metadata = metadata if isinstance(metadata, dict) else {}
+    return _Files(sorted(set(names.values())), Index(index, metadata), weight_map)
 
 
 def _shards_around(folder: Folder, name: str) -> _Files | None:

@@ -16,12 +16,12 @@ class _Stack(StoredTensor):
     members: list[StoredTensor]
 
     def read(self, first: int, count: int) -> torch.Tensor:
-        size, pieces = self.members[0].numel, [self.members[0].read(0, 0)]
+        size, runs = self.members[0].numel, [self.members[0].read(0, 0)]
         while count:
             index, start = divmod(first, size)
-            pieces.append(self.members[index].read(start, min(count, size - start)))
-            first, count = first + len(pieces[-1]), count - len(pieces[-1])
-        return torch.cat(pieces)
+            runs.append(self.members[index].read(start, min(count, size - start)))
+            first, count = first + len(runs[-1]), count - len(runs[-1])
+        return torch.cat(runs)
 
     def retyped(self, dtype: str, shape: tuple[int, ...]) -> StoredTensor:
         return _stack(self.name, [member.retyped(dtype, shape[1:]) for member in self.members])

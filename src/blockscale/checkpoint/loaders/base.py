@@ -10,6 +10,7 @@ from ..dialects.base import Activations, Json
 
 Inputs = tuple[Activations, ...]
 ANY: Inputs = ("none", "dynamic", "static")
+CT = "compressed-tensors"
 
 
 class Scheme(NamedTuple):
@@ -71,7 +72,7 @@ class Loader:
     #: Whether it joins the layers of `vllm.FUSED`, and so needs one format and one global scale.
     fuses: bool = False
 
-    def scheme(self, dialect: str, format: str) -> Scheme:
+    def scheme(self, dialect: str | None, format: str) -> Scheme:
         if self.schemes is None:
             return Scheme(ANY, ANY)
-        return self.schemes.get((dialect, format), Scheme())
+        return self.schemes.get((dialect or "", format), Scheme())

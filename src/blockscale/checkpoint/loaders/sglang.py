@@ -7,16 +7,15 @@ vLLM's, so vLLM's needs of each architecture stand in for its own.
 from __future__ import annotations
 
 from . import vllm
-from .base import ANY, Loader, Scheme
+from .base import ANY, CT, Loader, Scheme
 
-_CT = "compressed-tensors"
 _SCHEMES = {
-    (_CT, "mxfp8"): Scheme(("dynamic",)),
-    (_CT, "mxfp4"): Scheme(ANY, ANY),
-    (_CT, "nvfp4"): Scheme(ANY, ANY),
-    (_CT, "fp8"): Scheme(ANY, ("dynamic", "static")),
-    (_CT, "fp8_row"): Scheme(ANY, ("dynamic",)),
-    (_CT, "fp8_128x128"): Scheme(("dynamic",), ("dynamic",), fits=vllm.fits_blocks),
+    (CT, "mxfp8"): Scheme(("dynamic",)),
+    (CT, "mxfp4"): Scheme(ANY, ANY),
+    (CT, "nvfp4"): Scheme(ANY, ANY),
+    (CT, "fp8"): Scheme(ANY, ("dynamic", "static")),
+    (CT, "fp8_row"): Scheme(ANY, ("dynamic",)),
+    (CT, "fp8_128x128"): Scheme(("dynamic",), ("dynamic",), fits=vllm.fits_blocks),
     ("modelopt", "mxfp8"): Scheme(ANY, ANY),
     ("modelopt", "nvfp4"): Scheme(ANY, ANY),
     ("modelopt", "fp8"): Scheme(("static",), ("static",)),

@@ -1,4 +1,4 @@
-"""What transformers 5.27 needs. sweeps/transformers_facts.py writes the facts by model type."""
+"""What transformers 5.27 needs. sweeps/transformers_tables.py writes transformers.json."""
 
 from __future__ import annotations
 
@@ -7,19 +7,18 @@ import json
 from importlib import resources
 
 from ..dialects.base import Json
-from .base import ANY, Loader, Needs, Scheme, Unquantized
+from .base import ANY, CT, Loader, Needs, Scheme, Unquantized
 
-_CT = "compressed-tensors"
 #: It decodes experts as it merges them: without NVFP4's global scale, and in 8 bits by a product
 #: that broadcasts. In a packed format it drops those that are not packed.
 _SCHEMES = {
-    (_CT, "mxfp8"): Scheme(ANY, only_bf16=True),
-    (_CT, "mxfp6"): Scheme(ANY, ANY, mixes_experts=False, only_bf16=True),
-    (_CT, "mxfp4"): Scheme(ANY, ANY, mixes_experts=False, only_bf16=True),
-    (_CT, "nvfp4"): Scheme(ANY, mixes_experts=False, only_bf16=True),
-    (_CT, "fp8"): Scheme(ANY, ANY),
-    (_CT, "fp8_row"): Scheme(ANY, ANY),
-    (_CT, "fp8_128x128"): Scheme(ANY),
+    (CT, "mxfp8"): Scheme(ANY, only_bf16=True),
+    (CT, "mxfp6"): Scheme(ANY, ANY, mixes_experts=False, only_bf16=True),
+    (CT, "mxfp4"): Scheme(ANY, ANY, mixes_experts=False, only_bf16=True),
+    (CT, "nvfp4"): Scheme(ANY, mixes_experts=False, only_bf16=True),
+    (CT, "fp8"): Scheme(ANY, ANY),
+    (CT, "fp8_row"): Scheme(ANY, ANY),
+    (CT, "fp8_128x128"): Scheme(ANY),
     # Its decoder takes the size of a block from the shape of the scales.
     ("deepseek", "fp8_128x128"): Scheme(ANY, ANY, partial_blocks=False),
     ("gpt-oss", "mxfp4"): Scheme(experts=ANY),
@@ -27,49 +26,49 @@ _SCHEMES = {
 #: For compressed-tensors, and only then, it gives Llama 4 a Linear for each expert.
 _LLAMA4 = {"llama4", "llama4_text"}
 _PACKED = "mxfp6", "mxfp4", "nvfp4"
-#: Faults of its decoder that no output avoids: the fact, the dialects, the formats, the reason.
+#: Faults of its decoder that no output avoids: the table, the dialects, the formats, the reason.
 _CANNOT_LOAD = (
-    ("converts_weights", (_CT,), _PACKED, "loses some of this model's weights in a packed format"),
-    ("has_weight_buffers", (_CT,), (), f"cannot load this model's frozen norms in {_CT}"),
-    ("splits_weights", (_CT, "deepseek"), (), "cannot load this architecture quantized"),
+    ("converts_weights", (CT,), _PACKED, "loses some of this model's weights in a packed format"),
+    ("has_weight_buffers", (CT,), (), f"cannot load this model's frozen norms in {CT}"),
+    ("splits_weights", (CT, "deepseek"), (), "cannot load this architecture quantized"),
 )
 
 
 @functools.cache
-def _facts() -> Json:
-    facts: Json = json.loads(resources.files(__package__).joinpath("transformers.json").read_text())
-    return facts
+def model_tables() -> Json:
+    """For each habit of transformers, the model types that have it."""
+    return dict(json.loads(resources.files(__package__).joinpath("transformers.json").read_text()))
 
 
 def _needs(types: frozenset[str], dialect: str | None) -> Needs:
-    facts = _facts()
+    tables = model_tables()
     unquantized = tuple(
         Unquantized(pattern, "rearranges it as it loads", tuple(loaded_as))
         for kind in sorted(types)
-        for pattern, loaded_as in facts["rearranged"].get(kind, {}).items()
+        for pattern, loaded_as in tables["rearranged"].get(kind, {}).items()
     )
     # Its decoder takes the first "weight" in a name for the parameter's.
     unquantized += (Unquantized(r"weight.*\.weight$", "misreads a layer of such a name"),)
     for key, dialects, formats, reason in _CANNOT_LOAD:
-        if dialect in dialects and not types.isdisjoint(facts[key]):
+        if dialect in dialects and not types.isdisjoint(tables[key]):
             unquantized = (Unquantized("", reason, formats=formats), *unquantized)
     # Otherwise it swaps the Linears that the config's names select, and a model that renames,
     # shares or reads its weights then gets garbage or fails. With this it decodes as it loads.
-    if dialect == _CT:
-        decodes = not types.issubset(facts["loads_packed"])
+    if dialect == CT:
+        decodes = not types.issubset(tables["loads_packed"])
     else:
-        decodes = dialect == "deepseek" and not types.isdisjoint(facts["misloads_fp8"])
+        decodes = dialect == "deepseek" and not types.isdisjoint(tables["misloads_fp8"])
     fields = {"dequantize": True} if decodes else {}
 
-    if dialect == _CT and types & _LLAMA4:
+    if dialect == CT and types & _LLAMA4:
         return Needs(unquantized, reads_stacked_experts=False, fields=fields)
-    for layers, kinds in facts["merges_experts"].items():
+    for layers, kinds in tables["merges_experts"].items():
         if not types.isdisjoint(kinds):
             gate, up, down = layers.split()
             return Needs(
                 unquantized, merges_experts=True, expert_layers=(gate, up, down), fields=fields
             )
-    reads_split = types.isdisjoint(facts["stacks_experts"])
+    reads_split = types.isdisjoint(tables["stacks_experts"])
     return Needs(unquantized, reads_split_experts=reads_split, fields=fields)
 
 

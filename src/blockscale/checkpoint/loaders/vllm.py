@@ -1,6 +1,6 @@
 """What vLLM 0.36 needs.
 
-sweeps/vllm_sweep.py tries it in vLLM. sweeps/vllm_facts.py checks the fused groups, and writes
+sweeps/vllm_sweep.py tries it in vLLM. sweeps/vllm_tables.py checks the fused groups, and writes
 vllm.json: by model type, the layers that vLLM builds without quantization.
 """
 
@@ -13,11 +13,10 @@ from collections.abc import Iterable, Iterator
 from importlib import resources
 from typing import TypeVar
 
-from ..dialects.base import module_of
-from .base import ANY, Loader, Needs, Scheme, Unquantized
+from ...names import is_expert, leaf_of, module_of
+from .base import ANY, CT, Loader, Needs, Scheme, Unquantized
 
 _T = TypeVar("_T")
-_CT = "compressed-tensors"
 _QKV = "q_proj", "k_proj", "v_proj"
 #: Layers under one parent that it concatenates.
 FUSED = (
@@ -67,13 +66,13 @@ _PLAIN_IN = (
 )
 #: By dialect, the models that it misreads, mostly as it misses the layers that the config ignores.
 _MISREADS = {
-    _CT: "blip-2",
+    CT: "blip-2",
     "deepseek": "blip-2|gpt2|minicpm3|minimax_m3.*|mistral3",
     "modelopt": "blip-2|exaone_moe|gpt2|minicpm3",
 }
 _RENAMED = "exaone|gte|jina_embeddings_v3|minimax_m2|nomic_bert|paddleocr_vl|paligemma"
 #: By dialect, the models in which it misses an unquantized layer among quantized ones.
-_MISREADS_MIXED = {_CT: "exaone|gte", "deepseek": _RENAMED, "modelopt": _RENAMED}
+_MISREADS_MIXED = {CT: "exaone|gte", "deepseek": _RENAMED, "modelopt": _RENAMED}
 #: Fused layers whose rows it reorders or splits, with the formats whose scales cannot follow.
 _REORDERED_IN = (
     ("bloom", ("query_key_value", ("nvfp4", "fp8", "fp8_128x128"))),
@@ -88,8 +87,8 @@ _LEADING = {leaf for group in FUSED for leaf in group} - {"kv_a_proj_with_mqa", 
 
 def fits_blocks(name: str, shape: tuple[int, ...]) -> bool:
     """Its kernels for 128x128 blocks take inputs in whole blocks, and its heads no blocks."""
-    leaf = module_of(name).rpartition(".")[2]
-    is_joined = leaf in _LEADING or ".experts." in name
+    leaf = leaf_of(module_of(name))
+    is_joined = leaf in _LEADING or is_expert(name)
     if re.fullmatch(_HEAD, leaf):
         return False
     return shape[-1] % 128 == 0 and (shape[-2] % 128 == 0 or not is_joined)
@@ -101,13 +100,13 @@ def _fits_grid(name: str, shape: tuple[int, ...]) -> bool:
 
 
 _SCHEMES = {
-    (_CT, "mxfp8"): Scheme(ANY, ANY),
-    (_CT, "mxfp6"): Scheme(ANY, ANY),
-    (_CT, "mxfp4"): Scheme(ANY, ANY),
-    (_CT, "nvfp4"): Scheme(ANY, ANY),
-    (_CT, "fp8"): Scheme(ANY, ("dynamic", "static")),
-    (_CT, "fp8_row"): Scheme(ANY, ("dynamic",)),
-    (_CT, "fp8_128x128"): Scheme(ANY, ("dynamic",), fits=fits_blocks),
+    (CT, "mxfp8"): Scheme(ANY, ANY),
+    (CT, "mxfp6"): Scheme(ANY, ANY),
+    (CT, "mxfp4"): Scheme(ANY, ANY),
+    (CT, "nvfp4"): Scheme(ANY, ANY),
+    (CT, "fp8"): Scheme(ANY, ("dynamic", "static")),
+    (CT, "fp8_row"): Scheme(ANY, ("dynamic",)),
+    (CT, "fp8_128x128"): Scheme(ANY, ("dynamic",), fits=fits_blocks),
     ("modelopt", "mxfp8"): Scheme(ANY, ANY),
     ("modelopt", "nvfp4"): Scheme(ANY, ANY),
     ("modelopt", "fp8"): Scheme(ANY, ("static",)),
@@ -120,9 +119,7 @@ _SCHEMES = {
 
 @functools.cache
 def _plain_layers() -> dict[str, list[str]]:
-    text = resources.files(__package__).joinpath("vllm.json").read_text()
-    layers: dict[str, list[str]] = json.loads(text)
-    return layers
+    return dict(json.loads(resources.files(__package__).joinpath("vllm.json").read_text()))
 
 
 def has_architecture(names: Iterable[str]) -> bool:

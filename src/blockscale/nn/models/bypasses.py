@@ -24,9 +24,9 @@ def _forward_slot(layer: torch.nn.Module) -> str:
     return "_old_forward" if "_hf_hook" in vars(layer) else "forward"
 
 
-def has_own_forward(layer: torch.nn.Module) -> bool:
-    own = vars(layer).get(_forward_slot(layer))
-    return own is not None and own != MethodType(type(layer).forward, layer)
+def has_replaced_forward(layer: torch.nn.Module) -> bool:
+    forward = vars(layer).get(_forward_slot(layer))
+    return forward is not None and forward != MethodType(type(layer).forward, layer)
 
 
 def change_class(layer: torch.nn.Module, kind: type[torch.nn.Module]) -> None:
@@ -62,7 +62,7 @@ def never_called(parent: type[torch.nn.Module]) -> frozenset[str]:
         )
         for attribute, following in itertools.pairwise(attributes):
             uses[attribute].add(following)
-    return frozenset(name for name, own in uses.items() if name and own - {"bias"} == {"weight"})
+    return frozenset(name for name, read in uses.items() if name and read - {"bias"} == {"weight"})
 
 
 def _code_of_forward(kind: type[torch.nn.Module]) -> Iterator[CodeType]:

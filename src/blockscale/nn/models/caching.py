@@ -14,9 +14,11 @@ from ...checks import check_float_dtype, is_dtensor
 from ...formats import Format
 from ...jobs.casts import Inputs
 from ...ops import quantize_both
+from ...ops.casts.delayed import choose_scale
 from ..layer import RecipeLayer
-from ..step import parallel
-from ..step.casts import IDENTITY, Casts, delayed_scale
+from ..step.casts import IDENTITY, Casts
+from ..step.linear import WEIGHT
+from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
 
 
@@ -54,15 +56,15 @@ def _fill(layers: Sequence[RecipeLayer]) -> None:
         matrix: Any = layer._out_by_in(layer.weight.detach())
         format = layer.recipe.weight
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
-            setting = layer._setting(layer.weight, parallel.split_of(matrix, layer.recipe))
+            setting = layer._setting(layer.weight, split_of(matrix, layer.recipe))
             casts = setting.cast_weight(matrix.to_local(), True, True)
             layer._cached = WeightCache(layer.weight, casts)
         else:
-            stored = layer._setting(layer.weight, None).weight_scale
+            stored = layer._setting(layer.weight, None).operand(WEIGHT).scale
             alike[matrix.device, format, stored is None].append((layer, matrix, stored))
     for (_, format, _), members in alike.items():
-        own, matrices, scales = zip(*members, strict=True)
-        for layer, casts in zip(own, _cast(matrices, format, scales), strict=True):
+        group, matrices, scales = zip(*members, strict=True)
+        for layer, casts in zip(group, _cast(matrices, format, scales), strict=True):
             layer._cached = WeightCache(layer.weight, casts)
 
 
@@ -71,10 +73,10 @@ def _cast(weights: Sequence[torch.Tensor], format: Format, stored: Sequence[Any]
     scales, maxima, seen = None, None, stored
     if stored[0] is not None:
         chosen = (
-            delayed_scale(IDENTITY, Inputs(weight), format, scale, None)
+            choose_scale(IDENTITY, Inputs(weight), format, scale)
             for weight, scale in zip(weights, stored, strict=True)
         )
         scales, maxima = map(torch.stack, zip(*chosen, strict=True))
         seen = maxima.unbind()
     pairs = quantize_both(list(weights), format, transposed=True, scale=scales, amax_out=maxima)
-    return [Casts(*pair, own) for pair, own in zip(pairs, seen, strict=True)]
+    return [Casts(*pair, maximum) for pair, maximum in zip(pairs, seen, strict=True)]

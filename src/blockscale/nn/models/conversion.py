@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...names import matcher, unwrapped
+from ...names import as_strings, matcher, unwrapped
 from ...ops import matmul_path
 from .. import conv1d
 from ..layer import RecipeLayer
 from ..linear import Linear
 from ..recipes import Recipe, get_recipe, name_of
 from . import bypasses
+from .matrices import Matrix, survey
 from .summaries import LEFT_BY, by_status, is_quantized, work_of
-from .survey import Matrix, survey
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -35,15 +35,14 @@ def convert(
     parameters, ties, hooks and optimizers are undisturbed. `summary` tells the outcome.
 
     Args:
+        recipe: a `Recipe` or its name.
         skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0".
         include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
         filter: takes a layer's name and the layer, and returns `False` to leave it.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    recipe = get_recipe(recipe)
-    patterns = {"skip": _patterns("skip", skip), "include": _patterns("include", include)}
-    matrices = survey(model)
+    matrices, recipe = survey(model), get_recipe(recipe)
+    options = {"skip": skip, "include": include}
+    patterns = {key: as_strings(key, value, "names or wildcards") for key, value in options.items()}
     layers = [matrix for matrix in matrices if matrix.is_layer and matrix.obstacle != "packed"]
 
     left_by = {}
@@ -61,8 +60,8 @@ def convert(
     chosen: list[Any] = [matrix.module for matrix in wanted if matrix.obstacle is None]
 
     # Warnings come first, so that one which is made an error leaves the model as it was.
-    for option, own in patterns.items():
-        for pattern in own:
+    for option, listed in patterns.items():
+        for pattern in listed:
             if not any(_matches(matrix, [pattern]) for matrix in matrices):
                 warnings.warn(f"{option}={pattern!r} matches no Linear layer", stacklevel=2)
     for message in _what_stays(matrices, wanted, set(left_by)):
@@ -83,16 +82,6 @@ def convert(
         layer.recipe = recipe
     bypasses.close_fast_paths(model)
     return model
-
-
-def _patterns(option: str, given: str | Iterable[str]) -> list[str]:
-    patterns = (
-        list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    )
-    for pattern in patterns:
-        if not isinstance(pattern, str):
-            raise TypeError(f"{option} takes names or wildcards, got {type(pattern).__name__}")
-    return patterns
 
 
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ import torch
 from ...checkpoint.files.source import PathLike
 from ...checkpoint.model import load_weight, open_model
 from ...formats import Format, get_format
+from ...names import leaf_of
 from ...ops import dequantize
 from ...tensor import QuantizedTensor
 from ..linear import Linear
@@ -38,6 +39,7 @@ def load_quantized(
     model on the meta device, and no more than one weight is ever decoded in memory.
 
     Args:
+        source: a safetensors file, a model folder or a Hugging Face id or URL.
         activations: as in `QuantizedLinear`.
         device: where the model ends up. By default tensors stay where they are, or go to the CPU.
         revision: a branch, a tag or a commit of a Hugging Face model.
@@ -55,7 +57,8 @@ def load_quantized(
     for names, tensor, weights in slots:
         values = (load_weight(weight, checkpoint.dtype, place(tensor)) for weight in weights)
         first = next(values)
-        if _is_replaceable(model, names) and getattr(first, "direction", None) == "rowwise":
+        is_rowwise = isinstance(first, QuantizedTensor) and first._encoding.axis == 1
+        if _is_replaceable(model, names) and is_rowwise:
             packed[names[0]] = first
             continue
         decoded += [weight.name for weight in weights if weight.format]
@@ -84,7 +87,7 @@ def load_quantized(
 def _is_replaceable(model: torch.nn.Module, names: list[str]) -> bool:
     """Whether the tensor of these names is the untied weight of a plain Linear within the model."""
     path, _, leaf = names[0].rpartition(".")
-    if len(names) > 1 or leaf != "weight" or path.rpartition(".")[2] in ("", MOSTLY_READ):
+    if len(names) > 1 or leaf != "weight" or leaf_of(path) in ("", MOSTLY_READ):
         return False
     return type(model.get_submodule(path)) in (torch.nn.Linear, Linear)
 
@@ -122,21 +125,21 @@ def _compute_buffers(model: torch.nn.Module, stored: set[str]) -> None:
 
 
 def _compute_buffer(model: torch.nn.Module, module: torch.nn.Module, name: str) -> None:
-    """transformers' initialiser computes them. Two runs over other contents show that it did."""
-    # A part that is a model itself, such as a vision tower, has an initialiser of its own.
+    """By transformers' initialiser. Equal results from zeros and from ones show that it wrote."""
+    # The innermost model's initialiser counts, such as a vision tower's.
     owners = itertools.accumulate(name.split(".")[:-1], getattr, initial=model)
     initialisers = [owner._init_weights for owner in owners if hasattr(owner, "_init_weights")]
     initialise: Any = initialisers[-1] if initialisers else lambda module: None
     runs = []
-    own = dict(module.named_buffers(recurse=False))
+    buffers = dict(module.named_buffers(recurse=False))
     for content in (0, 1):
-        for leaf, buffer in own.items():
+        for leaf, buffer in buffers.items():
             if buffer.is_meta:
                 setattr(module, leaf, torch.full_like(buffer, content, device="cpu"))
         initialise(module)
         runs.append(model.get_buffer(name))
     if not torch.equal(*runs):
-        for leaf, buffer in own.items():
+        for leaf, buffer in buffers.items():
             setattr(module, leaf, buffer)
         raise ValueError(
             f"the buffer {name!r} is on the meta device, and neither stored nor computed by the "

@@ -14,7 +14,7 @@ from ...checkpoint import CheckpointError
 from ...checkpoint.files.container import StoredTensor
 from ...checkpoint.weights import Weight
 
-#: transformers holds a layer's experts as one tensor. These are its parts in each expert's own.
+#: transformers holds a layer's experts as one tensor. Its parts, in checkpoints by expert:
 _EXPERT_PARTS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
     "down_proj": (("down_proj",), ("w2",)),
@@ -37,18 +37,17 @@ def match(model: torch.nn.Module, stored: Mapping[str, Weight]) -> tuple[list[Sl
     def find(name: str) -> Weight | None:
         # A checkpoint may be of the base model, or of one with a head.
         spellings = name, name.removeprefix(prefix + "."), f"{prefix}.{name}"
-        return next((known[own] for own in spellings if own in known), None)
+        return next((known[key] for key in spellings if key in known), None)
 
     def parts(name: str) -> list[Weight]:
         if whole := find(name):
             return [whole]
         module, _, leaf = name.rpartition(".")
         for leaves in _EXPERT_PARTS.get(leaf, ()) if module.endswith("experts") else ():
-            own = [
-                find(f"{module}.{e}.{n}.weight") for e in range(len(state[name])) for n in leaves
-            ]
-            if all(own):
-                return [weight for weight in own if weight]
+            experts = range(len(state[name]))
+            weights = [find(f"{module}.{e}.{n}.weight") for e in experts for n in leaves]
+            if all(weights):
+                return [weight for weight in weights if weight]
         return []
 
     found = {name: parts(name) for name in state}
@@ -93,7 +92,7 @@ def _untie(found: dict[str, list[Weight]], state: Mapping[str, torch.Tensor]) ->
     first = next((name for name, weights in found.items() if weights), None)
     if first is None:
         raise CheckpointError(f"the checkpoint has no {next(iter(found))!r}, which the model needs")
-    apart = [name for name, own in found.items() if own and not _are_same(own, found[first])]
+    apart = [name for name, ws in found.items() if ws and not _are_same(ws, found[first])]
     yield Slot([name for name in found if name not in apart], state[first], found[first])
     for name in apart:
         yield Slot([name], copy.deepcopy(state[name]), found[name])

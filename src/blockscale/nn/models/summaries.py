@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import collections
-import re
 from collections.abc import Sequence
 
 import torch
 
+from ...names import without_numbers
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
 from ..recipes import name_of
-from .survey import Matrix, survey
+from .matrices import Matrix, survey
 
 #: The attribute in which `convert` notes that the user ruled a layer out.
 LEFT_BY = "_blockscale_left_by"
@@ -21,21 +21,17 @@ _NAMES_SHOWN = 8
 def summary(model: torch.nn.Module) -> str:
     """The layers by recipe, those left by their reason, and each group's share of the GEMM work.
 
-    Work is counted from the weights, as multiplications for each token, without attention's own.
+    Work is counted from the weights, as multiplications for each token, leaving attention out.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     matrices = survey(model)
     total = work_of(matrices) or 1
     quantized = [matrix for matrix in matrices if is_quantized(matrix)]
     left = [matrix for matrix in matrices if not is_quantized(matrix)]
     lines = []
-    for title, own in ("Quantized", quantized), ("Unquantized", left):
-        share = work_of(own) / total
-        lines.append(
-            f"{title}: {len(own)} of {len(matrices)} weights, {share:.1%} of the GEMM work"
-        )
-        for status, group in by_status(own).items():
+    for title, members in ("Quantized", quantized), ("Unquantized", left):
+        count, share = f"{len(members)} of {len(matrices)}", work_of(members) / total
+        lines.append(f"{title}: {count} weights, {share:.1%} of the GEMM work")
+        for status, group in by_status(members).items():
             lines.append(f"  {work_of(group) / total:6.1%}  {status} ({len(group)})")
             lines += [f"            {name}" for name in _patterns(group)]
     return "\n".join(lines)
@@ -73,7 +69,7 @@ def _patterns(matrices: Sequence[Matrix]) -> list[str]:
     """Names that differ only in their numbers stand once."""
     alike = collections.defaultdict(list)
     for name in (matrix.names[0] or "(the model itself)" for matrix in matrices):
-        alike[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name)
+        alike[without_numbers(name)].append(name)
     shown = [names[0] if len(names) == 1 else pattern for pattern, names in alike.items()]
     more = len(shown) - _NAMES_SHOWN
     return shown if more <= 1 else [*shown[:_NAMES_SHOWN], f"and {more} more"]

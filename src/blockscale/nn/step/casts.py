@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from ...distributed.maxima import Split, delayed_scale, maxima_of_whole
 from ...formats import Format
 from ...jobs.casts import Function, Inputs
-from ...layouts import DIRECTIONS
-from ...ops import amax
 from ...ops.casts import fused
-from ...ops.casts.delayed import choose_scale
 from ...ops.casts.fused import TensorInputs, TensorOutputs
-from ...ops.casts.options import Rounding, gather
+from ...ops.casts.options import Rounding, TensorOptions, gather
 from ...ops.casts.quantize import cast as run_cast
 from ...ops.casts.requests import Request, gemm_layout
 from ...tensor import QuantizedTensor
 
 IDENTITY = Function()
-#: A list of one, which the function that reads it empties. So the inputs need not outlast the first
-#: of two steps.
+#: A list of one, which the function that reads it empties. So the inputs are freed as soon as their
+#: values are computed, even where the cast is a second step.
 HeldInputs = list[TensorInputs]
 
 
-class Split(NamedTuple):
-    """The axis of a matrix that tensor parallelism divides, and the name of the process group."""
+class Operand(NamedTuple):
+    """How the input, the weight or the output's gradient is cast."""
 
-    axis: int
-    group: str
+    format: Format
+    split: Split | None
+    #: The stored scale of delayed scaling.
+    scale: torch.Tensor | None
+    #: It applies to the transposed cast alone.
+    hadamard: bool
+    rounding: Rounding
 
 
 class Casts(NamedTuple):
@@ -39,100 +42,44 @@ class Casts(NamedTuple):
     seen: torch.Tensor | None
 
 
-def largest_of_ranks(maxima: torch.Tensor, group: str) -> torch.Tensor:
-    collectives = torch.ops._c10d_functional  # the form that compilers trace
-    shared: torch.Tensor = collectives.wait_tensor(collectives.all_reduce(maxima, "max", group))
-    return shared
-
-
-def delayed_scale(
-    function: Function,
-    inputs: TensorInputs,
-    format: Format,
-    stored: torch.Tensor,
-    split: Split | None,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """`choose_scale`, with the maximum of all ranks where there is no history."""
-    scale, seen = choose_scale(function, inputs, format, stored)
-    if split is None:
-        return scale, seen
-    shared = largest_of_ranks(seen, split.group).to(inputs.x.dtype)
-    return choose_scale(IDENTITY, Inputs(shared.view(1, 1)), format, stored)
-
-
-def cast(
-    matrix: torch.Tensor,
-    format: Format,
-    rowwise: bool,
-    transposed: bool,
-    *,
-    split: Split | None = None,
-    scale: torch.Tensor | None = None,
-    hadamard: bool = False,
-    stochastic: bool = False,
-) -> Casts:
-    """`hadamard` applies to the transposed cast alone. A stored `scale` means delayed scaling."""
+def cast(matrix: torch.Tensor, operand: Operand, rowwise: bool, transposed: bool) -> Casts:
+    format, split, scale, hadamard, rounding = operand
     is_pair = rowwise and transposed
-    seen = None
-    if scale is not None:
-        scale, seen = delayed_scale(IDENTITY, Inputs(matrix), format, scale, split)
-    maxima: Any = None
-    if scale is None and split is not None and _spans_ranks(format, rowwise, transposed, split):
-        maxima = _maxima(matrix, format, rowwise, transposed, hadamard, split)
-        maxima = maxima if is_pair else maxima[0]
-    rounding: Rounding = "stochastic" if stochastic else "nearest"
-    options = gather(matrix, maxima, scale, seen, rounding)
-    axes = (1, 0) if is_pair else (1,)
+    axes = (1, 0) if is_pair else (1,) if rowwise else (0,)
+    if scale is not None or (split is not None and split.cuts_scales(format, axes)):
+        options = _scaled_options(IDENTITY, Inputs(matrix), operand, axes)
+    else:
+        options = gather(matrix, None, None, None, rounding)
+    if not rowwise:
+        matrix, axes = matrix.t(), (1,)
     request = Request(format, gemm_layout(format), axes, is_pair, hadamard and transposed)
-    made = run_cast(matrix if rowwise else matrix.t(), request, None, options, for_gemm=True)
-    return Casts(made[0] if rowwise else None, made[-1] if transposed else None, seen)
+    made = run_cast(matrix, request, None, options, for_gemm=True)
+    return Casts(made[0] if rowwise else None, made[-1] if transposed else None, options.amax_out)
 
 
 def cast_fused(
-    function: Function,
-    held: HeldInputs,
-    format: Format,
-    rowwise: bool,
-    transposed: bool,
-    *,
-    split: Split | None = None,
-    scale: torch.Tensor | None = None,
-    hadamard: bool = False,
-    stochastic: bool = False,
+    function: Function, held: HeldInputs, operand: Operand, rowwise: bool, transposed: bool
 ) -> tuple[Casts, TensorOutputs]:
     """`cast` of a function's values, and its outputs."""
+    format, _, scale, hadamard, rounding = operand
     hadamard = hadamard and transposed
     needs_maxima = scale is None and (format.takes_amax or format.is_one_block_a_line)
     # `fused.cast` takes two steps for the 4-bit options too, and holds the inputs through both.
-    if function.name != "identity" and (needs_maxima or hadamard or stochastic):
+    if function.name != "identity" and (needs_maxima or hadamard or rounding != "nearest"):
         outputs = evaluate(function, held)
         assert outputs.values is not None
-        casts = cast(
-            outputs.values,
-            format,
-            rowwise,
-            transposed,
-            split=split,
-            scale=scale,
-            hadamard=hadamard,
-            stochastic=stochastic,
-        )
-        return casts, outputs._replace(values=None)
+        return cast(outputs.values, operand, rowwise, transposed), outputs._replace(values=None)
 
-    inputs, is_pair = held.pop(), rowwise and transposed
-    maxima: Any = None
-    if needs_maxima:
-        maxima = _maxima(inputs.x, format, rowwise, transposed, hadamard, split)
-        maxima = maxima if is_pair else maxima[0]
-    seen = None
-    if scale is not None:
-        scale, seen = delayed_scale(function, inputs, format, scale, split)
-    rounding: Rounding = "stochastic" if stochastic else "nearest"
-    axes = (1, 0) if is_pair else (1,) if rowwise else (0,)
+    inputs = held.pop()
+    axes = (1, 0) if rowwise and transposed else (1,) if rowwise else (0,)
+    if scale is not None or needs_maxima:
+        options = _scaled_options(function, inputs, operand, axes)
+    else:
+        options = gather(inputs.x, None, None, None, rounding)
     request = Request(format, gemm_layout(format), axes, transposed, hadamard)
-    options = gather(inputs.x, maxima, scale, seen, rounding)
     made, outputs = fused.cast(function, inputs, request, None, options)
-    return Casts(made[0] if rowwise else None, made[-1] if transposed else None, seen), outputs
+    casts = Casts(made[0] if rowwise else None, made[-1] if transposed else None, options.amax_out)
+    return casts, outputs
 
 
 def evaluate(function: Function, held: HeldInputs) -> TensorOutputs:
@@ -141,29 +88,13 @@ def evaluate(function: Function, held: HeldInputs) -> TensorOutputs:
     return fused.cast(with_values, held.pop())[1]
 
 
-def _spans_ranks(format: Format, rowwise: bool, transposed: bool, split: Split) -> bool:
-    """Whether a scale depends on values that other ranks hold."""
-    is_along_split = rowwise if split.axis == 1 else transposed
-    return format.takes_amax or (format.is_one_block_a_line and is_along_split)
-
-
-def _maxima(
-    matrix: torch.Tensor,
-    format: Format,
-    rowwise: bool,
-    transposed: bool,
-    hadamard: bool,
-    split: Split | None,
-) -> list[torch.Tensor]:
-    """For each cast, what it would find in the whole matrix."""
-    per_line = format.is_one_block_a_line
-    maxima: list[torch.Tensor] = []
-    for axis in [1] * rowwise + [0] * transposed:
-        if maxima and not (per_line or hadamard):
-            maxima.append(maxima[0])
-            continue
-        own = amax(matrix, hadamard and axis == 0, DIRECTIONS[axis], per_line=per_line)
-        if split is not None and (not per_line or axis == split.axis):
-            own = largest_of_ranks(own, split.group)
-        maxima.append(own)
-    return maxima
+def _scaled_options(
+    function: Function, inputs: TensorInputs, operand: Operand, axes: tuple[int, ...]
+) -> TensorOptions:
+    """For a cast that is told its delayed scale, or else its maxima."""
+    format, split, stored, hadamard, rounding = operand
+    if stored is not None:
+        scale, seen = delayed_scale(function, inputs, format, stored, split)
+        return gather(inputs.x, None, scale, seen, rounding)
+    maxima = maxima_of_whole(inputs.x, format, axes, hadamard, split)
+    return gather(inputs.x, maxima if len(axes) == 2 else maxima[0], None, None, rounding)

@@ -44,11 +44,11 @@ def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bo
     if not regions:
         return state if trains else torch.zeros_like(state)
     address, kept = state.data_ptr(), [_copies.setdefault(region, {}) for region in regions]
-    copy = next((own[address] for own in kept if address in own), None)
+    copy = next((copies[address] for copies in kept if address in copies), None)
     if copy is None:
         copy = state.clone() if trains else torch.zeros_like(state)
-    for own in kept:  # a recomputation may be the first run of regions nested in it
-        own.setdefault(address, copy)
+    for copies in kept:  # a recomputation may be the first run of regions nested in it
+        copies.setdefault(address, copy)
     return copy
 
 

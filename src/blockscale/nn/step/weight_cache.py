@@ -7,7 +7,6 @@ import weakref
 import torch
 
 from ...checks import is_dtensor
-from ...tensor import QuantizedTensor
 from .casts import Casts
 
 #: By the address of the rowwise scales, which is all that a compiled graph hands to its check.
@@ -32,7 +31,7 @@ class WeightCache:
         return self.version != self._current_version()
 
     def casts_of(self, weight: torch.Tensor, is_delayed: bool) -> Casts | None:
-        """`None` unless they are what a new cast would give."""
+        """`None` unless the kept casts are what a new cast would give."""
         casts = self.casts
         if weight is not self.weight or is_delayed != (casts.seen is not None):
             return None
@@ -41,8 +40,8 @@ class WeightCache:
         # A graph has no guard on versions, so it checks as it runs. The GEMM reads the check's
         # result, or the compiler would remove it.
         assert casts.rowwise is not None
-        data, scales, *others = casts.rowwise._buffers
-        checked = QuantizedTensor(casts.rowwise._encoding, (data, _if_fresh(scales), *others))
+        q = casts.rowwise
+        checked = q._with_scales(_if_fresh(q._raw_scales), q._encoding)
         return Casts(checked, casts.transposed, casts.seen)
 
 

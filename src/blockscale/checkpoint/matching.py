@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .dialects.base import Claim, Dialect, Tensors, Unsupported
 from .files.container import FLOATS, CheckpointError, Spec, StoredTensor
-from .storage import Part, Shape, Storage
+from .storage import Objection, Part, Shape, Storage
 from .weights import PackedWeight, Weight, swapped
 
 #: Tensors that change what a layer's codes mean, unless its `Storage` has them.
@@ -17,7 +17,7 @@ _UNDECODED = (
     *("weight_zero_point", "weight_g_idx", "weight_scale_2", "weight_global_scale"),
     *("pre_quant_scale", "_weight_act_pre_scale", "input_rotation", "svdquant_lora_a"),
 )
-#: The second group is there for a table that is stored in pieces, which share their scalars.
+#: The second group is there for a table that is stored in shards, which share their scalars.
 _EMBEDDING = re.compile(r"(embed|embeddings?|embed_tokens\w*|wte)(\.shard_\d+)?\.$")
 #: Loaders take an embedding in this form whatever the config says of the other weights.
 _FP8_EMBEDDING = Storage("fp8", "fp8", "{}", "{}_scale", tuple(FLOATS))
@@ -40,7 +40,7 @@ def holds_codes(tensor: StoredTensor) -> bool:
 def resolve(
     tensors: Tensors, dialect: Dialect, claims: Callable[[str], Sequence[Claim]] | None
 ) -> Resolved:
-    """`claims` is the config's word. With none, a weight is whatever its tensors fit."""
+    """`claims` is what the config says. With none, a weight is whatever its tensors fit."""
     weights: list[PackedWeight] = []
     faults: dict[str, str] = {}
     taken: set[str] = set()
@@ -60,8 +60,7 @@ def resolve(
                 continue
             weights.append(weight)
             taken.update([part.name for part in weight.parts.values()])
-            if weight.storage.companions:
-                taken.update(_companions(name, weight.storage))
+            taken.update(_companions(name, weight.storage))
 
     add(_owners(tensors.values(), (*storages, _FP8_EMBEDDING), "data"))
     if claims is not None:  # scales whose codes are missing
@@ -91,15 +90,18 @@ def _owners(
             yield name[:cut] + ending
 
 
-def _companions(weight: str, storage: Storage) -> list[str]:
+def _companions(weight: str, storage: Storage) -> dict[str, Objection | None]:
+    if not storage.companions:  # as for most, and a model may have 100,000s of weights
+        return {}
     module, dot, parameter = weight.rpartition(".")
-    return [module + dot + own.template.format(parameter) for own in storage.companions]
+    return {module + dot + name.format(parameter): why for name, why in storage.companions}
 
 
 def _all_names(weight: str, storage: Storage) -> list[str]:
     module, dot, parameter = weight.rpartition(".")
     spellings = storage.suffixes(parameter).values()
-    return [module + dot + s for own in spellings for s in own] + _companions(weight, storage)
+    names = (module + dot + suffix for suffixes in spellings for suffix in suffixes)
+    return [*names, *_companions(weight, storage)]
 
 
 class _Layout(NamedTuple):
@@ -121,8 +123,8 @@ class _Matcher:
     """Fits weights to storages. The work that a large model's experts share is done once."""
 
     def __init__(self, tensors: Tensors, storages: Sequence[Storage]) -> None:
-        self._tensors, self._anything = tensors, [Claim(storages)]
-        # Keyed by identity, which is quicker than hashing every field. A value keeps it alive.
+        self._tensors, self._storages, self._anything = tensors, storages, [Claim(storages)]
+        # By a storage's id, which is quicker than its hash. The value keeps that storage alive.
         self._suffixes: dict[tuple[int, str], tuple[Storage, dict[Part, list[str]]]] = {}
         self._layouts: dict[tuple[int, str, str, Shape], _Layout] = {}
 
@@ -132,14 +134,9 @@ class _Matcher:
         embedding = _EMBEDDING.search(prefix) if "emb" in prefix or "wte" in prefix else None
         scopes = [prefix]
         if embedding:  # it has no inputs, and may be FP8 beside layers of another format
-            others = [
-                s
-                for s in self._anything[0].storages
-                if s.order == "rows" and s.format.element.bits == 8
-            ]
-            claims = [
-                Claim([*(s for claim in claims for s in claim.storages), *others, _FP8_EMBEDDING])
-            ]
+            claimed = [storage for claim in claims for storage in claim.storages]
+            fp8 = [s for s in self._storages if s.order == "rows" and s.format.element.bits == 8]
+            claims = [Claim([*claimed, *fp8, _FP8_EMBEDDING])]
             scopes += [prefix[: embedding.end(1) + 1]] if embedding[2] else []
         found = self._best(name, scopes, claims, guessed)
         if isinstance(found, _Miss):
@@ -168,12 +165,9 @@ class _Matcher:
                 )
         if name in tensors and name != weight.parts["data"].name:
             raise CheckpointError(f"{name!r} is there both unquantized and as {storage.title}")
-        if storage.companions:
-            for key, (_, objection) in zip(
-                _companions(name, storage), storage.companions, strict=True
-            ):
-                if objection and key in tensors and (why := objection(tensors[key], weight.shape)):
-                    raise CheckpointError(f"blockscale cannot decode {name!r}: {key!r} {why}")
+        for key, objection in _companions(name, storage).items():
+            if objection and key in tensors and (why := objection(tensors[key], weight.shape)):
+                raise CheckpointError(f"blockscale cannot decode {name!r}: {key!r} {why}")
 
     def _best(
         self, name: str, scopes: Sequence[str], claims: Sequence[Claim], guessed: bool
@@ -186,9 +180,10 @@ class _Matcher:
                 if isinstance(found, _Miss):
                     nearest = found if nearest is None or found.parts > nearest.parts else nearest
                 elif found:
-                    shape, parts = swapped(found[0], storage.transposed), found[1]
+                    stored_shape, parts = found
                     if guessed and "input_scale" in parts:
                         activations = "static"
+                    shape = swapped(stored_shape, storage.transposed)
                     return PackedWeight(name, shape, parts, storage, activations)
         return nearest or _Miss(
             -1, f"the config says that {name!r} is unquantized, and it has codes or scales"
@@ -213,9 +208,8 @@ class _Matcher:
             return missing(0, suffixes["data"][0])
         codes = data
         if data.dtype in storage.other_data_dtypes and data.shape:
-            codes = data.retyped(
-                "U8", (*data.shape[:-1], data.shape[-1] // (2 if data.dtype == "F4" else 1))
-            )
+            width = data.shape[-1] // (2 if data.dtype == "F4" else 1)
+            codes = data.retyped("U8", (*data.shape[:-1], width))
         layout = self._layouts.get((*key, codes.dtype, codes.shape))
         if layout is None:
             layout = _layout(storage, suffixes, codes)
@@ -231,10 +225,8 @@ class _Matcher:
                     return missing(len(parts), spellings[0])
                 continue
             if not _fits(stored, part, spec, storage, layout.shape):
-                what = f"{storage.title} weight {name!r}"
-                return _Miss(
-                    len(parts), f"{stored.name!r} is {stored.spec}, and the {what} needs {spec}"
-                )
+                need = f"the {storage.title} weight {name!r} needs {spec}"
+                return _Miss(len(parts), f"{stored.name!r} is {stored.spec}, and {need}")
             if stored.dtype == "U8" and not storage.format.has_byte_scales:
                 stored = stored.retyped("F8_E8M0", stored.shape)
             parts[part] = stored

@@ -22,6 +22,9 @@ _OF_THE_STORAGE = {
     *("scale_fmt", "sparsity_config", "store_dtype", "transform_config", "weight_block_size"),
     *("expert_dtype", "moe_quant_algo", "moe_quant_format"),
 }
+_ADJECTIVES = {"none": "unquantized", "dynamic": "dynamic", "static": "calibrated"}
+#: A reader, "layers" or "experts", and the kinds of inputs with which it reads those.
+Allowed = list[tuple[Reader, str, Sequence[Activations]]]
 
 
 class Declared(NamedTuple):
@@ -40,10 +43,10 @@ def declare(
     request: Request,
     weights: Sequence[Weight],
     storage: Storage,
-    allowed: Sequence[tuple[Reader, str, Sequence[Activations]]],
+    allowed: Allowed,
     has_pow2_scales: bool,
 ) -> Declared:
-    """For these quantized `weights`. `allowed` has the inputs with which a reader reads a part."""
+    """For an output whose quantized weights are `weights`."""
     inputs, notes = _inputs(weights, target, storage, request, allowed)
     cache_scales = _cache_scales(model, target)
     source = model.quantization_config
@@ -51,11 +54,11 @@ def declare(
     if model.dialect == target.dialect.name:
         fields = {key: value for key, value in source.items() if key not in _OF_THE_STORAGE}
 
-    # Without scales, it is a choice that only the same dialect's loaders are known to take alike.
+    # An FP8 cache without scales is known to mean the same only within one dialect.
     is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
     fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
     lost = losses(model, weights, inputs, fp8_cache)
-    # It makes the scales of weights and inputs powers of two, as those of MX always are.
+    # This field makes the scales of weights and inputs powers of two, as those of MX always are.
     if source.get("scale_fmt") == "ue8m0":
         if target.dialect.name == "deepseek" and has_pow2_scales:
             fields["scale_fmt"] = "ue8m0"
@@ -75,11 +78,10 @@ def losses(
 ) -> list[str]:
     """What the source has and the output has not."""
     lost = []
-    if inputs != "static" and (
-        count := sum("input_scale" in w.parts for w in model.weights.values())
-    ):
+    count = sum("input_scale" in weight.parts for weight in model.weights.values())
+    if count and inputs != "static":
         lost.append(f"{count} calibrated input scales")
-    elif inputs == "none" and any(map(_has_quantized_inputs, weights)):
+    elif inputs == "none" and _has_quantized_inputs(weights):
         lost.append("the source's quantization of inputs")
     if model.cache_scales and not fp8_cache:
         lost.append(f"{len(model.cache_scales)} calibrated KV-cache scales")
@@ -88,8 +90,8 @@ def losses(
     return lost
 
 
-def _has_quantized_inputs(weight: Weight) -> bool:
-    return getattr(weight, "activations", "none") != "none"
+def _has_quantized_inputs(weights: Sequence[Weight]) -> bool:
+    return any(weight.activations != "none" for weight in weights)
 
 
 def _obstacle(
@@ -107,8 +109,7 @@ def _obstacle(
     if mode == "static":
         # A source may hold input scales that its config does not use, and that are placeholders.
         is_calibrated = storage.input_scale and all(
-            "input_scale" in w.parts and getattr(w, "activations", None) == "static"
-            for w in weights
+            "input_scale" in w.parts and w.activations == "static" for w in weights
         )
         return None if is_calibrated else "has no calibrated input scales"
     if format.has_tensor_scale or dialect == "modelopt":
@@ -119,16 +120,12 @@ def _obstacle(
 
 
 def _inputs(
-    weights: Sequence[Weight],
-    target: Target,
-    storage: Storage,
-    request: Request,
-    allowed: Sequence[tuple[Reader, str, Sequence[Activations]]],
+    weights: Sequence[Weight], target: Target, storage: Storage, request: Request, allowed: Allowed
 ) -> tuple[Activations, list[str]]:
     """The kind nearest to the source's and the request's that all readers take."""
     what = f"{storage.format_name} in {target.dialect.name}"
     order: list[Activations] = ["static", "dynamic", "none"]
-    if not (request.activations or any(map(_has_quantized_inputs, weights))):
+    if not (request.activations or _has_quantized_inputs(weights)):
         order = ["static", "none", "dynamic"]
     obstacles = {mode: _obstacle(mode, weights, target, storage) for mode in order}
     possible = [mode for mode in order if not obstacles[mode]]
@@ -140,9 +137,7 @@ def _inputs(
     for reader, part, modes in allowed:
         taken = [mode for mode in possible if mode in modes]
         if not taken:
-            inputs = {"none": "unquantized", "dynamic": "dynamic", "static": "calibrated"}[
-                possible[0]
-            ]
+            inputs = _ADJECTIVES[possible[0]]
             raise Misread(f"{reader.name} cannot read {part} of {what} with {inputs} inputs")
         if first == possible[0] == "none" and taken[0] != first:
             notes.append(

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from ...checks import is_dtensor
+from ...distributed.maxima import Split
 from ...layouts import cdiv, contiguous_strides
 from ..recipes import Recipe
-from .casts import Split
 
 
 def split_of(weight: Any, recipe: Recipe) -> Split | None:
-    """How a DTensor weight is divided. It raises unless the shards give the whole's bytes."""
+    """How a DTensor weight is divided. Raises unless the shards give the whole's bytes."""
     mesh, (placement, *others) = weight.device_mesh, weight.placements
     if others or placement.is_partial():
         raise ValueError(

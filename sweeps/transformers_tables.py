@@ -1,6 +1,6 @@
 """Writes what the installed transformers needs of each model type, as loaders/transformers.json.
 
-    python sweeps/transformers_facts.py FOLDER
+    python sweeps/transformers_tables.py FOLDER
 
 Its conversion mappings and its source tell how it holds experts, and which layers it rearranges.
 Trials on the tiny models in FOLDER tell which models load without being decoded.
@@ -38,7 +38,7 @@ _NO_MATRIX = re.compile(r"bias|conv1d|embedding|_scale|_amax|experts\.|queries|k
 def _converters() -> Iterator[tuple[str, WeightConverter]]:
     """With the model type that each belongs to. Some are registered by class."""
     for key, transforms in conversion_mapping._build_checkpoint_conversion_mapping().items():
-        for converter in (own for own in transforms if isinstance(own, WeightConverter)):
+        for converter in (t for t in transforms if isinstance(t, WeightConverter)):
             yield key if key.islower() else _type_of_class(key), converter
 
 
@@ -88,7 +88,7 @@ def _with_weight_rules() -> Iterator[tuple[str, WeightConverter]]:
 
 
 def from_source() -> dict[str, Any]:
-    """The facts that need no trial."""
+    """The tables that need no trial."""
     merged = merges_experts()
     stacked = _with_source(r"self\.(gate_up_proj|down_proj) = nn\.Parameter\(")
     rules = list(_with_weight_rules())
@@ -126,7 +126,7 @@ def _under_other_names(source: Path, known: dict[str, Any]) -> dict[str, list[st
     model, found = sweep.load(source)[0], {}
     transforms = conversion_mapping.get_model_conversion_mapping(model)
     config = json.dumps(model.config.to_dict())
-    patterns = [p for kind, own in known.items() if f'"{kind}"' in config for p in own]
+    patterns = [p for kind, rules in known.items() if f'"{kind}"' in config for p in rules]
 
     def renamed(key: str) -> str:
         for transform in transforms:
@@ -140,8 +140,8 @@ def _under_other_names(source: Path, known: dict[str, Any]) -> dict[str, list[st
         if is_known or not key.endswith(".weight") or re.search(r"experts\.\d", key):
             continue
         new, pattern = renamed(key), rf"(^|\.){_tail(key)}$"
-        converters = (own for own in transforms if isinstance(own, WeightConverter))
-        if converter := next((own for own in converters if own.rename_source_key(new)[1]), None):
+        converters = (t for t in transforms if isinstance(t, WeightConverter))
+        if converter := next((t for t in converters if t.rename_source_key(new)[1]), None):
             found[pattern] = _loaded_as(converter)
         elif not new.endswith(".weight") or renamed(key + "_scale") != new + "_scale":
             found[pattern] = []
@@ -172,7 +172,7 @@ def _trials(kind: str, folder: Path, known: dict[str, Any]) -> dict[str, Any] | 
     }
 
 
-def _write(facts: dict[str, Any]) -> None:
+def _write(tables: dict[str, Any]) -> None:
     def text(value: Any, indent: str) -> str:
         if isinstance(value, list) or (len(indent) > 2 and len(json.dumps(value)) < 70):
             lines = textwrap.wrap(json.dumps(value), 90, break_on_hyphens=False)
@@ -180,29 +180,29 @@ def _write(facts: dict[str, Any]) -> None:
         items = (f"{indent}  {json.dumps(k)}: {text(v, indent + '  ')}" for k, v in value.items())
         return "{\n" + ",\n".join(items) + f"\n{indent}}}"
 
-    FILE.write_text(text(facts, "") + "\n")
-    loader._facts.cache_clear()
+    FILE.write_text(text(tables, "") + "\n")
+    loader.model_tables.cache_clear()
 
 
 def main(folder: Path) -> None:
     known = rearranged()
-    facts = {
+    tables = {
         **from_source(),
         "loads_packed": [],
         "misloads_fp8": [],
         "rearranged": dict(sorted(known.items())),
     }
-    _write(facts)  # the trials convert by these
+    _write(tables)  # the trials convert by these
     kinds = tiny_models.architectures()
-    for kind, found in sweep.in_processes(lambda own: _trials(own, folder, known), kinds):
+    for kind, found in sweep.in_processes(lambda kind: _trials(kind, folder, known), kinds):
         print(kind, found, flush=True)
         if isinstance(found, dict):
             for key in ("loads_packed", "misloads_fp8"):
-                facts[key] += [kind] * found[key]
+                tables[key] += [kind] * found[key]
             if found["rearranged"]:
-                facts["rearranged"][kind] = known.get(kind, {}) | found["rearranged"]
-    facts |= {key: sorted(facts[key]) for key in ("loads_packed", "misloads_fp8")}
-    _write(facts | {"rearranged": dict(sorted(facts["rearranged"].items()))})
+                tables["rearranged"][kind] = known.get(kind, {}) | found["rearranged"]
+    tables |= {key: sorted(tables[key]) for key in ("loads_packed", "misloads_fp8")}
+    _write(tables | {"rearranged": dict(sorted(tables["rearranged"].items()))})
 
 
 if __name__ == "__main__":

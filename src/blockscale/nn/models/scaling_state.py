@@ -13,7 +13,7 @@ from ..layer import RecipeLayer
 def scaling_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Copies of the "amax_history" and the "scales" of each layer with delayed scaling.
 
-    They are this rank's own, as is the state of a random generator.
+    The model's state dict leaves them out. Like a random generator's state, they differ by rank.
     """
     return {key: tensor.clone() for key, tensor in _tensors(model).items()}
 
@@ -21,10 +21,10 @@ def scaling_state_dict(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 @torch.no_grad()
 def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> None:
     """Restore what `scaling_state_dict` gave, after the model's own state dict is loaded."""
-    own = _tensors(model)
-    if unknown := state.keys() - own.keys():
+    tensors = _tensors(model)
+    if unknown := state.keys() - tensors.keys():
         raise ValueError(f"the model has no layer with delayed scaling for {min(unknown)!r}")
-    for key, tensor in own.items():
+    for key, tensor in tensors.items():
         saved = state.get(key)
         if not isinstance(saved, torch.Tensor):
             raise ValueError(f"the state has no tensor {key!r}, which the model needs")
@@ -35,7 +35,7 @@ def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Te
             )
         if tensor.is_meta:
             raise ValueError(f"{key!r} is on the meta device; give the model its weights first")
-    for key, tensor in own.items():
+    for key, tensor in tensors.items():
         tensor.copy_(state[key])  # in place, so that a captured graph follows
     for layer in model.modules():
         if isinstance(layer, RecipeLayer):

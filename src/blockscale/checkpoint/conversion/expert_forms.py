@@ -6,10 +6,9 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from .. import experts
+from .. import experts, roles
 from ..model import Model
 from ..weights import Weight
-from . import roles
 from .request import Reader
 from .target import Target
 
@@ -22,7 +21,7 @@ class Split(NamedTuple):
 
 
 def split_experts(model: Model, target: Target, readers: Sequence[Reader]) -> Split:
-    """All that the dialect cannot store whole. Whether they are quantized is decided later."""
+    """Splits the 3-D weights that the dialect cannot store whole, before any is selected."""
     types = roles.model_types(model.config)
     layers = next((r.needs.expert_layers for r in readers if r.needs.expert_layers), None)
     if layers is None and "auto_map" in (model.config or {}):

@@ -11,16 +11,15 @@ import torch
 
 from ..formats import Format
 from ..ops import dequantize, empty, quantize
-from .conversion.fusion import fused_groups, unequal_scales
-from .conversion.transfer import largest
-from .error import Error
 from .files.container import CheckpointError, dtype_name
+from .fused_layers import fused_groups, unequal_scales
 from .model import Model
+from .snr import Snr
 from .weights import Weight
 
-#: The key of the stored weights' own error, among those of formats.
+#: The key of the stored weights' error, among those of formats.
 _STORED = None
-_Errors = dict[Format | None, Error]
+_Errors = dict[Format | None, Snr]
 
 
 def survey(
@@ -43,19 +42,18 @@ def survey(
     problems = [*model.faults, *filter(None, map(_bad_scale, model.weights.values()))]
 
     def figures(errors: _Errors) -> dict[str, Any]:
-        own = {"stored_snr_db": errors[_STORED].decibels} if original else {}
-        return own | {"snr_db": {format.name: errors[format].decibels for format in formats}}
+        stored = {"stored_snr_db": errors[_STORED].decibels} if original else {}
+        return stored | {"snr_db": {format.name: errors[format].decibels for format in formats}}
 
     entries: list[dict[str, Any]] = []
-    totals: _Errors = collections.defaultdict(Error)
+    totals: _Errors = collections.defaultdict(Snr)
     for weight in track(matrices) if formats or original else matrices:
-        errors = _measure(
-            weight, original.weights[weight.name] if original else None, formats, device
-        )
+        namesake = original.weights[weight.name] if original else None
+        errors = _measure(weight, namesake, formats, device)
         finite = all(error.is_finite for error in errors.values())
         for key, error in errors.items() if finite else ():
             # Exact weights, such as a large embedding, would hide the error of the others.
-            totals[key] += error if key or error.noise else Error()
+            totals[key] += error if key or error.noise else Snr()
         if original and not finite:
             problems.append(f"{weight.name!r} or its original has a NaN or an Inf")
         entries.append(_describe(weight, model, formats) | figures(errors) | {"finite": finite})
@@ -88,9 +86,7 @@ def _reason_to_skip(weight: Weight, original: Model | None) -> str | None:
         return "not a matrix"
     if not weight.is_matrix:
         return "empty" if 0 in weight.shape else f"dtype {weight.parts['data'].dtype}"
-    if original and not (
-        weight.name in original.weights and original.weights[weight.name].is_matrix
-    ):
+    if original and not ((namesake := original.weights.get(weight.name)) and namesake.is_matrix):
         return "not in the original"
     return None
 
@@ -129,18 +125,16 @@ def _measure(
 ) -> _Errors:
     errors: _Errors = {}
     if original:
-        error = errors[_STORED] = Error()
-        whole = (
-            not (weight.divisible and original.divisible)
-            or weight.transposed != original.transposed
-        )
-        slabs = (own.values(device, original.transposed, whole) for own in (original, weight))
+        error = errors[_STORED] = Snr()
+        divisible = weight.divisible and original.divisible
+        whole = not divisible or weight.transposed != original.transposed
+        slabs = (w.values(device, original.transposed, whole) for w in (original, weight))
         for expected, actual in zip(*slabs, strict=True):
             error.add(expected, actual)
     if formats:
         cast = original or weight
-        maximum = largest(cast, device) if any(format.takes_amax for format in formats) else None
-        errors |= {format: Error() for format in formats}
+        maximum = cast.amax(device) if any(format.takes_amax for format in formats) else None
+        errors |= {format: Snr() for format in formats}
         for slab in cast.values(device, cast.transposed):
             for format in formats:
                 q = quantize(slab, format, amax=maximum if format.takes_amax else None)

@@ -1,4 +1,4 @@
-"""The error of one tensor against another, added up slab by slab."""
+"""The signal-to-noise ratio of one tensor against another, added up slab by slab."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 
 def energy(values: torch.Tensor) -> float:
+    """The sum of squares."""
     flat = values.reshape(-1).float()
     total = float(flat @ flat)
     if 1e-20 < total < math.inf:
@@ -18,7 +19,7 @@ def energy(values: torch.Tensor) -> float:
 
 
 @dataclass
-class Error:
+class Snr:
     signal: float = 0.0
     noise: float = 0.0
 
@@ -28,8 +29,8 @@ class Error:
         self.signal += energy(original)
         self.noise += energy(result.float().sub_(original))
 
-    def __add__(self, other: Error) -> Error:
-        return Error(self.signal + other.signal, self.noise + other.noise)
+    def __add__(self, other: Snr) -> Snr:
+        return Snr(self.signal + other.signal, self.noise + other.noise)
 
     @property
     def is_finite(self) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..dialects.base import module_of
-from ..loaders.vllm import FUSED
-from ..weights import Weight
+from ..names import module_of
+from .loaders.vllm import FUSED
+from .weights import Weight
 
 
 def fused_groups(names: Iterable[str], more: Sequence[Sequence[str]] = ()) -> list[list[str]]:
@@ -28,4 +29,4 @@ def unequal_scales(weights: Mapping[str, Weight], group: Sequence[str]) -> bool:
     """Whether a group's NVFP4 global scales differ."""
     scalars = [weights[name].scalar("tensor_scale") for name in group]
     values = {tuple(scalar.value.tolist()) for scalar in scalars if scalar}
-    return len(values) > 1 and all(value == value for own in values for value in own)
+    return len(values) > 1 and not any(math.isnan(x) for scales in values for x in scales)

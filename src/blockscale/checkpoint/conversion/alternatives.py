@@ -6,12 +6,13 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 from ...formats import FORMATS
+from ...names import is_expert
+from .. import roles
 from ..dialects import WRITTEN
 from ..files.container import CheckpointError
 from ..loaders import BLOCKSCALE
 from ..loaders.vllm import VLLM, has_architecture
 from ..model import Model
-from . import roles
 from .request import Request, loaders_of
 from .target import Target, decodes_as, parse_target
 
@@ -19,10 +20,14 @@ from .target import Target, decodes_as, parse_target
 _FORMATS = "mxfp4", "nvfp4", "mxfp6", "fp8_row", "fp8_128x128", "mxfp8", "fp8"
 
 _Planner = Callable[[Model, Target, Request], object]
+#: Options as the command spells them, with the target and the request that they give.
+_Alternatives = Iterator[tuple[str, Target, Request]]
 
 
-def ways_out(model: Model, target: Target, request: Request, plan: _Planner) -> str:
-    def first(options: Iterator[tuple[str, Target, Request]]) -> list[str]:
+def advice(model: Model, target: Target, request: Request, plan: _Planner) -> str:
+    """The end of a refusal's message. It is empty if nothing works."""
+
+    def first(options: _Alternatives) -> list[str]:
         for text, other, changed in options:
             try:
                 plan(model, other, dataclasses.replace(changed, allow_drop=True))
@@ -31,9 +36,8 @@ def ways_out(model: Model, target: Target, request: Request, plan: _Planner) -> 
             return [text]
         return []
 
-    found = first(_other_loaders(model, target, request)) + first(
-        _other_targets(model, target, request)
-    )
+    found = first(_other_loaders(model, target, request))
+    found += first(_other_targets(model, target, request))
     found = found or first(_without_experts(model, target, request))
     found = found or first(_for(BLOCKSCALE.name, target, request))
     if not found:
@@ -42,14 +46,12 @@ def ways_out(model: Model, target: Target, request: Request, plan: _Planner) -> 
     return f"; {' or '.join(found)} would work" if found else ""
 
 
-def _for(name: str, target: Target, request: Request) -> Iterator[tuple[str, Target, Request]]:
+def _for(name: str, target: Target, request: Request) -> _Alternatives:
     known = {loader.name: loader for loader in (*loaders_of(request, target), VLLM, BLOCKSCALE)}
     yield f"--for {name.lower()}", target, dataclasses.replace(request, loaders=[known[name]])
 
 
-def _other_loaders(
-    model: Model, target: Target, request: Request
-) -> Iterator[tuple[str, Target, Request]]:
+def _other_loaders(model: Model, target: Target, request: Request) -> _Alternatives:
     names = dict.fromkeys([*(loader.name for loader in loaders_of(request, target)), VLLM.name])
     classes = (model.config or {}).get("architectures")
     if isinstance(classes, list) and not has_architecture(map(str, classes)):
@@ -58,13 +60,11 @@ def _other_loaders(
         yield from _for(name, target, request)
 
 
-def _other_targets(
-    model: Model, target: Target, request: Request
-) -> Iterator[tuple[str, Target, Request]]:
+def _other_targets(model: Model, target: Target, request: Request) -> _Alternatives:
     """For the same loaders: another dialect, or else the nearest format."""
-    own, bits = decodes_as(target.format).name, target.format.element.bits
+    asked, bits = decodes_as(target.format).name, target.format.element.bits
     request = dataclasses.replace(request, loaders=loaders_of(request, target))
-    nearest = sorted(_FORMATS, key=lambda f: (f != own, abs(FORMATS[f].element.bits - bits)))
+    nearest = sorted(_FORMATS, key=lambda f: (f != asked, abs(FORMATS[f].element.bits - bits)))
     for format in nearest:
         for dialect in dict.fromkeys([target.dialect.name, *WRITTEN]):
             try:
@@ -72,21 +72,15 @@ def _other_targets(
             except CheckpointError:
                 continue
             assert isinstance(other, Target)
-            options = [f"--to {format}"] * (format != own)
+            options = [f"--to {format}"] * (format != asked)
             options += [f"--dialect {dialect}"] * (dialect != target.dialect.name)
             if options:
                 yield " ".join(options), other, request
 
 
-def _without_experts(
-    model: Model, target: Target, request: Request
-) -> Iterator[tuple[str, Target, Request]]:
+def _without_experts(model: Model, target: Target, request: Request) -> _Alternatives:
     found = roles.classify(model.config, model.weights)
     names = [name.removesuffix(".weight") for name, role in found.items() if role.is_experts]
-    parts = {"experts" if ".experts." in name else ".".join(name.split(".")[-2:]) for name in names}
-    exclude = [*request.exclude, *parts]
-    yield (
-        f"--exclude {','.join(sorted(parts))}",
-        target,
-        dataclasses.replace(request, exclude=exclude),
-    )
+    parts = {"experts" if is_expert(name) else ".".join(name.split(".")[-2:]) for name in names}
+    changed = dataclasses.replace(request, exclude=[*request.exclude, *parts])
+    yield f"--exclude {','.join(sorted(parts))}", target, changed

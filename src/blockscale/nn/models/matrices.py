@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.dialects.base import is_numbered
 from ...formats import FLOAT_DTYPES
-from ...names import HEAD, sensitive_role
+from ...names import HEAD, is_numbered, module_of, sensitive_role
 from .. import conv1d
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -18,6 +17,7 @@ from . import bypasses
 
 #: Parameters of two or more dimensions that no GEMM reads.
 _NO_MATRIX = re.compile(r"emb|pos|token|bias|table|_log$")
+#: Wider than `names.is_expert`: here experts may be the model's top level, and need no numbers.
 _EXPERTS = re.compile(r"(^|\.)experts?(\.|$)")
 #: A layer with fewer outputs gives labels or coordinates.
 _FEWEST_FEATURES = 16
@@ -40,6 +40,8 @@ class Matrix(NamedTuple):
 
 
 def survey(model: torch.nn.Module) -> list[Matrix]:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[torch.nn.Module, list[str]] = {}
     for name, module in modules.items():
@@ -48,14 +50,14 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
     heads = set(_heads(modules))
 
     matrices: list[Matrix] = []
-    for module, own in names.items():
-        if own[0] not in shapes:
-            matrices += _parameters(own, module, modules)
+    for module, aliases in names.items():
+        if aliases[0] not in shapes:
+            matrices += _parameters(aliases, module, modules)
             continue
-        roles = (sensitive_role(name, shapes) for name in own)
+        roles = (sensitive_role(name, shapes) for name in aliases)
         role = HEAD if module in heads else next(filter(None, roles), None)
-        work = sum(shapes[name].numel() * _share_of_tokens(name, modules) for name in own)
-        matrices.append(Matrix(own, module, work, True, _obstacle(own, modules), role))
+        work = sum(shapes[name].numel() * _share_of_tokens(name, modules) for name in aliases)
+        matrices.append(Matrix(aliases, module, work, True, _obstacle(aliases, modules), role))
     return matrices
 
 
@@ -107,7 +109,7 @@ def _obstacle(names: list[str], modules: dict[str, torch.nn.Module]) -> str | No
     kind = type(layer)
     if not (kind is torch.nn.Linear or conv1d.is_conv1d(kind) or isinstance(layer, RecipeLayer)):
         return f"a subclass, {kind.__name__}"
-    if bypasses.has_own_forward(layer):
+    if bypasses.has_replaced_forward(layer):
         return "it has a forward of its own"
     dtype = layer.weight.dtype
     return None if dtype in FLOAT_DTYPES else f"its weight is {dtype}"
@@ -121,13 +123,13 @@ def _parameters(
     for leaf, parameter in module.named_parameters(recurse=False):
         if torch.nn.parameter.is_lazy(parameter) or parameter.dim() < 2 or _NO_MATRIX.search(leaf):
             continue
-        own = [f"{name}.{leaf}".lstrip(".") for name in names]
+        paths = [f"{name}.{leaf}".lstrip(".") for name in names]
         work, obstacle = float(parameter.numel()), f"a parameter of {type(module).__name__}"
-        if parameter.dim() == 3 and _EXPERTS.search(own[0]):
+        if parameter.dim() == 3 and _EXPERTS.search(paths[0]):
             work *= _share(names[0], len(parameter), modules)
             obstacle = "experts in one 3-D parameter"
         role = sensitive_role(names[0], {})
-        yield Matrix(own, module, work * len(own), False, obstacle, role)
+        yield Matrix(paths, module, work * len(paths), False, obstacle, role)
 
 
 def _share_of_tokens(name: str, modules: dict[str, torch.nn.Module]) -> float:
@@ -139,7 +141,7 @@ def _share_of_tokens(name: str, modules: dict[str, torch.nn.Module]) -> float:
 
 def _share(name: str, experts: int, modules: dict[str, torch.nn.Module]) -> float:
     """One expert's share of the tokens, if a module near it or a config holds the top-k."""
-    parent = modules[name.rpartition(".")[0]]
+    parent = modules[module_of(name)]
     configs = (getattr(module, "config", None) for module in (modules[name], parent, modules[""]))
     for holder in (parent, *parent.children(), *configs):
         for key in _TOP_K:

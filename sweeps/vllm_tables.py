@@ -1,8 +1,8 @@
 """Derives what loaders/vllm.py says of vLLM's models from the installed vLLM.
 
-    python sweeps/vllm_facts.py fused                         # fails if a group is not listed
-    python sweeps/vllm_facts.py architectures                 # lists the classes that it has
-    python sweeps/vllm_facts.py unquantized FOLDER [TYPE...]  # writes loaders/vllm.json
+    python sweeps/vllm_tables.py fused                         # fails if a group is not listed
+    python sweeps/vllm_tables.py architectures                 # lists the classes that it has
+    python sweeps/vllm_tables.py unquantized FOLDER [TYPE...]  # writes loaders/vllm.json
 
 FOLDER keeps the tiny models between runs.
 """
@@ -22,8 +22,9 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from blockscale.checkpoint import ConversionWarning, convert
 from blockscale.checkpoint.conversion.fusion import fused_groups
+
+from blockscale.checkpoint import ConversionWarning, convert
 from blockscale.checkpoint.loaders import vllm as loader
 
 #: The model types of those of vLLM's modules that have groups of their own and another name.
@@ -93,8 +94,8 @@ def check_fused() -> int:
                     found |= {(module, group) for group in _groups(*mapping)}
     missing = 0
     for module, group in sorted(found, key=str):
-        own = loader.needs(frozenset({_MODEL_TYPES.get(module, module)}), None).fused
-        if len(group) not in map(len, fused_groups([f"x.{leaf}.weight" for leaf in group], own)):
+        fused = loader.needs(frozenset({_MODEL_TYPES.get(module, module)}), None).fused
+        if len(group) not in map(len, fused_groups([f"x.{leaf}.weight" for leaf in group], fused)):
             print(f"{module} fuses {', '.join(sorted(group))}")
             missing += 1
     print(f"{len({group for _, group in found})} groups, {missing} of which are not listed")
@@ -155,7 +156,7 @@ def write_unquantized(folder: Path, kinds: list[str]) -> int:
             print(kind, "is skipped:", " ".join(repr(error).split())[:150], flush=True)
             continue
         print(kind, found[kind], flush=True)
-    lines = (f'  "{kind}": {json.dumps(own)}' for kind, own in sorted(found.items()) if own)
+    lines = (f'  "{kind}": {json.dumps(runs)}' for kind, runs in sorted(found.items()) if runs)
     file.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return 0
 

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from ...formats import Format
-from ..error import Error
 from ..files.container import CheckpointError, dtype_name
 from ..files.source import PathLike
 from ..model import open_model
+from ..roles import model_types
+from ..snr import Snr
 from .output import Progress, lay_out, parse_destination
 from .plan import Plan, plan_decoding, plan_quantizing
 from .request import Request, listed, loaders_of, parse_loaders
-from .roles import model_types
-from .target import Target, parse_target, with_own_dialect
+from .target import Target, parse_target, with_default_dialect
 from .transfer import Transfer
 
 
@@ -44,7 +44,10 @@ def convert(
     device: torch.device | str = "cpu",
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Write `source` in another format or dialect, and return a report. Its notes also warn.
+    """Write `source` in another format or dialect, and return a report.
+
+    Each of the report's "notes" is also a `ConversionWarning`. What cannot be converted, or would
+    be misread by one of the loaders, raises a `CheckpointError`.
 
     Args:
         source: a safetensors file, a model folder or a Hugging Face id or URL.
@@ -71,7 +74,7 @@ def convert(
     target, path = parse_target(to, dialect, scale_rule), parse_destination(destination)
     patterns = listed("include", include), listed("exclude", exclude)
     groups = [fuse] if isinstance(fuse, str) else fuse
-    fused = [own.replace(",", " ").split() if isinstance(own, str) else own for own in groups]
+    fused = [g.replace(",", " ").split() if isinstance(g, str) else g for g in groups]
     readers = parse_loaders(loaders)
     if readers is None and path.suffix == ".safetensors":
         readers = []  # no engine loads a file without its config
@@ -82,7 +85,7 @@ def convert(
     model.source.check_whole()
     model.check()
     if isinstance(target, Target):
-        target = target if dialect else with_own_dialect(target, model_types(model.config))
+        target = target if dialect else with_default_dialect(target, model_types(model.config))
         plan = plan_quantizing(model, target, request)
     else:
         plan = plan_decoding(model, target, request)
@@ -95,7 +98,7 @@ def convert(
         warnings.warn(remark, ConversionWarning, stacklevel=2)
     quantized = target if isinstance(target, Target) else None
     where = {"source": model.source.name, "destination": os.fspath(destination), "dry_run": dry_run}
-    where["loaders"] = [own.name.lower() for own in loaders_of(request, quantized)]
+    where["loaders"] = [loader.name.lower() for loader in loaders_of(request, quantized)]
     return where | _report(plan, transfer.errors) | {"files": output.files, "notes": remarks}
 
 
@@ -103,16 +106,13 @@ class ConversionWarning(UserWarning):
     """The output differs from what was asked for, as its loaders need or as the user allowed."""
 
 
-def _report(plan: Plan, errors: dict[str, Error]) -> dict[str, Any]:
+def _report(plan: Plan, errors: dict[str, Snr]) -> dict[str, Any]:
     steps, target = plan.steps.values(), plan.target
     count = sum(math.prod(step.weight.shape) for step in steps)
     size = sum(step.nbytes for step in steps)
     # Of a cast, the few weights that were decoded would only dilute the figure.
-    counted = [
-        e
-        for name, e in errors.items()
-        if plan.steps[name].storage or not isinstance(target, Target)
-    ]
+    is_cast = isinstance(target, Target)
+    counted = [snr for name, snr in errors.items() if plan.steps[name].storage or not is_cast]
     return {
         "source_dialect": plan.model.dialect,
         "format": target.format.name if isinstance(target, Target) else dtype_name(target),
@@ -125,7 +125,7 @@ def _report(plan: Plan, errors: dict[str, Error]) -> dict[str, Any]:
                 "reason": step.reason,
                 "source_bytes": step.weight.nbytes,
                 "bytes": step.nbytes,
-                "snr_db": errors.get(name, Error()).decibels,
+                "snr_db": errors.get(name, Snr()).decibels,
             }
             for name, step in plan.steps.items()
         ],
@@ -133,6 +133,6 @@ def _report(plan: Plan, errors: dict[str, Error]) -> dict[str, Any]:
             "source_bytes": sum(step.weight.nbytes for step in steps),
             "bytes": size,
             "bits_per_weight": 8 * size / max(count, 1),
-            "snr_db": sum(counted, Error()).decibels,
+            "snr_db": sum(counted, Snr()).decibels,
         },
     }

@@ -12,9 +12,9 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import Function, FunctionName, Inputs
-from . import function
-from .casts import HeldInputs
-from .function import Memo, Needs, Saved, Setting
+from . import linear
+from .casts import HeldInputs, cast_fused
+from .linear import INPUT, Memo, Needs, Saved, Setting
 
 
 class Options(NamedTuple):
@@ -54,27 +54,29 @@ def _halves(hidden: torch.Tensor, grad: torch.Tensor | None = None) -> HeldInput
 def _forward(
     operands: Operands, options: Options, wanted: tuple[bool, ...]
 ) -> tuple[torch.Tensor, tuple[Memo, Memo], tuple[Saved, Saved, Saved]]:
-    """Y, a memo for each Linear, and what the two functions and each Linear save."""
+    """Y, each Linear's memo, and the saved tensors: of the norm and gate, and of each Linear."""
     x, norm_weight, up_weight, up_bias, down_weight, down_bias = operands
-    up_needs = Needs(wanted[0] or wanted[1], wanted[2], wanted[3])
-    down_needs = Needs(up_needs.dx or up_needs.dw or up_needs.db, wanted[4], wanted[5])
+    needs_dx, needs_norm_dw, up_dw, up_db, down_dw, down_db = wanted
+    up_needs = Needs(needs_dx or needs_norm_dw, up_dw, up_db)
+    down_needs = Needs(up_needs.dx or up_dw or up_db, down_dw, down_db)
 
     norm = Function("rms_norm", options.eps, statistics=up_needs.dx)
     inputs = [Inputs(x, weight=norm_weight)]
-    casts, outputs = options.gate_up.cast_input(norm, inputs, up_needs.dw)
-    hidden, up_memo, up_saved = function.forward(
+    casts, outputs = cast_fused(norm, inputs, options.gate_up.operand(INPUT), True, up_needs.dw)
+    hidden, up_memo, up_saved = linear.forward(
         casts, up_weight, up_bias, options.dtype, options.gate_up, up_needs
     )
     if up_bias is not None and options.padding:
-        # The bias made them other than zero, and the Hadamard transform mixes rows.
+        # The bias made the padding other than zero, and the Hadamard transform mixes rows.
         hidden[hidden.shape[0] - options.padding :] = 0
     saved: Saved = [x, norm_weight, outputs.rstd] if up_needs.dx else [None, None, None]
     saved.append(hidden if down_needs.dx else None)
 
     inputs = _halves(hidden)
     del casts, hidden
-    casts, _ = options.down.cast_input(Function(options.activation), inputs, down_needs.dw)
-    y, down_memo, down_saved = function.forward(
+    activation = Function(options.activation)
+    casts, _ = cast_fused(activation, inputs, options.down.operand(INPUT), True, down_needs.dw)
+    y, down_memo, down_saved = linear.forward(
         casts, down_weight, down_bias, options.dtype, options.down, down_needs
     )
     return y, (up_memo, down_memo), (saved, up_saved, down_saved)
@@ -105,17 +107,17 @@ class _GatedMLP(torch.autograd.Function):
         up_memo, down_memo = ctx.memos
         x, norm_weight, rstd, hidden, *others = ctx.saved_tensors
         up_saved, down_saved = others[: ctx.up_count], others[ctx.up_count :]
-        # Autograd would hold them all to the end. Now, unless the graph is retained, each goes
-        # with its last name here, which is what keeps the peak below that of separate layers.
+        # Autograd would hold the saved tensors to the end. Cleared, each is freed by its `del`
+        # below (unless the graph is retained), which keeps the peak under that of separate layers.
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()
 
-        grad, *of_down = function.backward(down_memo, down_saved, "identity", [Inputs(dy)])
+        grad, *of_down = linear.backward(down_memo, down_saved, "identity", [Inputs(dy)])
         if grad is None:
             return None, None, None, None, *of_down, None
         inputs = _halves(hidden, grad)
         del others, down_saved, hidden, grad
-        grad, *of_up = function.backward(up_memo, up_saved, ctx.activation, inputs)
+        grad, *of_up = linear.backward(up_memo, up_saved, ctx.activation, inputs)
         if grad is None:
             return None, None, *of_up, *of_down, None
         del up_saved

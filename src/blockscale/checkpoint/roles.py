@@ -6,9 +6,9 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from ...names import ROUTER, sensitive_role
-from ..dialects.base import Json, is_numbered, module_of
-from ..weights import Weight
+from ..names import ROUTER, experts_of, is_numbered, module_of, sensitive_role, without_numbers
+from .dialects.base import Json
+from .weights import Weight
 
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc)\.weight$")
@@ -17,8 +17,6 @@ _WHOLE_EXPERTS = {"gpt_oss", "llama4", "llama4_text"}
 _EXPERTS = re.compile(r"experts\.(gate_up_proj|down_proj)$")
 #: Any 3-D weight of experts, such as Granite's `input_linear`.
 _STACKED = re.compile(r"(?!.*conv).*(expert|moe|put_linear\.|(gate|up|down)_proj)")
-_EXPERT_PARENT = re.compile(r"(.*\.experts)\.(\d+\.|\w+$)")
-_EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 MTP = "in a multi-token-prediction layer"
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(output|head)$")
 #: Modules with a matrix that is no Linear's.
@@ -35,7 +33,6 @@ _TOWERS = {
     ),
     MTP: re.compile(r"(^|\.)(mtp|eh_proj)(\.|$)"),
 }
-_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 Kind = Literal["linear", "conv1d", "experts"]
 
@@ -79,17 +76,6 @@ def is_head(module: str) -> bool:
 
 def is_conv1d_name(name: str) -> bool:
     return _CONV1D.search(name) is not None
-
-
-def experts_of(name: str) -> str | None:
-    """The module that holds all of a layer's experts, if this is one of their weights."""
-    found = _EXPERT_PARENT.match(name)
-    return found[1] if found else None
-
-
-def as_first_expert(name: str) -> str:
-    """What holds for one expert holds for all, of which a large model has 100,000s."""
-    return _EXPERT_NUMBER.sub(".experts.0.", name)
 
 
 def has_conv1d(config: Json | None, weights: Mapping[str, Weight]) -> bool:
@@ -136,6 +122,6 @@ def classify(config: Json | None, weights: Mapping[str, Weight]) -> dict[str, Ro
     roles = {}
     for name, weight in weights.items():
         if weight.is_matrix:
-            key = _NUMBER.sub("0", name), weight.shape, weight.transposed
+            key = without_numbers(name), weight.shape, weight.transposed
             roles[name] = known.get(key) or known.setdefault(key, role(name, weight))
     return roles

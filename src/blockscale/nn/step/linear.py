@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
+from ...distributed.maxima import Split
 from ...jobs.casts import Function, FunctionName, Inputs
-from ...ops.casts.fused import TensorOutputs
+from ...ops.casts.options import Rounding
 from ...ops.gemm.product import multiply
 from ...tensor import Encoding, QuantizedTensor
 from ..delayed import Scaling
 from ..recipes import Recipe
-from .casts import Casts, HeldInputs, Split, cast, cast_fused, evaluate
+from .casts import Casts, HeldInputs, Operand, cast, cast_fused, evaluate
 
-_INPUT, _WEIGHT, _GRADIENT = range(3)
+#: The operands, in the order of `Recipe.formats` and of the rows of a `Scaling`.
+INPUT, WEIGHT, GRADIENT = range(3)
 
 Saved = list[torch.Tensor | None]
 
@@ -38,38 +40,21 @@ class Setting(NamedTuple):
     #: Whether backward casts the weight anew, and so no copy of it waits for that.
     recasts: bool = False
 
-    @property
-    def weight_scale(self) -> torch.Tensor | None:
-        return None if self.scales is None else self.scales[_WEIGHT]
-
-    def _options(self, operand: int) -> dict[str, Any]:
+    def operand(self, which: int) -> Operand:
         recipe, split = self.recipe, self.split
-        if split is not None and operand != _WEIGHT:
+        if split is not None and which != WEIGHT:
             # The weight's rows are the gradient's columns, and its columns the input's.
-            is_divided = (split.axis == 0) == (operand == _GRADIENT)
+            is_divided = (split.axis == 0) == (which == GRADIENT)
             split = Split(1, split.group) if is_divided else None
-        return {
-            "split": split,
-            "scale": None if self.scales is None else self.scales[operand],
-            "hadamard": recipe.hadamard and operand != _WEIGHT,
-            "stochastic": recipe.stochastic and operand == _GRADIENT,
-        }
-
-    def cast(self, operand: int, matrix: torch.Tensor, rowwise: bool, transposed: bool) -> Casts:
-        format = self.recipe.formats[operand]
-        return cast(matrix, format, rowwise, transposed, **self._options(operand))
-
-    def cast_input(
-        self, function: Function, held: HeldInputs, transposed: bool
-    ) -> tuple[Casts, TensorOutputs]:
-        """Of an input that is a function's values."""
-        options = self._options(_INPUT)
-        return cast_fused(function, held, self.recipe.input, True, transposed, **options)
+        scale = None if self.scales is None else self.scales[which]
+        rounding: Rounding = "stochastic" if recipe.stochastic and which == GRADIENT else "nearest"
+        hadamard = recipe.hadamard and which != WEIGHT
+        return Operand(recipe.formats[which], split, scale, hadamard, rounding)
 
     def cast_weight(self, weight: torch.Tensor, rowwise: bool, transposed: bool) -> Casts:
         if self.cached is not None:
             return self.cached
-        return self.cast(_WEIGHT, weight, rowwise, transposed)
+        return cast(weight, self.operand(WEIGHT), rowwise, transposed)
 
 
 def linear(
@@ -83,10 +68,9 @@ def linear(
     if trains and torch.is_grad_enabled():
         y: torch.Tensor = _Linear.apply(x, weight, bias, dtype, setting)
         return y
-    inputs, weights = setting.cast(_INPUT, x, True, False), setting.cast_weight(weight, True, False)
-    return _product(
-        inputs.rowwise, weights.rowwise, dtype, None if bias is None else bias.to(dtype)
-    )
+    a = cast(x, setting.operand(INPUT), True, False).rowwise
+    b = setting.cast_weight(weight, True, False).rowwise
+    return _product(a, b, dtype, None if bias is None else bias.to(dtype))
 
 
 def _product(
@@ -112,10 +96,12 @@ class Memo(NamedTuple):
 
     setting: Setting
     needs: Needs
-    #: Of the three gradients.
-    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype]
-    #: The encoding and the number of buffers of X's transpose, and of W's.
-    kept: list[tuple[Encoding, int] | None]
+    dx_dtype: torch.dtype
+    dw_dtype: torch.dtype
+    db_dtype: torch.dtype
+    #: Of the saved transposes of X and of W, whose buffers are the last of the saved tensors.
+    x_encoding: Encoding | None
+    weight_encoding: Encoding | None
 
 
 def forward(
@@ -129,23 +115,17 @@ def forward(
     """Y, and tensors for `save_for_backward`, where checkpointing and offloading find them."""
     assert inputs.rowwise is not None
     weights = setting.cast_weight(weight, True, needs.dx and not setting.recasts)
-    kept = inputs.transposed, weights.transposed if needs.dx else None
-    saved = [
-        weight if needs.dx and setting.recasts else None,
-        inputs.seen,
-        weights.seen,
-        *(buffer for q in kept if q is not None for buffer in q._buffers),
-    ]
+    saved = [weight if needs.dx and setting.recasts else None, inputs.seen, weights.seen]
+    encodings = []
+    for q in inputs.transposed, weights.transposed if needs.dx else None:
+        encodings.append(None if q is None else q._encoding)
+        saved += () if q is None else q._buffers
     if setting.cached is not None or setting.scaling is not None:
         # Backward takes the newest scales, whether or not this forward is a recomputation.
         newest = None if setting.scaling is None else setting.scaling.scales
         setting = setting._replace(cached=None, scales=newest)
-    memo = Memo(
-        setting,
-        needs,
-        (inputs.rowwise.dtype, weight.dtype, dtype if bias is None else bias.dtype),
-        [None if q is None else (q._encoding, len(q._buffers)) for q in kept],
-    )
+    db_dtype = dtype if bias is None else bias.dtype
+    memo = Memo(setting, needs, inputs.rowwise.dtype, weight.dtype, db_dtype, *encodings)
     if bias is not None and bias.dtype != dtype:
         bias = bias.to(dtype)
     return _product(inputs.rowwise, weights.rowwise, dtype, bias), memo, saved
@@ -159,28 +139,30 @@ def backward(
     described = Function(function, sums=needs.db)
     if not (needs.dx or needs.dw):  # then there is no cast
         db = held.pop().x.sum(0) if function == "identity" else evaluate(described, held).sums
-        return None, None, None if db is None else db.to(memo.dtypes[2])
+        return None, None, None if db is None else db.to(memo.db_dtype)
 
     dx = dw = db = None
+    operand = setting.operand(GRADIENT)
     if function == "identity" and not needs.db:
-        gradients = setting.cast(_GRADIENT, held.pop().x, needs.dx, needs.dw)
+        gradients = cast(held.pop().x, operand, needs.dx, needs.dw)
     else:
-        format, options = setting.recipe.gradient, setting._options(_GRADIENT)
-        gradients, outputs = cast_fused(described, held, format, needs.dx, needs.dw, **options)
-        db = None if outputs.sums is None else outputs.sums.to(memo.dtypes[2])
+        gradients, outputs = cast_fused(described, held, operand, needs.dx, needs.dw)
+        db = None if outputs.sums is None else outputs.sums.to(memo.db_dtype)
 
     weight, seen_input, seen_weight, *buffers = saved
-    kept: list[QuantizedTensor | None] = []
-    for entry in memo.kept:
-        kept.append(QuantizedTensor(entry[0], tuple(buffers[: entry[1]])) if entry else None)
-        buffers = buffers[entry[1] :] if entry else buffers
-    x_transposed, weight_transposed = kept
+    x_transposed = weight_transposed = None
+    if memo.x_encoding is not None:
+        count = len(memo.x_encoding.buffer_names)
+        x_transposed = QuantizedTensor(memo.x_encoding, tuple(buffers[:count]))
+        buffers = buffers[count:]
+    if memo.weight_encoding is not None:
+        weight_transposed = QuantizedTensor(memo.weight_encoding, tuple(buffers))
     if weight is not None:
         weight_transposed = setting.cast_weight(weight, False, True).transposed
     if needs.dx:
-        dx = _product(gradients.rowwise, weight_transposed, memo.dtypes[0])
+        dx = _product(gradients.rowwise, weight_transposed, memo.dx_dtype)
     if needs.dw:
-        dw = _product(gradients.transposed, x_transposed, memo.dtypes[1])
+        dw = _product(gradients.transposed, x_transposed, memo.dw_dtype)
     if setting.scaling is not None and gradients.seen is not None:
         seen = seen_input, seen_weight, gradients.seen
         setting.scaling.update(seen, setting.recipe, setting.split and setting.split.group)
@@ -198,7 +180,7 @@ class _Linear(torch.autograd.Function):
         setting: Setting,
     ) -> torch.Tensor:
         needs = Needs(*ctx.needs_input_grad[:3])
-        inputs = setting.cast(_INPUT, x, True, needs.dw)
+        inputs = cast(x, setting.operand(INPUT), True, needs.dw)
         y, ctx.memo, saved = forward(inputs, weight, bias, dtype, setting, needs)
         ctx.save_for_backward(*saved)
         return y

@@ -8,9 +8,9 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ...names import ROUTER
+from ...names import ROUTER, as_first_expert
+from .. import roles
 from ..weights import Weight
-from . import roles
 from .request import Misread, Reader
 from .target import Target, decodes_as
 
@@ -37,13 +37,13 @@ def unread(
     target: Target,
     readers: Sequence[Reader],
 ) -> dict[str, Unread]:
-    """Each with the first reader's reason."""
+    """The weights that some reader takes only unquantized, with the first such reader's reason."""
     verdicts, result = {}, {}
     for name, role in found.items():
-        key = roles.as_first_expert(name), weights[name].shape
+        key = as_first_expert(name), weights[name].shape
         if key not in verdicts:
-            own = (_unread_by(reader, weights[name], role, target) for reader in readers)
-            verdicts[key] = next(filter(None, own), None)
+            by_reader = (_unread_by(reader, weights[name], role, target) for reader in readers)
+            verdicts[key] = next(filter(None, by_reader), None)
         if verdict := verdicts[key]:
             result[name] = verdict
     return result
@@ -86,7 +86,7 @@ def account(
     total, by_reason = size({*refused, *chosen}), collections.defaultdict(list)
     for name, verdict in refused.items():
         by_reason[verdict].append(name)
-    shares = {verdict: size(own) / total for verdict, own in by_reason.items()}
+    shares = {verdict: size(names) / total for verdict, names in by_reason.items()}
     avoidable = {verdict: share for verdict, share in shares.items() if not verdict.is_by_design}
     loaders = tuple(reader.name for reader in readers if reader.name != "blockscale")
     if loaders and (share := sum(avoidable.values())) > _MINOR_SHARE:
@@ -97,9 +97,9 @@ def account(
         outcome = f", so {share:.0%} of the weights would stay unquantized" if share < 0.995 else ""
         raise Misread(reason + outcome)
     return [
-        f"{len(own)} of the weights ({shares[verdict]:.0%} by size), such as {own[0]!r}, stay "
+        f"{len(names)} of the weights ({shares[verdict]:.0%} by size), such as {names[0]!r}, stay "
         f"unquantized: {verdict.reason}"
-        for verdict, own in by_reason.items()
+        for verdict, names in by_reason.items()
     ]
 
 

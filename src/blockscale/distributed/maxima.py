@@ -1,0 +1,63 @@
+"""Maxima of a matrix that tensor parallelism divides, so that shards cast as the whole would."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..formats import Format
+from ..jobs.casts import Function, Inputs
+from ..layouts import DIRECTIONS
+from ..ops import amax
+from ..ops.casts.delayed import choose_scale
+from ..ops.casts.fused import TensorInputs
+
+
+class Split(NamedTuple):
+    """The axis of a matrix that tensor parallelism divides, and the name of the process group."""
+
+    axis: int
+    group: str
+
+    def cuts_scales(self, format: Format, axes: Sequence[int]) -> bool:
+        """Whether a scale of blocks along these axes depends on values that other ranks hold."""
+        return format.takes_amax or (format.is_one_block_a_line and self.axis in axes)
+
+
+def largest_of_ranks(maxima: torch.Tensor, group: str) -> torch.Tensor:
+    collectives = torch.ops._c10d_functional  # the form that compilers trace
+    shared: torch.Tensor = collectives.wait_tensor(collectives.all_reduce(maxima, "max", group))
+    return shared
+
+
+def maxima_of_whole(
+    shard: torch.Tensor, format: Format, axes: Sequence[int], hadamard: bool, split: Split | None
+) -> list[torch.Tensor]:
+    """The `amax=` of the cast along each axis. `hadamard` applies to that along axis 0."""
+    per_line = format.is_one_block_a_line
+    maxima: list[torch.Tensor] = []
+    for axis in axes:
+        if maxima and not (per_line or hadamard):
+            return maxima * 2
+        largest = amax(shard, hadamard and axis == 0, DIRECTIONS[axis], per_line=per_line)
+        if split is not None and (not per_line or axis == split.axis):
+            largest = largest_of_ranks(largest, split.group)
+        maxima.append(largest)
+    return maxima
+
+
+def delayed_scale(
+    function: Function,
+    inputs: TensorInputs,
+    format: Format,
+    stored: torch.Tensor,
+    split: Split | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`choose_scale`, with the maximum of all ranks where there is no history."""
+    scale, seen = choose_scale(function, inputs, format, stored)
+    if split is None:
+        return scale, seen
+    shared = largest_of_ranks(seen, split.group).to(inputs.x.dtype)
+    return choose_scale(Function(), Inputs(shared.view(1, 1)), format, stored)
