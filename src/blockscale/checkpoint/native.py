@@ -95,7 +95,7 @@ def saved_weights(source: Source) -> list[SavedWeight]:
 
 def _weight(source: Source, name: str, described: dict[str, Any]) -> SavedWeight:
     shape, dtype = checked_shape(described["shape"]), getattr(torch, described["dtype"])
-    fields = described | {"shape": shape, "dtype": dtype}
+    fields: dict[str, Any] = described | {"shape": shape, "dtype": dtype}
     encoding = Encoding.of(axis=block_axis(fields.pop("direction")), **fields)
     parts: dict[Any, Any] = {}
     for part, buffer in encoding.specs(shape).items():

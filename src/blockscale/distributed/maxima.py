@@ -13,6 +13,7 @@ from ..layouts import DIRECTIONS
 from ..ops import amax
 from ..ops.casts.delayed import choose_scale
 from ..ops.casts.fused import TensorInputs
+from ..torch_private import all_reduce, wait_tensor
 
 
 class Split(NamedTuple):
@@ -27,9 +28,7 @@ class Split(NamedTuple):
 
 
 def largest_of_ranks(maxima: torch.Tensor, group: str) -> torch.Tensor:
-    collectives = torch.ops._c10d_functional  # the form that compilers trace
-    shared: torch.Tensor = collectives.wait_tensor(collectives.all_reduce(maxima, "max", group))
-    return shared
+    return wait_tensor(all_reduce(maxima, "max", group))
 
 
 def maxima_of_whole(

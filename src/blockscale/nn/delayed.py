@@ -10,6 +10,7 @@ import torch
 from .. import multi_tensor
 from ..distributed.maxima import largest_of_ranks
 from ..ops.planning import plans
+from ..torch_private import foreach_copy
 from .recipes import Recipe
 
 
@@ -62,7 +63,7 @@ def _update(
     margin: int,
     algorithm: str,
 ) -> None:
-    torch._foreach_copy_(histories[:, 0].unbind(), seen)
+    foreach_copy(histories[:, 0].unbind(), seen)
     names, each_scale, each_history = formats.split(), scales.unbind(), histories.unbind()
     options: dict[str, Any] = {"margin": margin, "algorithm": algorithm}
     # The input and the weight share a launch if they share a format.

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import warnings
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
-from torch.nn.modules import module as torch_module
 
 from ..checks import check_device, is_dtensor
 from ..formats import HADAMARD_POINTS
+from ..torch_private import has_hooks
 from .layer import as_matrix
 from .linear import Linear
 from .recipes import Recipe, get_recipe
@@ -83,7 +83,7 @@ class GatedMLP(torch.nn.Module):
         if is_dtensor(input):
             raise TypeError(_NOT_PARALLEL)
         is_plain = _is_plain(gate_up, Linear) and _is_plain(down, Linear)
-        if not (is_plain and _is_plain(norm, torch.nn.RMSNorm)) or _has_global_hooks():
+        if not (is_plain and _is_plain(norm, torch.nn.RMSNorm)) or has_hooks(norm, gate_up, down):
             return self._call_submodules(input)
 
         up_weight, down_weight = gate_up.weight, down.weight
@@ -159,21 +159,5 @@ def _has_dtensors(module: torch.nn.Module) -> bool:
 
 
 def _is_plain(module: torch.nn.Module, kind: type) -> bool:
-    """Whether a call of the module would run `kind.forward`, and nothing else."""
-    has_hooks = (
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
-    return type(module) is kind and not has_hooks and "forward" not in module.__dict__
-
-
-def _has_global_hooks() -> bool:
-    hooks: Any = (
-        torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    )
-    return bool(hooks)
+    """Whether the module's `forward` is that of `kind`."""
+    return type(module) is kind and "forward" not in module.__dict__

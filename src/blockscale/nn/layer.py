@@ -12,6 +12,7 @@ from ..checks import check_device, check_input, is_dtensor
 from ..distributed.maxima import Split
 from ..formats import HADAMARD_POINTS
 from ..layouts import matrix_shape
+from ..torch_private import FSDP_MARK
 from .delayed import Scaling
 from .recipes import Recipe, get_recipe
 from .step import tensor_parallel
@@ -79,7 +80,7 @@ class RecipeLayer(torch.nn.Module):
     @property
     def _is_sharded(self) -> bool:
         """FSDP frees the whole weight after forward, and a copy would undo that saving."""
-        return bool(getattr(self, "_is_fsdp_managed_module", False))
+        return bool(getattr(self, FSDP_MARK, False))
 
     def _forget_weight(self) -> None:
         """Casts and maxima of the old values say nothing of the new ones."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 
@@ -19,9 +20,12 @@ from . import bypasses
 _NO_MATRIX = re.compile(r"emb|pos|token|bias|table|_log$")
 #: Wider than `names.is_expert`: here experts may be the model's top level, and need no numbers.
 _EXPERTS = re.compile(r"(^|\.)experts?(\.|$)")
+_EXPERT_LAYER = re.compile(r"((.*\.)?experts)\.[^.]+\.")
 #: A layer with fewer outputs gives labels or coordinates.
 _FEWEST_FEATURES = 16
 _TOP_K = "top_k", "num_experts_per_tok", "num_experts_per_token", "moe_topk"
+
+_Modules = dict[str, torch.nn.Module]
 
 
 class Matrix(NamedTuple):
@@ -48,6 +52,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
         names.setdefault(module, []).append(name)
     shapes = {name: _shape(module) for name, module in modules.items() if _is_layer(module)}
     heads = set(_heads(modules))
+    children = collections.Counter(map(module_of, filter(None, modules)))
 
     matrices: list[Matrix] = []
     for module, aliases in names.items():
@@ -56,7 +61,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
             continue
         roles = (sensitive_role(name, shapes) for name in aliases)
         role = HEAD if module in heads else next(filter(None, roles), None)
-        work = sum(shapes[name].numel() * _share_of_tokens(name, modules) for name in aliases)
+        work = sum(shapes[n].numel() * _share_of_tokens(n, modules, children) for n in aliases)
         matrices.append(Matrix(aliases, module, work, True, _obstacle(aliases, modules), role))
     return matrices
 
@@ -72,25 +77,25 @@ def _shape(layer: torch.nn.Module) -> torch.Size:
     return torch.Size(getattr(layer, name) for name in names)
 
 
-def _heads(modules: dict[str, torch.nn.Module]) -> Iterator[torch.nn.Module]:
+def _heads(modules: _Modules) -> Iterator[torch.nn.Module]:
     """Those that no name gives away: layers tied to an embedding, and what a model declares."""
     tables = {id(m.weight) for m in modules.values() if isinstance(m, torch.nn.Embedding)}
-    for module in modules.values():
-        if _is_layer(module) and id(module._parameters.get("weight")) in tables:
+    for name, module in modules.items():
+        parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+        if _is_layer(module) and id(dict(parameters).get("weight")) in tables:
             yield module
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]
             if isinstance(head, torch.nn.Module):
                 yield from head.modules()
         if hasattr(type(module), "base_model_prefix"):
-            yield from _beside_base_model(module)
+            path = f"{name}.{module.base_model_prefix}".lstrip(".")
+            if path in modules and module_of(path) == name:
+                yield from _beside_base_model(module, modules[path])
 
 
-def _beside_base_model(model: Any) -> Iterator[torch.nn.Module]:
+def _beside_base_model(model: torch.nn.Module, base: torch.nn.Module) -> Iterator[torch.nn.Module]:
     """A transformers model for a task is its base model and a head, which may have a decoder."""
-    base = model._modules.get(model.base_model_prefix)
-    if base is None:
-        return
     inside = set(base.modules())
     for name, module in model.named_modules():
         is_beside = _is_layer(module) and module not in inside
@@ -98,7 +103,7 @@ def _beside_base_model(model: Any) -> Iterator[torch.nn.Module]:
             yield module
 
 
-def _obstacle(names: list[str], modules: dict[str, torch.nn.Module]) -> str | None:
+def _obstacle(names: list[str], modules: _Modules) -> str | None:
     layer = modules[names[0]]
     if isinstance(layer, QuantizedLinear):
         return "packed"
@@ -115,9 +120,7 @@ def _obstacle(names: list[str], modules: dict[str, torch.nn.Module]) -> str | No
     return None if dtype in FLOAT_DTYPES else f"its weight is {dtype}"
 
 
-def _parameters(
-    names: list[str], module: torch.nn.Module, modules: dict[str, torch.nn.Module]
-) -> Iterator[Matrix]:
+def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) -> Iterator[Matrix]:
     if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm)):
         return
     for leaf, parameter in module.named_parameters(recurse=False):
@@ -132,14 +135,12 @@ def _parameters(
         yield Matrix(paths, module, work * len(paths), False, obstacle, role)
 
 
-def _share_of_tokens(name: str, modules: dict[str, torch.nn.Module]) -> float:
-    found = re.match(r"((.*\.)?experts)\.[^.]+\.", name)
-    if found is None:
-        return 1
-    return _share(found[1], len(modules[found[1]]._modules), modules)
+def _share_of_tokens(name: str, modules: _Modules, children: Mapping[str, int]) -> float:
+    found = _EXPERT_LAYER.match(name)
+    return _share(found[1], children[found[1]], modules) if found else 1
 
 
-def _share(name: str, experts: int, modules: dict[str, torch.nn.Module]) -> float:
+def _share(name: str, experts: int, modules: _Modules) -> float:
     """One expert's share of the tokens, if a module near it or a config holds the top-k."""
     parent = modules[module_of(name)]
     configs = (getattr(module, "config", None) for module in (modules[name], parent, modules[""]))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import torch
 
 from ...names import unwrapped
+from ...torch_private import without_compile_wrapper
 from ..layer import RecipeLayer
 
 
@@ -44,7 +45,7 @@ def load_scaling_state_dict(model: torch.nn.Module, state: Mapping[str, torch.Te
 
 def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     tensors = {}
-    model = getattr(model, "_orig_mod", model)
+    model = without_compile_wrapper(model)
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
     for name, layer in model.named_modules():

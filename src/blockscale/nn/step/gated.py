@@ -12,6 +12,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import Function, FunctionName, Inputs
+from ...torch_private import rms_norm_backward
 from . import linear
 from .casts import HeldInputs, cast_fused
 from .linear import INPUT, Memo, Needs, Saved, Setting
@@ -137,10 +138,7 @@ def _norm_backward(
     # torch has this kernel for no CPU, and a compiler makes its own of the formula below.
     if x.is_cuda and not torch.compiler.is_compiling():
         weight = None if weight is None else weight.to(x.dtype)  # it takes one dtype
-        dx, dw = torch.ops.aten._fused_rms_norm_backward.default(
-            grad, x, x.shape[1:], rstd, weight, [needs_dx, needs_dw]
-        )
-        return dx, dw
+        return rms_norm_backward(grad, x, x.shape[1:], rstd, weight, [needs_dx, needs_dw])
     unit, grad = x * rstd, grad.float()
     dw = (grad * unit).sum(0).to(weight.dtype) if needs_dw and weight is not None else None
     if not needs_dx:

@@ -7,7 +7,6 @@ hooks of a non-reentrant one. The first run leaves a copy of the state with that
 
 from __future__ import annotations
 
-import inspect
 import sys
 import weakref
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
+from ... import torch_private
 from ...ops.planning import plans
 
 #: For each region, the copies by the address of their state.
@@ -38,8 +38,8 @@ def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bo
     functions: list[Any] = [*_running_functions()]
     # A reentrant checkpoint's first run is without gradients, and its second has the backward.
     trains = requires_grad if has_grad_mode else any(any(f.needs_input_grad) for f in functions)
-    regions = [*functions, *_checkpoint_frames()]
-    if isinstance(node := torch._C._current_autograd_node(), FunctionCtx):
+    regions = [*functions, *torch_private.checkpoint_frames()]
+    if isinstance(node := torch_private.current_autograd_node(), FunctionCtx):
         regions.append(node)
     if not regions:
         return state if trains else torch.zeros_like(state)
@@ -55,35 +55,18 @@ def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bo
 def _running_functions() -> Iterator[FunctionCtx]:
     """The nodes of the `autograd.Function`s whose forward this call is in."""
     # They turn forward-mode gradients off, which saves every other call the walk up the stack.
-    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+    if torch_private.is_forward_grad_enabled() or torch.is_inference_mode_enabled():
         return
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         code = frame.f_code
-        if frame.f_globals.get("__name__") == "torch._inductor.cudagraph_trees":
+        if frame.f_globals.get("__name__") == torch_private.CUDA_GRAPH_MODULE:
             return  # it refuses to record a graph that leaves a tensor behind
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
             first = frame.f_locals.get(code.co_varnames[0])
             if isinstance(first, FunctionCtx):
                 yield first
         frame = frame.f_back
-
-
-def _checkpoint_frames() -> Iterator[Any]:
-    """Those of the non-reentrant checkpoints that this call is in."""
-    autograd, hooks = torch._C._autograd, []
-    while (pair := autograd._top_saved_tensors_default_hooks(True)) is not None:
-        hooks.append(pair)
-        autograd._pop_saved_tensors_default_hooks()  # only the top of the stack can be read
-    for pair in reversed(hooks):
-        autograd._push_saved_tensors_default_hooks(*pair)
-    for pack, _ in hooks:
-        if getattr(pack, "__module__", None) == "torch.utils.checkpoint":
-            for cell in inspect.unwrap(pack).__closure__ or ():
-                value = cell.cell_contents
-                value = value() if isinstance(value, weakref.ref) else value
-                if isinstance(value, torch.utils.checkpoint._CheckpointFrame):
-                    yield value
 
 
 @torch.library.custom_op("blockscale::as_in_first_run", mutates_args=())

@@ -7,6 +7,7 @@ import weakref
 import torch
 
 from ...checks import is_dtensor
+from ...torch_private import version_of
 from .casts import Casts
 
 #: By the address of the rowwise scales, which is all that a compiled graph hands to its check.
@@ -24,7 +25,7 @@ class WeightCache:
         """With the address, since an assignment to `.data` counts as no write."""
         weight = self.weight
         address = 0 if is_dtensor(weight) else weight.data_ptr()
-        return 0 if weight.is_inference() else weight._version, address
+        return 0 if weight.is_inference() else version_of(weight), address
 
     @property
     def is_stale(self) -> bool:
