@@ -261,6 +261,7 @@ def test_mixed_formats_are_resolved_for_each_tensor(tmp_path):
     assert [loaded[name + ".weight"].format.name for name in (DOWN, KEY)] == ["fp8", "nvfp4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swizzled", [False, True])
 @pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "nvfp4 unscaled", "nvfp4 experts"])
 def test_files_that_torchao_writes(kind, swizzled, tmp_path, monkeypatch):

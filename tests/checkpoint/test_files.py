@@ -215,6 +215,7 @@ def test_inspect_against_the_original(native, tmp_path):
     assert "is [128, 128] in" in fails("inspect", source, "--against", SAMPLES / "ct-mxfp4")
 
 
+@pytest.mark.slow
 def test_plot(tmp_path):
     pytest.importorskip("matplotlib")
     source = write(tmp_path / "source", {r"$\x$.weight": sample((8, 32))})

@@ -1,4 +1,4 @@
-"""Every layout of docs/dialects.md, against values that are decoded independently."""
+"""Every stored layout that is read, against values that are decoded independently."""
 
 import json
 
@@ -334,6 +334,7 @@ def test_mimos_ranks_are_taken_apart(blocks_by_rank, tmp_path):
         decode(write(tmp_path / "source", tensors, config=config | {"head_dim": 64}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [

@@ -232,6 +232,7 @@ def test_the_sources_fields_carry_over(tmp_path):
     assert "cannot keep the config's scale_fmt" in fails(*command, "--to", "fp8_128x128:exact")
 
 
+@pytest.mark.slow
 def test_a_way_out_counts_all_of_a_large_models_experts(tmp_path):
     names = (
         f"{EXPERTS}.{n}.{leaf}_proj.weight" for n in range(7000) for leaf in ("gate", "up", "down")

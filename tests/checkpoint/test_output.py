@@ -184,6 +184,7 @@ def test_a_header_is_judged_as_the_library_judges_it(header, tmp_path):
         assert sorted(tensor.name for tensor in read_header(path)[0]) == names
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_shard_larger_than_the_address_space(tmp_path):
     """The limit leaves less room than the shard's size, once a small model has warmed all up."""
@@ -205,6 +206,7 @@ print(bs.checkpoint.convert({str(large)!r}, {str(tmp_path / "out")!r}, "fp16")["
     assert stored.spec == ("F16", (size // 8192, 4096))
 
 
+@pytest.mark.slow
 def test_an_index_of_a_million_tensors_is_within_the_limits(tmp_path):
     lines = (
         f'"model.layers.{n}.mlp.experts.0.weight_scale": "m.safetensors"' for n in range(10**6)

@@ -199,6 +199,7 @@ def test_a_failure_takes_back_the_folders_that_it_made(source, tmp_path):
     assert DOWN + ".weight_scale" in read(tmp_path / "a" / "b" / "out")
 
 
+@pytest.mark.slow
 def test_a_picture_type_that_needs_tex(source, tmp_path):
     pytest.importorskip("matplotlib")
     assert "a picture's type" in fails("inspect", source, "--plot", tmp_path / "errors.pgf")
@@ -270,6 +271,7 @@ def test_overwrite(source, tmp_path, monkeypatch):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "source"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["writing", "renaming"])
 def test_a_killed_conversion(moment, source, tmp_path):
     out = write(tmp_path / "out", {"old": torch.ones(1)})
@@ -305,6 +307,7 @@ def test_a_full_disk(where, source, tmp_path, monkeypatch):
     assert DOWN + ".weight_scale" in read(tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_cuts_short(source, tmp_path):
     code = f"""
 import resource, blockscale as bs

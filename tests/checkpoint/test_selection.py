@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale.checkpoint.dialects.base import matcher
+from blockscale.checkpoint.dialects.patterns import matcher
 from tests.support.checkpoints import (
     DOWN,
     KEY,

@@ -1,19 +1,13 @@
 """A sample of sweeps/transformers_sweep.py: each output is right in transformers, or refused."""
 
+import importlib
 import random
 
 import pytest
 
-pytest.importorskip("compressed_tensors")
-transformers = pytest.importorskip("transformers", minversion="5.27")
+from blockscale.checkpoint.loaders.transformers import model_tables
 
-import tiny_models
-import transformers_facts
-import transformers_sweep as sweep
-
-from blockscale.checkpoint.loaders.transformers import _facts
-
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 #: Architectures that once loaded wrongly, with their verdicts in `fp8_row` and `nvfp4`.
 ONCE_WRONG = {
     kind: marks
@@ -25,23 +19,32 @@ ONCE_WRONG = {
     )
     for kind in kinds.split()
 }
-SAMPLE = random.Random(0).sample(sorted(tiny_models.architectures().keys() - ONCE_WRONG), 12)
+SAMPLE_SIZE = 12
 
 
-def verdicts(source):
+@pytest.fixture
+def sweep():
+    pytest.importorskip("compressed_tensors")
+    pytest.importorskip("transformers", minversion="5.27")
+    return importlib.import_module("transformers_sweep")
+
+
+def verdicts(sweep, source):
     return [sweep.verdict(source, to) for to in ("fp8_row", "nvfp4")]
 
 
 @pytest.mark.parametrize("kind", ONCE_WRONG)
-def test_architectures_that_once_loaded_wrongly(kind, tmp_path):
+def test_architectures_that_once_loaded_wrongly(kind, sweep, tmp_path):
     expected = [sweep.RIGHT if mark == "r" else sweep.REFUSED for mark in ONCE_WRONG[kind]]
-    assert verdicts(sweep.source_of(kind, tmp_path)) == expected
+    assert verdicts(sweep, sweep.source_of(kind, tmp_path)) == expected
 
 
-@pytest.mark.parametrize("kind", SAMPLE)
-def test_a_sample_of_the_others(kind, tmp_path):
+@pytest.mark.parametrize("number", range(SAMPLE_SIZE))
+def test_a_sample_of_the_others(number, sweep, tmp_path):
+    others = sorted(sweep.tiny_models.architectures().keys() - ONCE_WRONG)
+    kind = random.Random(0).sample(others, SAMPLE_SIZE)[number]
     source = sweep.tiny_source(kind, tmp_path) or pytest.skip("it has no tiny model")
-    assert set(verdicts(source)) <= {sweep.RIGHT, sweep.REFUSED, sweep.NOTHING}
+    assert set(verdicts(sweep, source)) <= {sweep.RIGHT, sweep.REFUSED, sweep.NOTHING}, kind
 
 
 @pytest.mark.parametrize(
@@ -54,28 +57,30 @@ def test_a_sample_of_the_others(kind, tmp_path):
         ("bert", "fp8_128x128", {"dialect": "deepseek"}),
     ],
 )
-def test_other_options(kind, to, options, tmp_path):
-    tiny_models.build(kind).save_pretrained(tmp_path)
+def test_other_options(kind, to, options, sweep, tmp_path):
+    sweep.tiny_models.build(kind).save_pretrained(tmp_path)
     assert sweep.verdict(tmp_path, to, **options) == sweep.RIGHT
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "nemotron_h"])
-def test_experts_saved_in_3d(kind, tmp_path):
-    tiny_models.build(kind).save_pretrained(tmp_path, save_original_format=False)
+def test_experts_saved_in_3d(kind, sweep, tmp_path):
+    sweep.tiny_models.build(kind).save_pretrained(tmp_path, save_original_format=False)
     assert sweep.verdict(tmp_path, "mxfp4") == sweep.RIGHT
 
 
-def test_the_sweep_sees_a_wrong_output(tmp_path):
+def test_the_sweep_sees_a_wrong_output(sweep, tmp_path):
     source = sweep.source_of("qwen3_moe", tmp_path)
     assert sweep.verdict(source, "nvfp4", loaders="vllm").startswith("wrong")
 
 
-def test_the_facts_cover_the_installed_release():
-    """If not, run sweeps/transformers_facts.py."""
-    found = transformers_facts.from_source()
+def test_the_tables_cover_the_installed_release(sweep):
+    """If not, run sweeps/transformers_tables.py."""
+    import transformers_tables
+
+    found = transformers_tables.from_source()
     for layers, kinds in found.pop("merges_experts").items():
-        assert set(kinds) <= set(_facts()["merges_experts"][layers])
-    for fact, kinds in found.items():
-        assert set(kinds) <= set(_facts()[fact])
-    for kind, rules in transformers_facts.rearranged().items():
-        assert rules.items() <= _facts()["rearranged"][kind].items()
+        assert set(kinds) <= set(model_tables()["merges_experts"][layers])
+    for table, kinds in found.items():
+        assert set(kinds) <= set(model_tables()[table])
+    for kind, rules in transformers_tables.rearranged().items():
+        assert rules.items() <= model_tables()["rearranged"][kind].items()

@@ -16,14 +16,18 @@ from tests.support.checkpoints import (
 )
 from tests.support.cli import fails, report
 
-transformers = pytest.importorskip("transformers")
-pytest.importorskip("compressed_tensors")
-
+pytestmark = pytest.mark.slow
 CT = "compressed-tensors"
 IDS = torch.arange(16)[None]
 
 
+def library():
+    pytest.importorskip("compressed_tensors")
+    return pytest.importorskip("transformers")
+
+
 def original(name, folder):
+    transformers = library()
     if name == "gpt2":
         config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=1, n_head=2)
     else:
@@ -36,7 +40,7 @@ def original(name, folder):
 @torch.no_grad()
 def loaded(folder):
     """The model after a forward pass, which expands its weights, and that pass's logits."""
-    model, info = transformers.AutoModelForCausalLM.from_pretrained(
+    model, info = library().AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.bfloat16, output_loading_info=True
     )
     assert not any(info.values())
@@ -107,8 +111,8 @@ def test_modelopt_output_is_laid_out_as_modelopts(sample, name, format, tmp_path
 def test_gpt2_is_blocked_along_the_reduced_axis_or_refused(tmp_path):
     source, name = original("gpt2", tmp_path), "transformer.h.0.mlp.c_fc.weight"
     (tmp_path / "bare.safetensors").write_bytes((source / "model.safetensors").read_bytes())
-    for given in (source, tmp_path / "bare.safetensors"):
-        line = fails("convert", given, tmp_path / "out", "--to", "nvfp4")
+    for path in (source, tmp_path / "bare.safetensors"):
+        line = fails("convert", path, tmp_path / "out", "--to", "nvfp4")
         assert "nothing to quantize" in line
         assert "a Conv1D" in line
         assert "--dialect modelopt --for blockscale would work" in line
@@ -137,7 +141,7 @@ def test_gpt2_is_blocked_along_the_reduced_axis_or_refused(tmp_path):
     ],
 )
 def test_other_models_run_as_they_load_by_default(name, dtype, options, tmp_path):
-    model = getattr(transformers, name)
+    model = getattr(library(), name)
     config = model.config_class(
         vocab_size=64,
         hidden_size=64,

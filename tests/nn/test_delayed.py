@@ -8,17 +8,11 @@ from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
 from blockscale.jobs.casts import Function, Inputs
-from blockscale.nn import GatedMLP, Linear
+from blockscale.nn import Linear
 from blockscale.ops.casts import fused
 from blockscale.ops.casts.delayed import choose_scale
 from blockscale.reference.scaling import encoding_scale
-from tests.support.nn import assert_all_equal, mlp, step
-
-
-def gated(recipe, device):
-    torch.manual_seed(2)
-    return GatedMLP(64, 96, True, device, torch.bfloat16, recipe=recipe)
-
+from tests.support.nn import assert_all_equal, gated, mlp, step
 
 each_model = pytest.mark.parametrize("make", [mlp, gated])
 

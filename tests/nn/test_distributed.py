@@ -1,12 +1,13 @@
 """Two gloo processes against one."""
 
+import contextlib
 import datetime
 
 import pytest
 import torch
 
 import blockscale as bs
-from tests.support.nn import RECIPES, assert_all_equal, mlp, step
+from tests.support.nn import RECIPES, assert_all_equal, gated, mlp, randn, step
 
 #: Only the order of fp32 sums differs. The measure is the norm of the difference over the norm.
 TOLERANCE = 1e-5
@@ -32,15 +33,28 @@ def check_data_parallel(mesh, recipe):
         fully_shard(module, mesh=mesh)
     replicated = torch.nn.parallel.DistributedDataParallel(replicated)
     sharded[1].inplace = False
-    alone = models(recipe, widths)  # one for each rank's batches, as each has its own scales
+    alone = models(recipe, widths)
+    compare_with_each_rank_alone([sharded, replicated], alone, mesh, bs.nn.cached_weights)
+
+
+def compare_with_each_rank_alone(distributed, alone, mesh, context):
+    """`alone` has a model for each rank's batches, as each rank has its own scales."""
     for x in torch.randn(2, 2, 24, 40):
         each = [step(model, batch) for model, batch in zip(alone, x, strict=True)]
         mean = [(a + b) / 2 for a, b in zip(each[0][2:], each[1][2:], strict=True)]
-        for model in (sharded, replicated):
-            with bs.nn.cached_weights(model):
+        for model in distributed:
+            with context(model):
                 results = step(model, x[mesh.get_rank()])
             assert_all_equal(results[:2], each[mesh.get_rank()][:2])
             assert_near(results[2:], mean)
+
+
+def check_sharded_gated_mlp(mesh, recipe):
+    from torch.distributed.fsdp import fully_shard
+
+    inner, *alone = (gated(recipe, dtype=torch.float32, sizes=(40, 75)) for _ in range(3))
+    sharded = fully_shard(torch.nn.Sequential(fully_shard(inner, mesh=mesh)), mesh=mesh)
+    compare_with_each_rank_alone([sharded], alone, mesh, contextlib.nullcontext)
 
 
 def parallel(model, mesh):
@@ -71,7 +85,9 @@ def check_tensor_parallel(mesh, recipe, compiled=False):
 
 
 def check_refusals(mesh):
+    from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import Replicate, distribute_tensor
+    from torch.distributed.tensor import parallel as styles
 
     with pytest.raises(ValueError, match="shards of 48, which cut this recipe's blocks of 32"):
         parallel(mlp("mxfp8"), mesh)(torch.randn(4, 64).bfloat16())
@@ -79,6 +95,11 @@ def check_refusals(mesh):
     for cast in (bs.quantize, bs.quantize_both, bs.fake_quantize, lambda x, _: bs.amax(x)):
         with pytest.raises(TypeError, match=r"to_local\(\)"):
             cast(x, "mxfp8")
+    plan = {"gate_up": styles.ColwiseParallel(), "down": styles.RowwiseParallel()}
+    split = styles.parallelize_module(gated("fp8"), mesh, plan)
+    for call in (split, fully_shard(gated("fp8"), mesh=mesh).forward):
+        with pytest.raises(TypeError, match="takes no DTensors"):
+            call(randn(4, 64))
 
 
 def worker(rank, store):
@@ -88,6 +109,7 @@ def worker(rank, store):
     mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
     for recipe in RECIPES:
         check_data_parallel(mesh, recipe)
+        check_sharded_gated_mlp(mesh, recipe)
         check_tensor_parallel(mesh, recipe)
     check_tensor_parallel(mesh, "fp8_row", compiled=True)
     whole, split = models("fp8_row", (16, 5, 8))  # uneven shards
@@ -99,6 +121,7 @@ def worker(rank, store):
     torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), 2)

@@ -1,7 +1,6 @@
 """`GatedMLP` against the same layer made of its own submodules and torch's operations."""
 
 import copy
-import datetime
 import weakref
 
 import pytest
@@ -11,30 +10,14 @@ from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
 from blockscale.nn import GatedMLP
-from blockscale.nn.step import casts, function
-from tests.support.nn import RECIPES, assert_all_equal, step
+from blockscale.nn.step import casts, linear
+from tests.support.nn import assert_all_equal, each_recipe, gated, nearest, randn, step
 
 pytestmark = [
     pytest.mark.filterwarnings("error:a submodule of this GatedMLP"),
     pytest.mark.filterwarnings("ignore:the recipe .* is emulated"),
 ]
-each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
-
-
-def gated(recipe, device="cpu", dtype=torch.bfloat16, bias=True, sizes=(64, 96), **options):
-    torch.manual_seed(2)
-    layer = GatedMLP(*sizes, bias, device, dtype, recipe=recipe, **options)
-    layer.norm.weight.data.uniform_(0.5, 1.5)
-    return layer
-
-
-def nearest(recipe):
-    return bs.nn.get_recipe(recipe).replace(stochastic=False)
-
-
-def randn(*shape, device="cpu", dtype=torch.bfloat16):
-    return torch.randn(shape).to(device, dtype)
 
 
 class Unfused(torch.nn.Module):
@@ -62,10 +45,10 @@ def assert_near(actual, expected, tolerance=0.01):
 
 
 def check(layer, x, dy=None, tolerance=0.01):
-    twin = Unfused(copy.deepcopy(layer))
+    unfused = Unfused(copy.deepcopy(layer))
     dy = randn(*x.shape, device=x.device, dtype=x.dtype) if dy is None else dy
     results = step(layer, x, dy)
-    assert_near(results, step(twin, x, dy), tolerance)
+    assert_near(results, step(unfused, x, dy), tolerance)
     return results
 
 
@@ -157,7 +140,7 @@ def test_what_is_saved_and_when_it_is_freed(recipe, monkeypatch):
         saved.append((tensor.nbytes, weakref.ref(tensor.untyped_storage())))
         return tensor.detach()
 
-    def multiply(*arguments, original=function.multiply):
+    def multiply(*arguments, original=linear.multiply):
         alive.append(sum(size for size, storage in saved if storage() is not None))
         return original(*arguments)
 
@@ -165,7 +148,7 @@ def test_what_is_saved_and_when_it_is_freed(recipe, monkeypatch):
     saved, alive, activation = [], [], 1024 * 512 * 2
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         y = layer(x)
-    monkeypatch.setattr(function, "multiply", multiply)
+    monkeypatch.setattr(linear, "multiply", multiply)
     y.backward(y.detach())
     # The gate and up, and no copy of the activation but the quantized one.
     assert 2 * activation < alive[0] < 3.15 * activation
@@ -188,6 +171,7 @@ def test_which_casts_are_fused(recipe, plain_casts, monkeypatch):
     assert len(calls) == plain_casts
 
 
+@pytest.mark.slow
 @each_recipe
 def test_compiled(native, recipe):
     torch.compiler.reset()
@@ -275,35 +259,3 @@ def test_errors():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
-
-
-def worker(rank, store):
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import parallel
-
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(seconds=300)
-    torch.distributed.init_process_group("gloo", f"file://{store}", timeout, 2, rank)
-    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
-    for recipe in RECIPES:
-        inner, *alone = (gated(recipe, dtype=torch.float32, sizes=(40, 75)) for _ in range(3))
-        sharded = fully_shard(torch.nn.Sequential(fully_shard(inner, mesh=mesh)), mesh=mesh)
-        for x in torch.randn(2, 2, 24, 40):
-            each = [step(model, batch) for model, batch in zip(alone, x, strict=True)]
-            mean = [(a + b) / 2 for a, b in zip(each[0][2:], each[1][2:], strict=True)]
-            results = step(sharded, x[rank])
-            assert_all_equal(results[:2], each[rank][:2])
-            assert_near([grad.full_tensor() for grad in results[2:]], mean, 1e-5)
-
-    plan = {"gate_up": parallel.ColwiseParallel(), "down": parallel.RowwiseParallel()}
-    split = parallel.parallelize_module(gated("fp8"), mesh, plan)
-    for call in (split, fully_shard(gated("fp8"), mesh=mesh).forward):
-        with pytest.raises(TypeError, match="takes no DTensors"):
-            call(randn(4, 64))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-
-
-def test_fsdp_shards_it_and_tensor_parallelism_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    torch.multiprocessing.spawn(worker, (tmp_path / "store",), 2)

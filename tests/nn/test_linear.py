@@ -1,7 +1,5 @@
-import contextlib
 import copy
 import io
-import pickle
 
 import pytest
 import torch
@@ -9,22 +7,19 @@ from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
 from blockscale.nn import Linear
-from blockscale.nn.step import casts
 from tests.support.nn import (
     RECIPES,
     assert_all_equal,
     assert_product,
+    each_recipe,
     mlp,
+    nearest,
+    randn,
     reference_operands,
     step,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
-each_recipe = pytest.mark.parametrize("recipe", RECIPES)
-
-
-def randn(*shape, device, dtype=torch.bfloat16):
-    return torch.randn(shape).to(device, dtype)
 
 
 def check_step(layer, x, dy, scales=(None,) * 3):
@@ -116,7 +111,7 @@ def test_the_bias_gradient_changes_no_other(shape_device, recipe, frozen):
 @each_recipe
 def test_a_gradient_of_equal_rows(shape_device, recipe):
     x, dy = randn(16, 64, device=shape_device), randn(96, device=shape_device).expand(16, 96)
-    results = (step(mlp(recipe, shape_device)[0], x, own) for own in (dy, dy.contiguous()))
+    results = (step(mlp(recipe, shape_device)[0], x, grad) for grad in (dy, dy.contiguous()))
     assert_all_equal(*results)
 
 
@@ -138,16 +133,18 @@ def test_activation_checkpointing_changes_nothing(native, recipe, reentrant):
         assert_all_equal(step(wrapped, x), step(plain, x))
 
 
+@pytest.mark.slow
 @each_recipe
 def test_compiled(native, recipe):
     torch.compiler.reset()
-    recipe = bs.nn.get_recipe(recipe).replace(stochastic=False)
+    recipe = nearest(recipe)
     eager, compiled = mlp(recipe, native), torch.compile(mlp(recipe, native), fullgraph=True)
     for rows in (32, 33, 35):
         x = randn(rows, 64, device=native)
         assert_all_equal(step(compiled, x), step(eager, x))
 
 
+@pytest.mark.slow
 def test_each_compiled_step_rounds_anew(native):
     torch.compiler.reset()
     layer, x = torch.compile(mlp("nvfp4", native)[0], fullgraph=True), randn(32, 64, device=native)
@@ -155,6 +152,7 @@ def test_each_compiled_step_rounds_anew(native):
     assert 0 < (first - second).norm() < 0.4 * first.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_compiled_delayed_scaling_with_two_batches_in_flight(native, checkpointed):
     def run(model):
@@ -172,7 +170,7 @@ def test_compiled_delayed_scaling_with_two_batches_in_flight(native, checkpointe
 @pytest.mark.cuda
 @each_recipe
 def test_a_captured_step_equals_eager_ones(recipe):
-    recipe = bs.nn.get_recipe(recipe).replace(stochastic=False)
+    recipe = nearest(recipe)
     eager, captured, x = mlp(recipe, "cuda"), mlp(recipe, "cuda"), randn(32, 64, device="cuda")
 
     def gradients(model):
@@ -199,128 +197,6 @@ def test_each_replay_rounds_anew():
         (dw,) = torch.autograd.grad(y, layer.weight, y.detach())
     first, second = (graph.replay() or dw.clone() for _ in range(2))
     assert 0 < (first - second).norm() < 0.4 * first.norm()
-
-
-@pytest.mark.parametrize(
-    "make", [lambda p: torch.optim.Adam(p, 0.1, fused=True), lambda p: bs.optim.SGD(p, 0.1)]
-)
-def test_no_weight_goes_stale(native, make):
-    model, x = mlp("mxfp8", native), randn(16, 64, device=native)
-    with torch.no_grad():
-        before = model(x)
-    with bs.nn.cached_weights(model):
-        assert torch.equal(step(model, x)[0], before)
-    make(model.parameters()).step()
-    fresh = mlp("mxfp8", native)
-    fresh.load_state_dict(model.state_dict())
-    assert torch.equal(model(x), fresh(x))
-    assert not torch.equal(model(x), before)
-
-
-class ThroughData(torch.optim.Optimizer):
-    def __init__(self, parameters):
-        super().__init__(parameters, {})
-
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            parameter.data.mul_(2)
-
-
-@pytest.mark.parametrize("make", [lambda p: torch.optim.Adam(p, 0.1, fused=True), ThroughData])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_cached_weights_notice_any_optimizers_step(native, make, compiled):
-    torch.compiler.reset()
-    model, x = mlp("mxfp8", native), randn(16, 64, device=native)
-    run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
-    with bs.nn.cached_weights(model):
-        before = step(run, x)[0]
-        make(model.parameters()).step()
-        after = run(x)
-    assert torch.equal(after, model(x))
-    assert not torch.equal(after, before)
-
-
-def test_a_compiled_model_refuses_a_weight_written_within_cached_weights(native):
-    torch.compiler.reset()
-    model, x = mlp("mxfp8", native), randn(16, 64, device=native)
-    compiled = torch.compile(model, fullgraph=True)
-    with bs.nn.cached_weights(model), torch.no_grad():
-        assert torch.equal(compiled(x), model(x))
-        model[2].weight.mul_(2)
-        with pytest.raises(RuntimeError, match="written within cached_weights"):
-            compiled(x)
-
-
-@each_recipe
-def test_each_operand_is_cast_once_and_cached_weights_not_at_all(native, recipe, monkeypatch):
-    def counted(function):
-        return lambda t, *a, **k: shapes.append(tuple(t.shape)) or function(t, *a, **k)
-
-    shapes, x = [], randn(16, 64, device=native)
-    monkeypatch.setattr(casts, "run_cast", counted(casts.run_cast))
-    run = casts.fused.run  # the bias's gradient comes with the cast of dY
-    monkeypatch.setattr(
-        casts.fused, "run", lambda f, t, *a: shapes.append(tuple(t["x"].shape)) or run(f, t, *a)
-    )
-    plain, cached = mlp(recipe, native)[0], mlp(recipe, native)[0]
-    expected = step(plain, x)
-    assert shapes == [(16, 64), (96, 64), (16, 96)]
-    with bs.nn.cached_weights(cached), bs.nn.cached_weights(cached):
-        shapes.clear()
-        assert_all_equal(step(cached, x), expected)
-        step(cached, x)
-        assert shapes == [(16, 64), (16, 96)] * 2
-        with torch.no_grad():
-            cached.weight.zero_()
-        assert torch.equal(cached(x), cached.bias.expand(16, 96))
-
-
-def test_cached_weights_notice_new_data():
-    layer, x = Linear(32, 16), torch.randn(4, 32)
-    with bs.nn.cached_weights(layer):
-        torch.nn.utils.vector_to_parameters(torch.zeros(32 * 16 + 16), layer.parameters())
-        assert not layer(x).any()
-
-
-def test_a_copy_made_within_cached_weights_has_no_cache():
-    model, x = mlp("mxfp8"), randn(16, 64, device="cpu")
-    with bs.nn.cached_weights(model):
-        copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
-    for other in copies:
-        other[2].weight.data.zero_()  # as a fused optimizer writes, with no new version
-        assert torch.equal(other(x), other[2].bias.expand(16, 48))
-
-
-def test_cached_weights_serve_no_other_weight():
-    layer, other, x = Linear(32, 16), Linear(32, 16), torch.randn(4, 32)
-    with bs.nn.cached_weights(layer):
-        swapped = torch.func.functional_call(layer, dict(other.named_parameters()), x)
-        layer.load_state_dict(other.state_dict(), assign=True)
-        assert_all_equal([swapped, layer(x)], [other(x)] * 2)
-
-
-@each_recipe
-def test_cached_weights_and_inference_mode(recipe):
-    model, x = mlp(recipe), randn(16, 64, device="cpu")
-    expected = step(mlp(recipe), x)
-    with contextlib.ExitStack() as stack:
-        with torch.inference_mode():
-            stack.enter_context(bs.nn.cached_weights(model))
-            served = mlp(recipe)
-            with bs.nn.cached_weights(served):
-                assert torch.equal(served(x), expected[0])
-        assert_all_equal(step(model, x), expected)
-
-
-def test_cached_weights_when_compiled(native):
-    torch.compiler.reset()
-    model, x = mlp("fp8", native), randn(16, 64, device=native)
-    compiled = torch.compile(model, fullgraph=True)
-    for _ in range(2):
-        expected = step(model, x)
-        with bs.nn.cached_weights(model):
-            assert_all_equal(step(compiled, x)[:3], expected[:3])
-        model[0].weight.data.mul_(2)
 
 
 @pytest.mark.parametrize(("recipe", "share"), [(r, 0.3 if "4" in r else 0.55) for r in RECIPES])

@@ -1,10 +1,17 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
 import blockscale as bs
+from blockscale.nn.layer import RecipeLayer
 from blockscale.testing import reference_dequantize, reference_quantize
 
 RECIPES = ("mxfp8", "nvfp4", "mxfp4", "fp8", "fp8_row", "fp8_block", "fp8_delayed")
+each_recipe = pytest.mark.parametrize("recipe", RECIPES)
+
+
+def randn(*shape, device="cpu", dtype=torch.bfloat16):
+    return torch.randn(shape).to(device, dtype)
 
 
 def values(q):
@@ -66,3 +73,22 @@ def mlp(recipe, device="cpu", widths=(64, 96, 48), dtype=torch.bfloat16):
 def assert_all_equal(actual, expected):
     for a, b in zip(actual, expected, strict=True):
         assert torch.equal(a, b)
+
+
+def gated(recipe, device="cpu", dtype=torch.bfloat16, bias=True, sizes=(64, 96), **options):
+    torch.manual_seed(2)
+    layer = bs.nn.GatedMLP(*sizes, bias, device, dtype, recipe=recipe, **options)
+    layer.norm.weight.data.uniform_(0.5, 1.5)
+    return layer
+
+
+def nearest(recipe):
+    return bs.nn.get_recipe(recipe).replace(stochastic=False)
+
+
+def converted(model):
+    return [name for name, module in model.named_modules() if isinstance(module, RecipeLayer)]
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm()).item()
