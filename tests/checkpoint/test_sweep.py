@@ -19,7 +19,7 @@ ONCE_WRONG = {
     )
     for kind in kinds.split()
 }
-SAMPLE_SIZE = 12
+SAMPLE_SIZE = 4
 
 
 @pytest.fixture

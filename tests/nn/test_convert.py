@@ -131,7 +131,7 @@ def test_summary_counts_each_experts_share_of_the_tokens():
         "            dense",
         "Unquantized: 4 of 5 weights, 50.0% of the GEMM work",
         "   50.0%  ruled out by skip= (4)",
-        "            experts.*.0",
+        "            experts.*.*",
     ]
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
         bs.nn.summary("gpt2")

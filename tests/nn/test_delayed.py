@@ -17,6 +17,16 @@ from tests.support.nn import assert_all_equal, gated, mlp, step
 each_model = pytest.mark.parametrize("make", [mlp, gated])
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(request):
+    if request.node.get_closest_marker("slow"):
+        torch.compiler.reset()
+
+
 def batch(device, size=1.0):
     return (size * torch.randn(24, 64)).to(device, torch.bfloat16)
 
@@ -26,7 +36,7 @@ def batch(device, size=1.0):
     [
         ("identity", "x"),
         ("rms_norm", "x"),
-        ("rms_norm", "x weight"),
+        pytest.param("rms_norm", "x weight", marks=pytest.mark.interpreted),
         ("silu", "x up"),
         ("gelu_tanh", "x up grad"),
     ],
@@ -91,10 +101,9 @@ def test_evaluation_takes_the_current_maximum_and_leaves_no_trace(native, make):
 
 
 @each_model
-@pytest.mark.parametrize("why", ["frozen", "no_grad", "no_grad and a checkpoint", "compiled"])
+@pytest.mark.parametrize("why", ["frozen", "no_grad", "no_grad and a checkpoint", slow("compiled")])
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
 def test_a_forward_without_a_backward_takes_the_current_maximum(native, make, why):
-    torch.compiler.reset()
     model, x = make("fp8_delayed", native), batch(native, 100)
     step(model, batch(native))
     model.requires_grad_(why != "frozen")
@@ -143,8 +152,8 @@ def compiled(model, x):
         checkpointed(True),
         *(checkpointed(a, checkpointed(b)) for a in (False, True) for b in (False, True)),
         checkpointed(False, offloaded),
-        checkpointed(False, compiled),
-        checkpointed(True, compiled),
+        slow(checkpointed(False, compiled)),
+        slow(checkpointed(True, compiled)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
@@ -163,7 +172,6 @@ def test_a_recomputation_takes_its_first_runs_scales(native, make, run):
                 results += [y.detach(), x.grad]
         return results + [p.grad for p in model.parameters() if p.dim() == 2]
 
-    torch.compiler.reset()
     batches = [batch(native, size) for size in (1, 3, 0.5, 9, 2)]
     is_compiled = run.__closure__[0].cell_contents is compiled
     assert_all_equal(gradients(run), gradients(compiled if is_compiled else plain))

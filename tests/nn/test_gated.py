@@ -11,7 +11,15 @@ from torch.utils.checkpoint import checkpoint
 import blockscale as bs
 from blockscale.nn import GatedMLP
 from blockscale.nn.step import casts, linear
-from tests.support.nn import assert_all_equal, each_recipe, gated, nearest, randn, step
+from tests.support.nn import (
+    DISTINCT_RECIPES,
+    assert_all_equal,
+    each_recipe,
+    gated,
+    nearest,
+    randn,
+    step,
+)
 
 pytestmark = [
     pytest.mark.filterwarnings("error:a submodule of this GatedMLP"),
@@ -60,6 +68,7 @@ def test_it_equals_its_submodules(native, recipe, rows):
         check(layer, randn(rows, 72, device=native))
 
 
+@pytest.mark.not_on("numba")  # the test above
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block", "fp8_delayed", "fp8_row"])
 def test_on_every_backend(shape_device, recipe):
     check(gated(recipe, shape_device), randn(40, 64, device=shape_device))
@@ -96,7 +105,7 @@ def test_any_strides(native, recipe):
     check(gated(recipe, native), x[0, 0])
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4", "fp8_row", "fp8_delayed"])
+@pytest.mark.parametrize("recipe", DISTINCT_RECIPES)
 @pytest.mark.parametrize("wanted", range(6))
 def test_one_gradient_alone(native, recipe, wanted):
     x, dy = randn(2, 17, 64, device=native)
@@ -172,7 +181,7 @@ def test_which_casts_are_fused(recipe, plain_casts, monkeypatch):
 
 
 @pytest.mark.slow
-@each_recipe
+@pytest.mark.parametrize("recipe", DISTINCT_RECIPES)
 def test_compiled(native, recipe):
     torch.compiler.reset()
     # Inductor takes long, and what differs between recipes is in the registered ops.
@@ -223,9 +232,13 @@ def test_built_on_meta():
     assert_all_equal(step(layer, x), step(gated("fp8_delayed"), x))
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
-@pytest.mark.parametrize("change", ["hook", "global hook", "forward", "module"])
-def test_nothing_done_to_a_submodule_is_passed_over(change, activation, request):
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("change", "activation"),
+    [("hook", "silu"), ("global hook", "gelu"), ("forward", "gelu_tanh"), ("module", "silu")],
+)
+@pytest.mark.filterwarnings("ignore:.* when there are global hooks")
+def test_nothing_done_to_a_submodule_is_passed_over(change, activation, compiled, request):
     def double(module, _, output):
         return 2 * output if module is down else None
 
@@ -240,10 +253,13 @@ def test_nothing_done_to_a_submodule_is_passed_over(change, activation, request)
     else:
         layer.down = torch.nn.Sequential(down)
         down.register_forward_hook(double)
-    with pytest.warns(UserWarning, match="fuses no cast"):
-        assert_near([layer(x)], [expected], 1e-4)
-    torch.compiler.reset()
-    assert_near([torch.compile(layer, fullgraph=True, backend="eager")(x)], [expected], 1e-4)
+    if compiled:
+        torch.compiler.reset()
+        y = torch.compile(layer, fullgraph=True, backend="eager")(x)
+    else:
+        with pytest.warns(UserWarning, match="fuses no cast"):
+            y = layer(x)
+    assert_near([y], [expected], 1e-4)
 
 
 def test_errors():

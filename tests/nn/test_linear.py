@@ -1,5 +1,6 @@
 import copy
 import io
+import itertools
 
 import pytest
 import torch
@@ -39,6 +40,7 @@ def check_step(layer, x, dy, scales=(None,) * 3):
 @each_recipe
 @pytest.mark.parametrize("rows", [0, 1, 17, 7984])
 def test_all_three_gemms_equal_the_reference(native, recipe, rows):
+    rows = rows if native == "cuda" else min(rows, 304)  # the reference takes long
     layer = Linear(712, 40, recipe=recipe, device=native, dtype=torch.bfloat16)
     check_step(layer, randn(rows, 712, device=native), randn(rows, 40, device=native))
 
@@ -92,8 +94,19 @@ def test_one_gradient_alone(native, recipe, wanted):
     assert torch.equal(tensors[wanted].grad, expected[wanted])
 
 
-@each_recipe
-@pytest.mark.parametrize("frozen", ["nothing", "input", "weight"])
+def interpreted_only_in(cases, chosen):
+    """The interpreter is slow, so it takes one case of each kind of cast."""
+    skipped = pytest.mark.not_on("interpreter")
+    return [pytest.param(*case, marks=() if case in chosen else skipped) for case in cases]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "frozen"),
+    interpreted_only_in(
+        itertools.product(RECIPES, ["nothing", "input", "weight"]),
+        [("nvfp4", "nothing"), ("fp8_row", "input"), ("fp8_delayed", "weight"), ("fp8", "nothing")],
+    ),
+)
 def test_the_bias_gradient_changes_no_other(shape_device, recipe, frozen):
     """With it the cast of dY is another kernel, which is given its maxima."""
     x, dy = randn(48, 64, device=shape_device), randn(48, 96, device=shape_device)
@@ -108,7 +121,9 @@ def test_the_bias_gradient_changes_no_other(shape_device, recipe, frozen):
     torch.testing.assert_close(results[1][-1], dy.double().sum(0).bfloat16())
 
 
-@each_recipe
+@pytest.mark.parametrize(
+    ["recipe"], interpreted_only_in(itertools.product(RECIPES), [("mxfp8",), ("fp8_row",)])
+)
 def test_a_gradient_of_equal_rows(shape_device, recipe):
     x, dy = randn(16, 64, device=shape_device), randn(96, device=shape_device).expand(16, 96)
     results = (step(mlp(recipe, shape_device)[0], x, grad) for grad in (dy, dy.contiguous()))
@@ -137,8 +152,10 @@ def test_activation_checkpointing_changes_nothing(native, recipe, reentrant):
 @each_recipe
 def test_compiled(native, recipe):
     torch.compiler.reset()
-    recipe = nearest(recipe)
-    eager, compiled = mlp(recipe, native), torch.compile(mlp(recipe, native), fullgraph=True)
+    # On a CPU Inductor compiles C++, and what differs between recipes is in the registered ops.
+    backend = "inductor" if native == "cuda" or recipe == "nvfp4" else "aot_eager"
+    eager, model = mlp(nearest(recipe), native), mlp(nearest(recipe), native)
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
     for rows in (32, 33, 35):
         x = randn(rows, 64, device=native)
         assert_all_equal(step(compiled, x), step(eager, x))

@@ -7,6 +7,8 @@ from blockscale.nn.layer import RecipeLayer
 from blockscale.testing import reference_dequantize, reference_quantize
 
 RECIPES = ("mxfp8", "nvfp4", "mxfp4", "fp8", "fp8_row", "fp8_block", "fp8_delayed")
+#: One for each way through a layer's step: fused casts, the 4-bit options, maxima, a history.
+DISTINCT_RECIPES = ("mxfp8", "nvfp4", "fp8_row", "fp8_delayed")
 each_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
