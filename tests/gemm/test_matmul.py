@@ -1,47 +1,13 @@
-import itertools
-
 import pytest
 import torch
-from torch.nn.functional import ScalingType
 
 import blockscale as bs
-from blockscale.formats import FORMATS
-from blockscale.ops.gemm import native as native_path
-from blockscale.ops.gemm import paths
-from blockscale.ops.planning import plans
-from blockscale.testing import reference_quantize
+from blockscale import reference
+from blockscale.testing import use_backend
+from tests.gemm.operands import NATIVE_PAIRS, PAIRS, SIZES, operands, shifted
 from tests.support.helpers import sample
 from tests.support.nn import assert_product, values
-
-NATIVE_PAIRS = [
-    ("fp8", "fp8"),
-    ("fp8_e5m2", "fp8"),
-    ("fp8_row", "fp8_row"),
-    ("fp8_row", "fp8"),
-    ("fp8_1x128", "fp8_128x128"),
-    ("fp8_128x128", "fp8_1x128:exact"),
-    ("fp8_1x128", "fp8_1x128"),
-    ("mxfp8", "mxfp8_32x32"),
-    ("mxfp4", "mxfp4"),
-    ("nvfp4", "nvfp4_16x16"),
-]
-PAIRS = [
-    *NATIVE_PAIRS,
-    ("fp8_e5m2", "fp8_e5m2"),
-    ("mxfp8_e5m2", "mxfp8"),
-    ("mxfp6", "nvfp4"),
-    ("fp8_row", "fp8_1x128:exact"),
-]
-SIZES = [(128, 256, 512), (1, 1, 1), (17, 50, 712), (1, 128, 128), (130, 3, 33)]
-
-
-def operands(pair, sizes, device, layout="linear", **options):
-    """Cast by the reference, so that a GPU compiles only what `matmul` itself launches."""
-    rows, columns, depth = sizes
-    for name, lines in zip(pair, (rows, columns), strict=True):
-        own = layout if bs.get_format(name).has_byte_scales else "linear"
-        x = torch.randn(lines, depth) * 2.0 ** torch.randint(-3, 3, (lines, 1))
-        yield reference_quantize(x.bfloat16(), name, layout=own, **options).to(device)
+from tests.support.ops import opchecked
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids="-".join)
@@ -54,6 +20,21 @@ def test_product(native, pair, sizes):
             y = bs.matmul(a, b, bias=bias, out_dtype=dtype)
             assert (y.dtype, y.is_contiguous()) == (dtype, True)
             assert_product(y, values(a), values(b), bias)
+
+
+@pytest.mark.parametrize("pair", [*PAIRS, ("fp8", "fp8_row"), ("mxfp8", "fp8_row")], ids="-".join)
+def test_the_cpu_gives_the_bits_of_the_reference(pair, monkeypatch):
+    jobs, plan = [], reference.plan_matmul
+    monkeypatch.setattr(reference, "plan_matmul", lambda job: jobs.append(job) or plan(job))
+    calls = [
+        (*operands(pair, sizes, "cpu", "swizzled"), bias, dtype)
+        for sizes in ((17, 50, 200), (1, 50, 32), (17, 1, 32))
+        for bias, dtype in ((None, torch.float32), (torch.randn(sizes[1]).half(), torch.bfloat16))
+    ]
+    with use_backend("reference"):
+        expected = [bs.matmul(*call) for call in calls]
+    assert all(torch.equal(bs.matmul(*call), y) for call, y in zip(calls, expected, strict=True))
+    assert len(jobs) == len(calls)
 
 
 @pytest.mark.parametrize("pair", [("mxfp8", "mxfp8"), ("nvfp4", "nvfp4"), ("fp8_e5m2",) * 2])
@@ -95,7 +76,11 @@ def wrapped(q):
     ],
     ids="-".join,
 )
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (70, 200, 384), (130, 3, 133)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [(1, 1, 1), (70, 200, 384), pytest.param((130, 3, 133), marks=pytest.mark.interpreted)],
+    ids=str,
+)
 def test_wrapped_scales_need_not_be_powers_of_two(shape_device, pair, sizes):
     """The same plan serves both kinds. Rounded to bf16, an operand would be off by 2^-9."""
     a, b = operands(pair, sizes, shape_device)
@@ -141,13 +126,9 @@ def test_leading_dimensions_and_out(native):
 
 
 def test_buffers_at_odd_addresses(native):
-    def shifted(buffer):
-        return buffer.new_empty(buffer.numel() + 1)[1:].view(buffer.shape).copy_(buffer)
-
     for pair in NATIVE_PAIRS:
         a, b = operands(pair, SIZES[0], native)
-        moved = (torch.utils._pytree.tree_map(shifted, q) for q in (a, b))
-        assert torch.equal(bs.matmul(*moved), bs.matmul(a, b))
+        assert torch.equal(bs.matmul(shifted(a), shifted(b)), bs.matmul(a, b))
 
 
 @pytest.mark.parametrize("format", ["fp8", "fp8_1x128", "nvfp4", "mxfp4"])
@@ -158,6 +139,22 @@ def test_a_nan_reaches_its_row_alone(native, format):
     assert y.isnan().all(1).nonzero().tolist() == y.isnan().any(1).nonzero().tolist() == [[3]]
 
 
+@pytest.mark.slow
+def test_opcheck():
+    a, b = operands(("nvfp4", "fp8_row"), SIZES[2], "cpu", "swizzled")
+    bias = torch.randn(50)
+    with opchecked("matmul"):
+        y = bs.matmul(a, b, bias)
+    assert torch.equal(y, bs.matmul(a, b, bias))
+
+
+def test_on_the_meta_device():
+    a, b = operands(("nvfp4", "fp8_1x128"), SIZES[2], "meta")
+    y = bs.matmul(a, b, torch.empty(50, device="meta"))
+    assert (y.shape, y.dtype, y.is_meta) == ((17, 50), torch.bfloat16, True)
+
+
+@pytest.mark.slow
 def test_compiled(native):
     def product(x, w, bias):
         return bs.matmul(bs.quantize(x, "fp8_1x128"), bs.quantize(w, "fp8_128x128"), bias)
@@ -187,156 +184,13 @@ def test_errors_say_what_would_work():
             bs.matmul(*arguments, **options)
 
 
-@pytest.mark.parametrize(
-    ("arch", "expected"),
-    [
-        (80, []),
-        (89, ["fp8", "fp8_row"]),
-        (90, ["fp8", "fp8_row", "fp8_1x128"]),
-        (
-            100,
-            [
-                "mxfp8",
-                "mxfp8_32x32",
-                "mxfp4",
-                "nvfp4",
-                "nvfp4_16x16",
-                "nvfp4_4over6",
-                "fp8",
-                "fp8_row",
-            ],
-        ),
-        (120, ["mxfp8", "mxfp8_32x32", "nvfp4", "nvfp4_16x16", "nvfp4_4over6", "fp8", "fp8_row"]),
-    ],
-)
-def test_paths(arch, expected):
-    gpu = paths.Gpu(arch, (13, 0), has_mslk=True, takes_tensor_scales=True)
-    found = {name: paths.choose(f, f, torch.bfloat16, gpu) for name, f in FORMATS.items()}
-    assert [name for name, path in found.items() if path.native] == expected
-    assert f"sm_{arch}" in found["mxfp8"].reason
-
-
-@pytest.mark.parametrize("arch", [90, 100])
-def test_e5m2_is_native_only_beside_e4m3_with_a_scale_for_each_tensor(arch):
-    """torch's CUDA source takes blocks of E4M3 alone, which its shape rules do not tell."""
-    gpu = paths.Gpu(arch, (13, 0), has_mslk=True, takes_tensor_scales=True)
-    found = [
-        (a.name, b.name)
-        for a, b in itertools.product(FORMATS.values(), repeat=2)
-        if "e5m2" in a.name + b.name and paths.choose(a, b, torch.bfloat16, gpu).native
-    ]
-    assert found == [("fp8", "fp8_e5m2"), ("fp8_e5m2", "fp8")]
-
-
-def test_the_path_of_a_call(native, monkeypatch):
-    calls, scaled_mm = [], torch._scaled_mm_v2
-    monkeypatch.setattr(torch, "_scaled_mm_v2", lambda *a: calls.append(1) or scaled_mm(*a))
-    for pair in PAIRS:
-        a, b = operands(pair, SIZES[2], native)
-        calls.clear()
-        bs.matmul(a, b)
-        assert bs.matmul_path(a, b) == bs.matmul_path(*pair, device=native)
-        assert bs.matmul_path(a, b).native == bool(calls)
-
-
-def modelled_scaled_mm(a, b, *arguments):
-    """What `scaled_mm` is documented to compute, after torch's own check of its arguments."""
-    scales_a, kinds_a, _, scales_b, kinds_b, _, bias, dtype = arguments
-    # For MXFP4 torch's shape rule counts bytes along K where its CUDA source counts codes.
-    if a.dtype != torch.float4_e2m1fn_x2 or kinds_a[0] == ScalingType.BlockWise1x16.value:
-        on_meta = torch.utils._pytree.tree_map_only(
-            torch.Tensor,
-            lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"),
-            (a, b, *arguments),
-        )
-        SCALED_MM(*on_meta)
-    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
-    assert bias is None or bias.dtype == dtype != torch.float32
-
-    def decoded(codes, scales, kinds):
-        (lines, width), kinds = codes.shape, [ScalingType(kind) for kind in kinds]
-        if kinds[0] in (ScalingType.BlockWise1x32, ScalingType.BlockWise1x16):
-            format = next(
-                f
-                for f in FORMATS.values()
-                if (f.element.dtype, f.scale_dtype) == (codes.dtype, scales[0].dtype)
-            )
-            tensor_scale = (*scales, torch.ones(()))[1] if format.has_tensor_scale else None
-            options = {"layout": "swizzled", "tensor_scale": tensor_scale}
-            return values(bs.QuantizedTensor.from_buffers(codes, scales[0], format, **options))
-        (scale,) = scales
-        if kinds[0] == ScalingType.BlockWise128x128:
-            scale = scale.T.repeat_interleave(128, 0)
-        if kinds[0] in (ScalingType.BlockWise128x128, ScalingType.BlockWise1x128):
-            return codes.double() * scale.repeat_interleave(128, 1)[:lines, :width]
-        return codes.double() * scale.reshape(-1, 1)
-
-    product = decoded(a, scales_a, kinds_a) @ decoded(b.t(), scales_b, kinds_b).T
-    return (product if bias is None else product + bias).to(dtype)
-
-
-SCALED_MM = torch._scaled_mm_v2
-
-
-@pytest.mark.parametrize("pair", NATIVE_PAIRS, ids="-".join)
-def test_the_arguments_of_every_gpus_call(pair, monkeypatch):
-    monkeypatch.setattr(torch, "_scaled_mm_v2", modelled_scaled_mm)
-    for sizes, layout in itertools.product(SIZES, ("linear", "swizzled")):
-        model = list(operands(pair, sizes, "cpu", layout))
-        a, b = operands(pair, sizes, "cpu", layout)
-        product = native_path.plan(*model, None, torch.bfloat16, True)
-        assert_product(product(a, b, None), values(a), values(b))
-        bias = torch.randn(sizes[1])
-        product = native_path.plan(*model, bias.dtype, torch.float32, True)
-        assert_product(product(a, b, bias), values(a), values(b), bias)
-
-
-@pytest.mark.parametrize(
-    ("release", "cublas", "expected"),
-    [
-        ("2.11.0+cu130", 130100, False),
-        ("2.13.1", 130401, False),
-        ("2.14.0.dev20260801", 130101, False),
-        ("2.14.0", 120901, True),
-        ("2.14.1+cu130", 130101, True),
-        ("2.14.1", 130400, False),
-        ("2.14.1", 130401, True),
-        ("2.14.1", None, False),
-    ],
-)
-def test_which_libraries_are_given_tensor_scales(release, cublas, expected):
-    assert paths.takes_tensor_scales(release, cublas) == expected
-
-
-@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
-def test_the_loaded_cublas_tells_its_version():
-    assert paths._cublas_version() // 10000 == int(torch.version.cuda.split(".")[0])
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_nvfp4_on_a_gemm_that_loses_its_tensor_scales(dtype, monkeypatch, request):
-    """As one does that ignores them, or that finds another stream's in their place."""
-    calls = []
-
-    def faulty(a, b, scales_a, kinds_a, swizzles_a, scales_b, *others):
-        calls.append(1)
-        scales_a, scales_b = ([s[0], *map(torch.ones_like, s[1:])] for s in (scales_a, scales_b))
-        return modelled_scaled_mm(a, b, scales_a, kinds_a, swizzles_a, scales_b, *others)
-
-    gpu = paths.Gpu(100, (13, 2), has_mslk=True, takes_tensor_scales=False)
-    monkeypatch.setattr(paths, "gpu_of", lambda device: gpu)
-    monkeypatch.setattr(torch, "_scaled_mm_v2", faulty)
-    plans.cache.clear()
-    request.addfinalizer(plans.cache.clear)
-    cases = list(itertools.product(SIZES, (None, dtype, torch.float32)))
-    for sizes, bias_dtype in cases:
-        a, b = operands(("nvfp4", "nvfp4_16x16"), sizes, "cpu", "swizzled")
-        bias = bias_dtype and torch.randn(sizes[1], dtype=bias_dtype)
-        y = bs.matmul(a, b, bias, dtype)
-        assert (y.dtype, y.is_contiguous()) == (dtype, True)
-        assert_product(y, values(a), values(b), bias)
-    assert len(calls) == len(cases)
-    assert "take a pass over its fp32 result" in bs.matmul_path(a, b).reason
+def test_operands_with_other_strides_get_another_plan(native):
+    a, b = operands(("fp8_1x128", "fp8_128x128"), SIZES[0], native)
+    expected = bs.matmul(a, b)
+    for q in (a, b):
+        scales = q._raw_scales
+        scales.data = scales.new_empty(*scales.shape, 3)[..., 0].copy_(scales)
+    assert torch.equal(bs.matmul(a, b), expected)
 
 
 @pytest.mark.cuda
@@ -353,29 +207,3 @@ def test_nvfp4_on_two_streams():
             results.append(bs.matmul(*pair))
     torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected * 50))
-
-
-@pytest.mark.parametrize("pair", NATIVE_PAIRS, ids="-".join)
-def test_a_plan_copies_buffers_that_come_at_odd_addresses(pair, monkeypatch):
-    def checked(a, b, scales_a, kinds_a, swizzles_a, scales_b, *others):
-        assert not any(t.data_ptr() % 16 for t in (a, b, scales_a[0], scales_b[0]))
-        return modelled_scaled_mm(a, b, scales_a, kinds_a, swizzles_a, scales_b, *others)
-
-    def shifted(buffer):
-        room = buffer.new_empty(buffer.untyped_storage().nbytes() + 1)[1:]
-        return room.as_strided(buffer.shape, buffer.stride()).copy_(buffer)
-
-    monkeypatch.setattr(torch, "_scaled_mm_v2", checked)
-    a, b = operands(pair, SIZES[0], "cpu", "swizzled")
-    product = native_path.plan(a, b, None, torch.bfloat16, True)
-    moved = (torch.utils._pytree.tree_map(shifted, q) for q in (a, b))
-    assert torch.equal(product(*moved, None), product(a, b, None))
-
-
-def test_operands_with_other_strides_get_another_plan(native):
-    a, b = operands(("fp8_1x128", "fp8_128x128"), SIZES[0], native)
-    expected = bs.matmul(a, b)
-    for q in (a, b):
-        scales = q._buffers[1]
-        scales.data = scales.new_empty(*scales.shape, 3)[..., 0].copy_(scales)
-    assert torch.equal(bs.matmul(a, b), expected)

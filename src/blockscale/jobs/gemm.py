@@ -2,42 +2,79 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
+from ..formats import WHOLE, Format
+from .casts import Blocking, DequantizeJob
+
+#: Of an operand: its codes, its scales and any tensor scale.
+Buffers = Sequence[torch.Tensor]
+#: What a backend makes of a `MatmulJob`. It takes `a`, `b` and any bias, and unlike a `Kernel` it
+#: returns a new tensor, because torch's `scaled_mm` allocates its result.
+Product = Callable[[Buffers, Buffers, torch.Tensor | None], torch.Tensor]
+
 #: The sign, the exponent and three bits of an fp32 scale. bf16 holds their product with a code.
 COARSE_SCALE_BITS = -1 << 20
 
 
-class BlockScales(NamedTuple):
-    """An operand's fp32 scales, one for 128 elements of so many `lines`."""
+class Operand(NamedTuple):
+    """A quantized matrix `[rows, depth]` whose blocks run along its rows."""
 
-    lines: int
-    line_stride: int
-    block_stride: int
+    format: Format
+    layout: str
+    rows: int
+    #: As in `DequantizeJob`.
+    scale_strides: tuple[int, int]
+
+    @property
+    def has_fp32_blocks(self) -> bool:
+        return not self.format.has_byte_scales and self.format.block_length != WHOLE
+
+    @property
+    def outer_scale_count(self) -> int:
+        """An outer scale is that of the whole tensor or of a row, so it can wait for the sum."""
+        return self.rows if self.format.is_one_block_a_line else int(self.format.takes_amax)
 
 
 @dataclass(frozen=True)
-class BlockProductJob:
-    """`left @ right.T + bias`, of operands that were decoded with their scales' coarse bits alone.
+class MatmulJob:
+    """`a @ b.T + bias`. A Hadamard transform is no part of it, since that cancels in the sum."""
 
-    Tensors: the two operands and the result, all contiguous and aligned, the scales of each
-    operand, any bias, and any flag, without which nothing is written. Only GPUs need this job.
-    """
-
-    operand_dtype: torch.dtype
-    dtype: torch.dtype
-    rows: int
-    columns: int
+    a: Operand
+    b: Operand
     depth: int
-    #: `None` if the decode has applied all of that operand's scales.
-    left: BlockScales | None
-    right: BlockScales | None
-    has_bias: bool
-    has_flag: bool
+    bias_dtype: torch.dtype | None
+    dtype: torch.dtype
 
     @property
-    def is_empty(self) -> bool:
-        return not (self.rows and self.columns)
+    def shape(self) -> tuple[int, int]:
+        return self.a.rows, self.b.rows
+
+    @property
+    def has_fp32_blocks(self) -> bool:
+        return self.a.has_fp32_blocks or self.b.has_fp32_blocks
+
+    @property
+    def expects_powers_of_two(self) -> bool:
+        """Whether the rules of the formats make every fp32 scale of a block a power of two."""
+        return all(x.format.scale_rule == "pow2" for x in (self.a, self.b) if x.has_fp32_blocks)
+
+    def decode_job(self, operand: Operand, dtype: torch.dtype) -> DequantizeJob:
+        format, layout, rows, scale_strides = operand
+        return DequantizeJob(format, dtype, rows, self.depth, Blocking(1, layout), scale_strides)
+
+
+@dataclass(frozen=True)
+class BlockProductJob(MatmulJob):
+    """Of operands that were decoded with no outer scales, and the coarse bits of fp32 ones alone.
+
+    Tensors: the two decoded matrices and the result, all contiguous and aligned, the scales of each
+    operand, any bias and, if the job `expects_powers_of_two`, a flag without which nothing is
+    written. Only GPUs need this job.
+    """
+
+    decoded_dtype: torch.dtype

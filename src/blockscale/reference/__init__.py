@@ -3,6 +3,7 @@
 from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
 from .casts import dequantize, find_amax, quantize
 from .fused import plan_fused
+from .gemm import plan_matmul
 from .multi_tensor import plan_adam, plan_histories, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle
 
@@ -14,6 +15,7 @@ __all__ = [
     "plan_dequantize",
     "plan_fused",
     "plan_histories",
+    "plan_matmul",
     "plan_norm",
     "plan_quantize",
     "plan_scale",

@@ -23,7 +23,7 @@ from ...jobs.casts import (
     QuantizeJob,
     QuantizeListJob,
 )
-from ...jobs.gemm import BlockProductJob, BlockScales
+from ...jobs.gemm import BlockProductJob, Operand
 from ...jobs.multi_tensor import (
     AdamSettings,
     AnyJob,
@@ -157,14 +157,11 @@ def _decodes() -> Iterator[DequantizeJob]:
 
 
 def _block_products() -> Iterator[BlockProductJob]:
-    some, results = (
-        BlockScales(1, 1, 1),
-        ((torch.float32, False), *product([torch.bfloat16], _FLAGS)),
-    )
-    for (dtype, has_bias), scales, less, has_flag in product(
-        results, ((some, some), (some, None), (None, some)), _SHORT_BY, _FLAGS
-    ):
-        yield BlockProductJob(torch.bfloat16, dtype, 1, 1, 128 - less, *scales, has_bias, has_flag)
+    results = (None, torch.float32), (None, torch.bfloat16), (torch.bfloat16, torch.bfloat16)
+    for result, name, less in product(results, ("fp8_1x128", "fp8_1x128:exact"), _SHORT_BY):
+        fp32, other = (Operand(VARIANTS[key], "linear", 1, (1, 1)) for key in (name, "mxfp8"))
+        for operands in ((fp32, fp32), (fp32, other), (other, fp32)):
+            yield BlockProductJob(*operands, 128 - less, *result, torch.bfloat16)
 
 
 def _swizzles() -> Iterator[SwizzleJob]:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.gemm import COARSE_SCALE_BITS, BlockProductJob, BlockScales
+from ...jobs.gemm import COARSE_SCALE_BITS, BlockProductJob, Operand
 from ..math import codec
 from ..memory import tiles
 from ..memory.tiles import Tile
@@ -71,11 +71,12 @@ def block_product_kernel(
     tiles.write(out_ptr, codec.narrow(total, out_ptr.dtype.element_ty, ARCH), place, TILE, 16, 1)
 
 
-def _scale_arguments(side: str, index: int, scales: BlockScales | None) -> dict[str, object]:
-    lines, line_stride, block_stride = scales or BlockScales(1, 0, 0)
+def _scale_arguments(side: str, index: int, operand: Operand) -> dict[str, object]:
+    """The decode has applied all other scales than fp32 ones of blocks."""
+    line_stride, block_stride = operand.scale_strides
     return {
-        f"{side}_scales_ptr": Pointer(index, torch.float32) if scales else None,
-        f"{side}_shift": lines.bit_length() - 1,
+        f"{side}_scales_ptr": Pointer(index, torch.float32) if operand.has_fp32_blocks else None,
+        f"{side}_shift": operand.format.block_lines.bit_length() - 1,
         f"{side}_line_stride": line_stride,
         f"{side}_block_stride": block_stride,
     }
@@ -84,22 +85,23 @@ def _scale_arguments(side: str, index: int, scales: BlockScales | None) -> dict[
 def describe(job: BlockProductJob, arch: int) -> Launch:
     # Each narrow load takes registers for an address.
     step, tile = (16, Tile(32, 64, warps=4)) if job.depth % 8 else (64, Tile(64, 128, warps=4))
+    has_bias = job.bias_dtype is not None
     arguments = {
-        "left_ptr": Pointer(0, job.operand_dtype, True),
-        "right_ptr": Pointer(1, job.operand_dtype, True),
+        "left_ptr": Pointer(0, job.decoded_dtype, True),
+        "right_ptr": Pointer(1, job.decoded_dtype, True),
         "out_ptr": Pointer(2, job.dtype, True),
-        **_scale_arguments("left", 3, job.left),
-        **_scale_arguments("right", 4, job.right),
-        "bias_ptr": Pointer(5, job.dtype) if job.has_bias else None,
-        "needed_ptr": Pointer(5 + job.has_bias, torch.uint8) if job.has_flag else None,
-        "rows": job.rows,
-        "columns": job.columns,
+        **_scale_arguments("left", 3, job.a),
+        **_scale_arguments("right", 4, job.b),
+        "bias_ptr": Pointer(5, job.dtype) if has_bias else None,
+        "needed_ptr": Pointer(5 + has_bias, torch.uint8) if job.expects_powers_of_two else None,
+        "rows": job.a.rows,
+        "columns": job.b.rows,
         "depth": Hinted(job.depth),
         "STEP": step,
         "TILE": tile,
         "ARCH": arch,
     }
-    _, grid = tiles.cover(tile, job.rows, job.columns, None)
+    _, grid = tiles.cover(tile, *job.shape, None)
     return Launch(block_product_kernel, grid, arguments, tile.warps)
 
 

@@ -1,95 +1,49 @@
 """fp32 scales of blocks in a GPU's emulated product. A code times one may not fit in bf16.
 
-So the decode takes only a scale's leading bits. For a power of two that is all of it, and torch's
+So the decode takes only a scale's coarse bits. For a power of two that is all of it, and torch's
 GEMM gives the result. But wrapped scales may be any numbers, whatever their format's rule says, so
 the device decides whether a kernel multiplies again, with the rest of each scale.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 
 import torch
 
-from ...formats import WHOLE, Format
-from ...jobs import Kernel
-from ...jobs.gemm import COARSE_SCALE_BITS, BlockProductJob, BlockScales
-from ...tensor import QuantizedTensor
-from ..planning import backends, plans
+from ... import memory
+from ...jobs.gemm import COARSE_SCALE_BITS, Buffers, MatmulJob, Operand
+from ...layouts import scale_extents
 
-#: Takes two operands, their decoded matrices and a bias, and writes the last tensor if need be.
-Completion = Callable[
-    [
-        tuple[QuantizedTensor, QuantizedTensor],
-        tuple[torch.Tensor, torch.Tensor],
-        torch.Tensor | None,
-        torch.Tensor,
-    ],
-    None,
-]
+#: Gives both operands with coarse scales and, if the job `expects_powers_of_two`, a flag on the
+#: device that tells whether any scale has a rest.
+Coarsen = Callable[[Buffers, Buffers], tuple[Buffers, Buffers, torch.Tensor | None]]
 
 
-def has_fp32_blocks(format: Format) -> bool:
-    return not format.has_byte_scales and format.block_length != WHOLE
+def plan_coarsen(job: MatmulJob, device: torch.device) -> tuple[Coarsen, list[Operand]]:
+    """The function, and the two operands as it gives them."""
+    operands, has_flag = (job.a, job.b), job.expects_powers_of_two
+    splits_a, splits_b = job.a.has_fp32_blocks, job.b.has_fp32_blocks
+    # The scales of both operands become one matrix: four launches in place of seven.
+    shapes = [scale_extents(x.format, x.rows, job.depth, 1) for x in operands if x.has_fp32_blocks]
+    all_rows, (b_rows, blocks) = sum(rows for rows, _ in shapes), shapes[-1]
+    strides = blocks, 1
+    b_view = (b_rows, blocks), strides, (all_rows - b_rows) * blocks
+    # The decode takes only the address, so the coarse bits need no view as fp32.
+    new_coarse = memory.allocator((all_rows, blocks), strides, torch.int32, device)
 
+    def coarsen(a: Buffers, b: Buffers) -> tuple[Buffers, Buffers, torch.Tensor | None]:
+        (a_data, a_scales, *_), (b_data, b_scales, *_) = a, b
+        if splits_a and splits_b:
+            bits = torch.cat((a_scales, b_scales)).view(torch.int32)
+        else:
+            bits = (a_scales if splits_a else b_scales).view(torch.int32)
+        coarse = torch.bitwise_and(bits, COARSE_SCALE_BITS, out=new_coarse())
+        return (
+            (a_data, coarse) if splits_a else a,
+            (b_data, memory.alias(coarse, *b_view)) if splits_b else b,
+            bits.ne(coarse).any() if has_flag else None,
+        )
 
-def expects_powers_of_two(*formats: Format) -> bool:
-    return all(format.scale_rule == "pow2" for format in formats if has_fp32_blocks(format))
-
-
-def coarse(scales: torch.Tensor) -> torch.Tensor:
-    return (scales.view(torch.int32) & COARSE_SCALE_BITS).view(torch.float32)
-
-
-def _has_rest(q: QuantizedTensor) -> torch.Tensor:
-    return (q._raw_scales.view(torch.int32) & ~COARSE_SCALE_BITS).any()
-
-
-def _described(q: QuantizedTensor) -> BlockScales | None:
-    if not has_fp32_blocks(q.format):
-        return None
-    return BlockScales(q.format.block_lines, *q._raw_scales.stride())
-
-
-def plan(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    operand_dtype: torch.dtype,
-    dtype: torch.dtype,
-    has_bias: bool,
-) -> Completion:
-    """For matrices like these. If their rules expect powers of two, it follows torch's GEMM."""
-    has_flag = expects_powers_of_two(a.format, b.format)
-    sizes = a.shape[0], b.shape[0], a.shape[1]
-    scales = _described(a), _described(b)
-    product = plans.Plan(
-        _plan_block_product,
-        BlockProductJob(operand_dtype, dtype, *sizes, *scales, has_bias, has_flag),
-        a.device,
-    )
-
-    def complete(
-        operands: tuple[QuantizedTensor, QuantizedTensor],
-        decoded: tuple[torch.Tensor, torch.Tensor],
-        bias: torch.Tensor | None,
-        out: torch.Tensor,
-    ) -> None:
-        tensors = [*decoded, out, *(q._raw_scales for q in operands)]
-        if bias is not None:
-            tensors.append(bias.resolve_neg().contiguous())
-        if has_flag:
-            flags = [_has_rest(q) for q in operands if has_fp32_blocks(q.format)]
-            tensors.append(functools.reduce(torch.logical_or, flags))
-        product.run(tensors)
-
-    return complete
-
-
-def _plan_block_product(job: BlockProductJob, device: torch.device) -> Kernel | None:
-    from ...gpu.gemm import block_product
-
-    arch = backends.choose(device).arch
-    return (
-        block_product.plan_block_product(job, device, arch) if arch and not job.is_empty else None
-    )
+    results = [x._replace(scale_strides=strides) if x.has_fp32_blocks else x for x in operands]
+    return coarsen, results

@@ -1,4 +1,4 @@
-"""The product in software: decode, multiply with fp32 accumulation, and scale.
+"""The product on a CPU, and on a GPU without a GEMM for the formats: decode, multiply and scale.
 
 A code times a block's one-byte or power-of-two scale has at most six significant bits, so bf16
 holds it exactly. A scale of a whole row or tensor has 24, so it is applied to the result. For a
@@ -7,108 +7,92 @@ block's fp32 scale, see `block_scales.py`.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import torch
 
-from ...formats import WHOLE, Format
+from ...jobs.casts import present
+from ...jobs.gemm import BlockProductJob, Buffers, MatmulJob, Operand, Product
 from ...memory import allocator
-from ...tensor import QuantizedTensor
-from ..casts.dequantize import plan_decode
-from ..planning import backends
-from . import block_scales
-from .block_scales import has_fp32_blocks
-from .finish import FILLS_A_GPU, finish
-from .paths import Product
+from ...reference.gemm import fp32_gemm
+from ..casts.kernels import plan_dequantize
+from ..planning import plans
+from .block_scales import plan_coarsen
+from .finish import FILLS_A_GPU, plan_finish
 
 
-def plan(
-    a: QuantizedTensor, b: QuantizedTensor, bias_dtype: torch.dtype | None, dtype: torch.dtype
-) -> Product:
-    """For matrices like these, which are not empty."""
-    device = a.device
-    in_blocks = has_fp32_blocks(a.format) or has_fp32_blocks(b.format)
-    is_coarse = in_blocks and device.type != "meta" and backends.choose(device).name == "triton"
-    fits_bf16 = is_coarse or not in_blocks
-    narrow = fits_bf16 and device.type == "cuda"
-    decoded = torch.bfloat16 if narrow else torch.float32
-    decode_a, decode_b = _decoder(a, decoded, is_coarse), _decoder(b, decoded, is_coarse)
-    scales_rows, scales_columns = _has_outer_scale(a.format), _has_outer_scale(b.format)
-    is_by_column = b.format.is_one_block_a_line
-    rows, columns = len(a._raw_data), len(b._raw_data)
-    is_final = not (scales_rows or scales_columns) and bias_dtype in (None, dtype)
+def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Product:
+    """`arch` is that of the Triton backend, or `None` for another."""
+    rows, columns = job.shape
+    fits_bf16 = arch is not None or not job.has_fp32_blocks
+    in_bf16 = fits_bf16 and device.type == "cuda"
+    decoded = torch.bfloat16 if in_bf16 else torch.float32
+    has_outer_scales = job.a.outer_scale_count or job.b.outer_scale_count
+    can_fuse = job.dtype == decoded == torch.bfloat16 and job.bias_dtype in (None, job.dtype)
     # cuBLAS splits the reduction of a smaller result to fill the GPU, and by default torch lets it
     # add the parts in bf16.
-    is_direct = narrow and is_final and dtype == torch.bfloat16 and rows * columns >= FILLS_A_GPU
-    written = dtype if is_direct else torch.float32
-    new_product = allocator((rows, columns), (columns, 1), written, device)
-    has_bias = is_direct and bias_dtype is not None
-    complete = block_scales.plan(a, b, decoded, written, has_bias) if is_coarse else None
-    tries_torch = not is_coarse or block_scales.expects_powers_of_two(a.format, b.format)
+    is_final = can_fuse and not has_outer_scales and rows * columns >= FILLS_A_GPU
+    written, fused_bias = (job.dtype, job.bias_dtype) if is_final else (torch.float32, None)
+    new_product = allocator(job.shape, (columns, 1), written, device)
 
     def gemm(
         left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
     ) -> None:
         # Every product below has `out=`, which keeps autocast from lowering its precision.
-        if bias is not None:
-            torch.addmm(bias, left, right, out=out)
-        elif written != decoded:
-            torch.mm(left, right, written, out=out)
-        elif fits_bf16 or _has_full_fp32(device):
-            torch.mm(left, right, out=out)
+        if not in_bf16:
+            fp32_gemm(left, right.t(), out, fits_bf16)
+        elif bias is not None:
+            torch.addmm(bias, left, right.t(), out=out)
+        elif is_final:
+            torch.mm(left, right.t(), out=out)
         else:
-            out.copy_(left.double() @ right.double())
+            torch.mm(left, right.t(), written, out=out)
 
-    def multiply(a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
-        left, right, product = decode_a(a), decode_b(b), new_product()
-        fused_bias = bias if is_direct else None
+    operands, coarsen, block_product = [job.a, job.b], None, None
+    if arch is not None and job.has_fp32_blocks:
+        from ...gpu.gemm.block_product import plan_block_product
+
+        coarsen, operands = plan_coarsen(job, device)
+        block_job = BlockProductJob(job.a, job.b, job.depth, fused_bias, written, decoded)
+        planner = functools.partial(plan_block_product, arch=arch)
+        block_product = plans.Plan(planner, block_job, device)
+    decode_a, decode_b = (_plan_decode(job, operand, decoded, device) for operand in operands)
+    tries_torch = coarsen is None or job.expects_powers_of_two
+
+    def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
+        coarse_a, coarse_b, has_rest = (a, b, None) if coarsen is None else coarsen(a, b)
+        left, right, product = decode_a(coarse_a), decode_b(coarse_b), new_product()
         if tries_torch:
-            gemm(left, right.t(), fused_bias, product)
-        if complete is not None:
-            complete((a, b), (left, right), fused_bias, product)
-        if is_direct:
-            return product
-        factors = [a._buffers[-1]] if scales_rows else []
-        if scales_columns:
-            factors.append(b._buffers[-1].t() if is_by_column else b._buffers[-1])
-        return finish(product, factors, bias, dtype)
+            gemm(left, right, bias, product)
+        if block_product is not None:
+            (_, a_scales, *_), (_, b_scales, *_) = a, b
+            bias = None if bias is None else bias.resolve_neg().contiguous()
+            block_product.run(present((left, right, product, a_scales, b_scales, bias, has_rest)))
+        return product
 
-    return multiply
-
-
-def _has_full_fp32(device: torch.device) -> bool:
-    """Whether the user has left fp32 GEMMs their precision, or let them round to TF32 or bf16."""
-    backend = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
-    return backend.matmul.fp32_precision in ("none", "ieee")
+    if is_final:
+        return multiply
+    finish = plan_finish(job, written, device, applies_outer_scales=True)
+    return lambda a, b, bias: finish(multiply(a, b, None), a, b, bias)
 
 
-def _has_outer_scale(format: Format) -> bool:
-    """Whether the last buffer scales the tensor or each row, and so is applied to the result."""
-    return format.has_tensor_scale or format.block_length == WHOLE
+def _plan_decode(
+    job: MatmulJob, operand: Operand, dtype: torch.dtype, device: torch.device
+) -> Callable[[Buffers], torch.Tensor]:
+    """The result gives the operand's values without its outer scales."""
+    has_outer_scales = bool(operand.outer_scale_count)
+    if has_outer_scales and not operand.format.has_tensor_scale:
+        operand = operand._replace(scale_strides=(1, 1))  # of the ones that stand in for them
+    decoding = plans.Plan(plan_dequantize, job.decode_job(operand, dtype), device)
+    new_values = allocator((operand.rows, job.depth), (job.depth, 1), dtype, device)
 
-
-def _decoder(
-    model: QuantizedTensor, dtype: torch.dtype, is_coarse: bool
-) -> Callable[[QuantizedTensor], torch.Tensor]:
-    """Gives the values of an operand like `model`, without any outer scale, and with only the
-    leading bits of its blocks' fp32 scales if it `is_coarse`.
-
-    A Hadamard transform stays in them, since it cancels in the product.
-    """
-    has_outer = _has_outer_scale(model.format)
-    is_coarse = is_coarse and has_fp32_blocks(model.format)
-
-    def inner(buffers: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-        if is_coarse:
-            return buffers[0], block_scales.coarse(buffers[1])
-        return (*buffers[:-1], torch.ones_like(buffers[-1])) if has_outer else buffers
-
-    plain = QuantizedTensor(model._encoding._replace(hadamard=False), inner(model._buffers))
-    decoding, new = plan_decode(plain, dtype, None)
-
-    def decode(q: QuantizedTensor) -> torch.Tensor:
-        values = new()
-        decoding.run((*inner(q._buffers), values))
+    def decode(buffers: Buffers) -> torch.Tensor:
+        if has_outer_scales:
+            *inner, outer_scales = buffers
+            buffers = *inner, torch.ones_like(outer_scales)
+        values = new_values()
+        decoding.run((*buffers, values))
         return values
 
     return decode

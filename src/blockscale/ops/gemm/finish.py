@@ -2,36 +2,51 @@
 
 from __future__ import annotations
 
+from array import array
+from collections.abc import Callable
+
 import torch
 
-from ... import multi_tensor
+from ...jobs.gemm import Buffers, MatmulJob
+from ...jobs.multi_tensor import ScaleJob
+from ...memory import allocator
+from ..multi_tensor.kernels import plan_scale
 
 #: The elements of two 128x128 tiles for each of an H100's processors.
 FILLS_A_GPU = 1 << 22
 
 
-def finish(
-    product: torch.Tensor,
-    factors: list[torch.Tensor],
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """`product` times the factors plus the bias, rounded once, in as few passes as torch allows.
-
-    It may overwrite `product`.
-    """
-    out = product if product.dtype == dtype else torch.empty_like(product, dtype=dtype)
-    if len(factors) == 2:
-        first, second = factors
-        if 1 in (first.numel(), second.numel()):
-            factors = [first * second]
-        else:
-            product, factors = product.mul_(first), [second]
-    if not factors:
-        return out.copy_(product) if bias is None else torch.add(product, bias, out=out)
-    if bias is not None:
-        return torch.addcmul(bias, product, factors[0], out=out)
-    if factors[0].numel() == 1 and product.numel() >= FILLS_A_GPU:
+def plan_finish(
+    job: MatmulJob, written: torch.dtype, device: torch.device, applies_outer_scales: bool
+) -> Callable[[torch.Tensor, Buffers, Buffers, torch.Tensor | None], torch.Tensor]:
+    """For sums of the dtype `written`, which it may overwrite. It rounds once, and takes as few
+    passes as torch allows."""
+    rows, columns = job.shape
+    a_count, b_count = (x.outer_scale_count * applies_outer_scales for x in (job.a, job.b))
+    new_result = allocator(job.shape, (columns, 1), job.dtype, device)
+    is_in_place, scale = written == job.dtype, None
+    if max(a_count, b_count) == 1 and job.bias_dtype is None and rows * columns >= FILLS_A_GPU:
         # torch's kernel for a broadcast operand and two dtypes does not run at memory speed.
-        return multi_tensor.scale([product], factors[0], out=[out])[0]
-    return torch.mul(product, factors[0], out=out)
+        lists = {"tensors": (written,), "out": (job.dtype,)}
+        scale = plan_scale(ScaleJob((rows * columns,), lists, {"scale": torch.float32}, ()), device)
+
+    def finish(
+        sums: torch.Tensor, a: Buffers, b: Buffers, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        out = sums if is_in_place else new_result()
+        if not (a_count or b_count):
+            return out.copy_(sums) if bias is None else torch.add(sums, bias, out=out)
+        (*_, a_outer), (*_, b_outer) = a, b
+        factor = b_outer.t() if b_count > 1 else b_outer if b_count else a_outer
+        if a_count > 1 and b_count > 1:
+            sums.mul_(a_outer)
+        elif a_count and b_count:
+            factor = a_outer * factor
+        if bias is not None:
+            return torch.addcmul(bias, sums, factor, out=out)
+        if scale is None:
+            return torch.mul(sums, factor, out=out)
+        scale((sums, out, factor), array("q", [sums.data_ptr(), out.data_ptr(), factor.data_ptr()]))
+        return out
+
+    return finish

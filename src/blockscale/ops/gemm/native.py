@@ -12,93 +12,85 @@ import torch
 from torch.nn.functional import ScalingType, SwizzleType
 
 from ...formats import Format
-from ...layouts import cdiv, round_up
-from ...tensor import QuantizedTensor
-from ..swizzles.tensors import swizzle
-from .block_scales import has_fp32_blocks
-from .finish import finish
-from .paths import Product
+from ...jobs.gemm import Buffers, MatmulJob, Operand, Product
+from ...layouts import cdiv, packed_length, round_up
+from ..swizzles.scales import swizzle_scales
+from .finish import plan_finish
 
 _ALIGNMENT = 16
 
-#: Gives one of the GEMM's arguments for an operand.
-_Argument = Callable[[QuantizedTensor], torch.Tensor]
+#: Makes one of the GEMM's arguments from an operand's buffer.
+_Argument = Callable[[torch.Tensor], torch.Tensor]
 
 
-def plan(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias_dtype: torch.dtype | None,
-    dtype: torch.dtype,
-    takes_tensor_scales: bool,
-) -> Product:
-    """For matrices like these, which are not empty. Unless the GEMM `takes_tensor_scales`, NVFP4's
-    multiply its fp32 result."""
-    format, (rows, width), columns = a.format, a._raw_data.shape, len(b._raw_data)
-    in_blocks = has_fp32_blocks(format)
-    by_row = format.is_one_block_a_line or b.format.is_one_block_a_line
+def plan_matmul(job: MatmulJob, device: torch.device, takes_tensor_scales: bool) -> Product:
+    """Unless the GEMM `takes_tensor_scales`, NVFP4's multiply its fp32 result."""
+    format, b_format, dtype, (rows, columns) = job.a.format, job.b.format, job.dtype, job.shape
+    in_blocks = job.a.has_fp32_blocks
+    by_row = format.is_one_block_a_line or b_format.is_one_block_a_line
     # A row of codes fills whole blocks and 16-byte words, and a run of fp32 scales whole words.
+    width = packed_length(format.element, job.depth)
     width = round_up(width, max(_ALIGNMENT, format.block_length * format.element.bits // 8))
     a_lines = round_up(rows, max(4, format.block_lines)) if in_blocks else rows
-    b_lines = round_up(columns, max(16, b.format.block_lines if in_blocks else 1))
+    b_lines = round_up(columns, max(16, b_format.block_lines if in_blocks else 1))
 
     # MXFP4's GEMM ignores a bias, and the others take one only in a 16-bit result's own dtype.
     only_bf16 = format.scale_type == "e8m0" and format.element.bits == 4
     scales_after = format.has_tensor_scale and not takes_tensor_scales
-    fused = bias_dtype == dtype != torch.float32 and not (only_bf16 or scales_after)
-    is_final = (bias_dtype is None or fused) and not scales_after
+    fused = job.bias_dtype == dtype != torch.float32 and not (only_bf16 or scales_after)
+    is_final = (job.bias_dtype is None or fused) and not scales_after
     written = dtype if is_final or only_bf16 else torch.float32
     levels = 2 if format.has_tensor_scale and takes_tensor_scales else 1
+    finish = None if is_final else plan_finish(job, written, device, scales_after)
 
-    def second_scales(q: QuantizedTensor) -> torch.Tensor:
-        scales = _scales(q, b_lines, by_row)
+    def second_scales(scales: torch.Tensor) -> torch.Tensor:
+        scales = _scales(job.b, scales, b_lines, by_row)
         return scales.view(1, b_lines) if by_row else scales
 
-    a_codes = _shortcut(lambda q: _codes(q, a_lines, width), a, 0)
-    b_codes = _shortcut(lambda q: _codes(q, b_lines, width).t(), b, 0)
-    a_scales = _shortcut(lambda q: _scales(q, a_lines, by_row), a, 1)
-    b_scales = _shortcut(second_scales, b, 1)
-    a_kinds, b_kinds = _kinds(format, by_row, levels), _kinds(b.format, by_row, levels)
+    a_codes = _with_shortcut(lambda data: _codes(format, data, a_lines, width))
+    b_codes = _with_shortcut(lambda data: _codes(b_format, data, b_lines, width).t())
+    a_scales = _with_shortcut(lambda scales: _scales(job.a, scales, a_lines, by_row))
+    b_scales = _with_shortcut(second_scales)
+    a_kinds, b_kinds = _kinds(format, by_row, levels), _kinds(b_format, by_row, levels)
 
-    def multiply(a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
+        (a_data, a_stored, *a_tensor_scale), (b_data, b_stored, *b_tensor_scale) = a, b
         # `F.scaled_mm` only turns enums into numbers before this, and takes longer than a launch.
         product = torch._scaled_mm_v2(
-            a_codes(a),
-            b_codes(b),
-            [a_scales(a), *a._buffers[2 : 1 + levels]],
+            a_codes(a_data),
+            b_codes(b_data),
+            [a_scales(a_stored)] if scales_after else [a_scales(a_stored), *a_tensor_scale],
             *a_kinds,
-            [b_scales(b), *b._buffers[2 : 1 + levels]],
+            [b_scales(b_stored)] if scales_after else [b_scales(b_stored), *b_tensor_scale],
             *b_kinds,
             _padded(bias, (b_lines,)) if bias is not None and fused else None,
             written,
         )
         if (a_lines, b_lines) != (rows, columns):
             product = product[:rows, :columns].clone(memory_format=torch.contiguous_format)
-        if is_final:
-            return product
-        return finish(product, [a._buffers[2], b._buffers[2]] if scales_after else [], bias, dtype)
+        return product if finish is None else finish(product, a, b, bias)
 
     return multiply
 
 
-def _shortcut(argument: _Argument, model: QuantizedTensor, index: int) -> _Argument:
-    """`argument` for operands like `model`, in fewer steps if it only views buffer `index`."""
-    source, made = model._buffers[index], argument(model)
-    if made.data_ptr() != source.data_ptr():
-        return argument
-    shape, strides, dtype = tuple(made.shape), made.stride(), made.dtype
-    reshapes = (shape, strides) != (source.shape, source.stride())
-    retypes = dtype != source.dtype
+def _with_shortcut(argument: _Argument) -> _Argument:
+    """Once `argument` has given a mere view, later aligned buffers get that view in fewer steps."""
+    view: tuple[tuple[int, ...] | None, tuple[int, ...], torch.dtype | None] | None = None
 
-    def view(q: QuantizedTensor) -> torch.Tensor:
-        buffer = q._buffers[index]
-        if buffer.data_ptr() % _ALIGNMENT:
-            return argument(q)
-        if reshapes:
-            buffer = buffer.as_strided(shape, strides)
-        return buffer.view(dtype) if retypes else buffer
+    def prepare(buffer: torch.Tensor) -> torch.Tensor:
+        nonlocal view
+        if view is not None and not buffer.data_ptr() % _ALIGNMENT:
+            shape, strides, dtype = view
+            buffer = buffer if shape is None else buffer.as_strided(shape, strides)
+            return buffer if dtype is None else buffer.view(dtype)
+        made = argument(buffer)
+        if made.data_ptr() == buffer.data_ptr():
+            reshapes = (made.shape, made.stride()) != (buffer.shape, buffer.stride())
+            dtype = made.dtype if made.dtype != buffer.dtype else None
+            view = tuple(made.shape) if reshapes else None, made.stride(), dtype
+        return made
 
-    return view
+    return prepare
 
 
 def _padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -110,21 +102,21 @@ def _padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     return padded
 
 
-def _codes(q: QuantizedTensor, lines: int, width: int) -> torch.Tensor:
-    codes = _padded(q._raw_data, (lines, width))
+def _codes(format: Format, data: torch.Tensor, lines: int, width: int) -> torch.Tensor:
+    codes = _padded(data, (lines, width))
     if lines == 1:  # then the stride of its rows may be anything, and torch reads it
         codes = codes.as_strided((1, width), (width, 1))
-    return codes.view(q.format.element.dtype)
+    return codes.view(format.element.dtype)
 
 
-def _scales(q: QuantizedTensor, lines: int, by_row: bool) -> torch.Tensor:
-    format, scales = q.format, q._raw_scales
+def _scales(operand: Operand, scales: torch.Tensor, lines: int, by_row: bool) -> torch.Tensor:
+    format = operand.format
     if format.has_byte_scales:
         # The swizzle's own padding covers that of the codes.
-        flat = scales if q.layout == "swizzled" else swizzle(q)._raw_scales
+        flat = scales if operand.layout == "swizzled" else swizzle_scales(scales)
         return _padded(flat, flat.shape).view(format.scale_dtype)
     if by_row:
-        scales = _padded(scales.expand(len(q._raw_data), 1), (lines, 1))
+        scales = _padded(scales.expand(operand.rows, 1), (lines, 1))
         return scales.as_strided((lines, 1), (1, 1))
     if format.is_one_block:
         return _padded(scales, (1, 1))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,13 +12,12 @@ from torch.torch_version import TorchVersion
 from ...checks import check_float_dtype
 from ...formats import E5M2, WHOLE, Format, get_format
 from ...tensor import QuantizedTensor
-
-Operand = QuantizedTensor | Format | str
-#: What a path plans for two operands: it takes any like them, and a bias.
-Product = Callable[[QuantizedTensor, QuantizedTensor, torch.Tensor | None], torch.Tensor]
+from ..planning import backends
 
 
 class Path(NamedTuple):
+    """What `matmul_path` gives."""
+
     #: Whether `scaled_mm` takes the codes. If not, they are decoded and multiplied in software.
     native: bool
     reason: str
@@ -36,23 +34,31 @@ class Gpu(NamedTuple):
 
 
 def matmul_path(
-    a: Operand,
-    b: Operand,
+    a: QuantizedTensor | Format | str,
+    b: QuantizedTensor | Format | str,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | None = None,
 ) -> Path:
     """The path that `matmul` takes for these operands or formats, and why. No size changes it.
 
-    `device` defaults to the operands', else to the GPU if there is one. A call whose bias has
-    another dtype than its result takes the path of an fp32 result.
+    Args:
+        a: the first operand, its format, or the name of that. Likewise `b`.
+        out_dtype: of the result. A call whose bias has another dtype takes the path of fp32.
+        device: defaults to that of the operands, else to the GPU if there is one.
     """
     check_float_dtype("out_dtype", out_dtype)
     if device is None:
-        own = [q.device for q in (a, b) if isinstance(q, QuantizedTensor)]
-        device = own[0] if own else "cuda" if torch.cuda.is_available() else "cpu"
+        devices = [q.device for q in (a, b) if isinstance(q, QuantizedTensor)]
+        device = devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
     first, second = (q.format if isinstance(q, QuantizedTensor) else get_format(q) for q in (a, b))
+    if is_reference_forced():
+        return Path(False, "use_backend has chosen the reference")
     return choose(first, second, out_dtype, gpu_of(torch.device(device)))
+
+
+def is_reference_forced() -> bool:
+    return backends.forced == backends.Backend("reference")
 
 
 @functools.cache

@@ -1,8 +1,8 @@
-"""The ops that compilers, `torch.export` and dispatch modes see. All have one schema.
+"""The ops that compilers, `torch.export` and dispatch modes see. All take the same arguments.
 
 An op's schema holds only tensors, numbers and strings. So a call's arguments are taken apart into
 those, with a string that records their structure, and are put together again when the op runs. An
-op fills tensors that its caller allocates, so it returns nothing and its fake is empty.
+op fills tensors that its caller allocates, so its fake is empty, unless it must return a new one.
 """
 
 from __future__ import annotations
@@ -37,12 +37,18 @@ _CONTAINERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def register(name: str, function: Callable[..., object], *records: type) -> Callable[..., None]:
+def register(
+    name: str,
+    function: Callable[..., object],
+    *records: type,
+    fake: Callable[..., torch.Tensor] | None = None,
+) -> Callable[..., Any]:
     """Define `blockscale::<name>`, and return what calls `function` through it.
 
     The arguments are checked ones: tensors, quantized tensors, numbers, formats, dtypes, strings
     without spaces and `None`, in sequences, dicts and the named tuples that `records` lists.
-    Sequences arrive as tuples.
+    Sequences arrive as tuples. With a `fake`, which takes the same arguments and only allocates,
+    the op returns the function's tensor and writes no argument.
     """
     containers = _CONTAINERS | {record.__name__: record for record in records}
 
@@ -50,22 +56,25 @@ def register(name: str, function: Callable[..., object], *records: type) -> Call
     def parse(structure: str) -> _Builder:
         return _builder(iter(structure.split()), containers, defaultdict(itertools.count))
 
-    @torch.library.custom_op(f"blockscale::{name}", mutates_args=("written",))
-    def op(
-        structure: str,
-        read: list[torch.Tensor],
-        written: list[torch.Tensor],
-        integers: list[int],
-        floats: list[float],
-    ) -> None:
-        leaves: _Leaves = {"read": read, "written": written, "integers": integers, "floats": floats}
-        function(*parse(structure)(leaves))
+    def run(target: Callable[..., object], structure: str, *lists: list[Any]) -> object:
+        read, written, integers, floats = lists
+        leaves = {"read": read, "written": written, "integers": integers, "floats": floats}
+        result = target(*parse(structure)(leaves))
+        return result if fake else None
 
-    op.register_fake(lambda *arguments: None)
+    written, result = ("Tensor[]", "Tensor") if fake else ("Tensor(a!)[]", "()")
+    schema = f"str structure, Tensor[] read, {written} written, SymInt[] integers, float[] floats"
+    op = torch.library.custom_op(
+        f"blockscale::{name}",
+        functools.partial(run, function),
+        mutates_args=() if fake else ("written",),
+        schema=f"({schema}) -> {result}",
+    )
+    op.register_fake(lambda *arguments: run(fake, *arguments) if fake else None)
 
-    def call(*arguments: object) -> None:
+    def call(*arguments: object) -> Any:
         leaves: _Leaves = {"read": [], "written": [], "integers": [], "floats": []}
-        op(_take_apart(arguments, leaves, "read"), *leaves.values())
+        return op(_take_apart(arguments, leaves, "read"), *leaves.values())
 
     return call
 
