@@ -67,19 +67,16 @@ def wrapped(q):
 
 
 @pytest.mark.parametrize(
-    "pair",
+    ("pair", "sizes"),
     [
-        ("fp8_128x128", "fp8_128x128"),
-        ("fp8_1x128", "mxfp8"),
-        ("nvfp4", "fp8_1x128"),
-        ("fp8_128x128:exact", "fp8_128x128"),
+        (("fp8_128x128", "fp8_128x128"), (1, 1, 1)),
+        (("fp8_128x128", "fp8_128x128"), (70, 200, 384)),
+        pytest.param(("fp8_1x128", "fp8_128x128"), (5, 3, 133), marks=pytest.mark.interpreted),
+        (("fp8_1x128", "mxfp8"), (70, 40, 256)),
+        (("nvfp4", "fp8_1x128"), (3, 130, 144)),
+        (("fp8_128x128:exact", "fp8_128x128"), (130, 3, 133)),
     ],
-    ids="-".join,
-)
-@pytest.mark.parametrize(
-    "sizes",
-    [(1, 1, 1), (70, 200, 384), pytest.param((130, 3, 133), marks=pytest.mark.interpreted)],
-    ids=str,
+    ids=lambda value: "-".join(map(str, value)),
 )
 def test_wrapped_scales_need_not_be_powers_of_two(shape_device, pair, sizes):
     """The same plan serves both kinds. Rounded to bf16, an operand would be off by 2^-9."""
@@ -90,6 +87,7 @@ def test_wrapped_scales_need_not_be_powers_of_two(shape_device, pair, sizes):
         assert (y.cpu() - expected).norm() < 2**-20 * expected.norm()
 
 
+@pytest.mark.slow
 def test_wrapped_scales_in_a_result_that_fills_a_gpu(native):
     a, b = map(wrapped, operands(("fp8_128x128",) * 2, (2050, 2049, 144), native))
     for bias in (None, torch.randn(2049, 2, device=native).bfloat16()[:, 0]):

@@ -7,12 +7,15 @@ import torch
 from torch.nn.functional import ScalingType
 
 import blockscale as bs
+from blockscale import torch_private
 from blockscale.formats import FORMATS
 from blockscale.ops.gemm import paths
 from blockscale.ops.planning import plans
 from blockscale.testing import use_backend
 from tests.gemm.operands import NATIVE_PAIRS, SIZES, operands, shifted
 from tests.support.nn import assert_product, values
+
+SCALED_MM = torch_private.scaled_mm
 
 
 def modelled_scaled_mm(a, b, *arguments):
@@ -51,9 +54,6 @@ def modelled_scaled_mm(a, b, *arguments):
     return (product if bias is None else product + bias).to(dtype)
 
 
-SCALED_MM = torch._scaled_mm_v2
-
-
 @pytest.fixture
 def pretend(monkeypatch):
     """Sends every product on the CPU to `scaled_mm`, and gives the list of its calls."""
@@ -63,7 +63,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(paths, "gpu_of", lambda device: gpu)
         if takes_tensor_scales:  # no one GPU has the GEMMs of all pairs
             monkeypatch.setattr(paths, "choose", lambda *call: paths.Path(True, ""))
-        monkeypatch.setattr(torch, "_scaled_mm_v2", lambda *a: calls.append(a) or scaled_mm(*a))
+        monkeypatch.setattr(torch_private, "scaled_mm", lambda *a: calls.append(a) or scaled_mm(*a))
         plans.cache.clear()
         return calls
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import blockscale as bs
+from blockscale import torch_private
 from blockscale.formats import FORMATS
 from blockscale.ops.gemm import paths
 from tests.gemm.operands import PAIRS, SIZES, operands
@@ -53,8 +54,8 @@ def test_e5m2_is_native_only_beside_e4m3_with_a_scale_for_each_tensor(arch):
 
 
 def test_the_path_of_a_call(native, monkeypatch):
-    calls, scaled_mm = [], torch._scaled_mm_v2
-    monkeypatch.setattr(torch, "_scaled_mm_v2", lambda *a: calls.append(1) or scaled_mm(*a))
+    calls, scaled_mm = [], torch_private.scaled_mm
+    monkeypatch.setattr(torch_private, "scaled_mm", lambda *a: calls.append(1) or scaled_mm(*a))
     for pair in PAIRS:
         a, b = operands(pair, SIZES[2], native)
         calls.clear()

@@ -13,6 +13,8 @@ from .casts import Blocking, DequantizeJob
 
 #: Of an operand: its codes, its scales and any tensor scale.
 Buffers = Sequence[torch.Tensor]
+#: Places among them. The outer scales, if any, are the tensor scale or else the scales themselves.
+DATA, SCALES, OUTER_SCALES = 0, 1, -1
 #: What a backend makes of a `MatmulJob`. It takes `a`, `b` and any bias, and unlike a `Kernel` it
 #: returns a new tensor, because torch's `scaled_mm` allocates its result.
 Product = Callable[[Buffers, Buffers, torch.Tensor | None], torch.Tensor]

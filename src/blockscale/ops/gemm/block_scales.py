@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from ... import memory
-from ...jobs.gemm import COARSE_SCALE_BITS, Buffers, MatmulJob, Operand
+from ... import memory, torch_private
+from ...jobs.gemm import COARSE_SCALE_BITS, DATA, SCALES, Buffers, MatmulJob, Operand
 from ...layouts import scale_extents
 
 #: Gives both operands with coarse scales and, if the job `expects_powers_of_two`, a flag on the
@@ -33,15 +33,14 @@ def plan_coarsen(job: MatmulJob, device: torch.device) -> tuple[Coarsen, list[Op
     new_coarse = memory.allocator((all_rows, blocks), strides, torch.int32, device)
 
     def coarsen(a: Buffers, b: Buffers) -> tuple[Buffers, Buffers, torch.Tensor | None]:
-        (a_data, a_scales, *_), (b_data, b_scales, *_) = a, b
+        scales = (a if splits_a else b)[SCALES]
         if splits_a and splits_b:
-            bits = torch.cat((a_scales, b_scales)).view(torch.int32)
-        else:
-            bits = (a_scales if splits_a else b_scales).view(torch.int32)
+            scales = torch.cat((scales, b[SCALES]))
+        bits = scales.view(torch.int32)
         coarse = torch.bitwise_and(bits, COARSE_SCALE_BITS, out=new_coarse())
         return (
-            (a_data, coarse) if splits_a else a,
-            (b_data, memory.alias(coarse, *b_view)) if splits_b else b,
+            (a[DATA], coarse) if splits_a else a,
+            (b[DATA], torch_private.alias(coarse, *b_view)) if splits_b else b,
             bits.ne(coarse).any() if has_flag else None,
         )
 

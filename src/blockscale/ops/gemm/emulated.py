@@ -12,8 +12,9 @@ from collections.abc import Callable
 
 import torch
 
+from ... import torch_private
 from ...jobs.casts import present
-from ...jobs.gemm import BlockProductJob, Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import SCALES, BlockProductJob, Buffers, MatmulJob, Operand, Product
 from ...memory import allocator
 from ...reference.gemm import fp32_gemm
 from ..casts.kernels import plan_dequantize
@@ -41,13 +42,13 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
     ) -> None:
         # Every product below has `out=`, which keeps autocast from lowering its precision.
         if not in_bf16:
-            fp32_gemm(left, right.t(), out, fits_bf16)
+            fp32_gemm(left, right, out, fits_bf16)
         elif bias is not None:
-            torch.addmm(bias, left, right.t(), out=out)
+            torch.addmm(bias, left, right, out=out)
         elif is_final:
-            torch.mm(left, right.t(), out=out)
+            torch.mm(left, right, out=out)
         else:
-            torch.mm(left, right.t(), written, out=out)
+            torch.mm(left, right, written, out=out)
 
     operands, coarsen, block_product = [job.a, job.b], None, None
     if arch is not None and job.has_fp32_blocks:
@@ -58,17 +59,17 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
         planner = functools.partial(plan_block_product, arch=arch)
         block_product = plans.Plan(planner, block_job, device)
     decode_a, decode_b = (_plan_decode(job, operand, decoded, device) for operand in operands)
+    transposed = (job.depth, columns), (1, job.depth), 0  # half the host time of `t()`
     tries_torch = coarsen is None or job.expects_powers_of_two
 
     def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
         coarse_a, coarse_b, has_rest = (a, b, None) if coarsen is None else coarsen(a, b)
         left, right, product = decode_a(coarse_a), decode_b(coarse_b), new_product()
         if tries_torch:
-            gemm(left, right, bias, product)
+            gemm(left, torch_private.alias(right, *transposed), bias, product)
         if block_product is not None:
-            (_, a_scales, *_), (_, b_scales, *_) = a, b
             bias = None if bias is None else bias.resolve_neg().contiguous()
-            block_product.run(present((left, right, product, a_scales, b_scales, bias, has_rest)))
+            block_product.run(present((left, right, product, a[SCALES], b[SCALES], bias, has_rest)))
         return product
 
     if is_final:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...jobs.gemm import Buffers, MatmulJob
+from ...jobs.gemm import OUTER_SCALES, Buffers, MatmulJob
 from ...jobs.multi_tensor import ScaleJob
 from ...memory import allocator
 from ..multi_tensor.kernels import plan_scale
@@ -36,7 +36,7 @@ def plan_finish(
         out = sums if is_in_place else new_result()
         if not (a_count or b_count):
             return out.copy_(sums) if bias is None else torch.add(sums, bias, out=out)
-        (*_, a_outer), (*_, b_outer) = a, b
+        a_outer, b_outer = a[OUTER_SCALES], b[OUTER_SCALES]
         factor = b_outer.t() if b_count > 1 else b_outer if b_count else a_outer
         if a_count > 1 and b_count > 1:
             sums.mul_(a_outer)

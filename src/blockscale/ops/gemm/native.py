@@ -11,8 +11,9 @@ from collections.abc import Callable
 import torch
 from torch.nn.functional import ScalingType, SwizzleType
 
+from ... import torch_private
 from ...formats import Format
-from ...jobs.gemm import Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import DATA, OUTER_SCALES, SCALES, Buffers, MatmulJob, Operand, Product
 from ...layouts import cdiv, packed_length, round_up
 from ..swizzles.scales import swizzle_scales
 from .finish import plan_finish
@@ -51,22 +52,24 @@ def plan_matmul(job: MatmulJob, device: torch.device, takes_tensor_scales: bool)
     b_codes = _with_shortcut(lambda data: _codes(b_format, data, b_lines, width).t())
     a_scales = _with_shortcut(lambda scales: _scales(job.a, scales, a_lines, by_row))
     b_scales = _with_shortcut(second_scales)
-    a_kinds, b_kinds = _kinds(format, by_row, levels), _kinds(b_format, by_row, levels)
+    a_kinds, a_swizzles = _kinds(format, by_row, levels)
+    b_kinds, b_swizzles = _kinds(b_format, by_row, levels)
+    is_padded = (a_lines, b_lines) != (rows, columns)
 
     def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
-        (a_data, a_stored, *a_tensor_scale), (b_data, b_stored, *b_tensor_scale) = a, b
-        # `F.scaled_mm` only turns enums into numbers before this, and takes longer than a launch.
-        product = torch._scaled_mm_v2(
-            a_codes(a_data),
-            b_codes(b_data),
-            [a_scales(a_stored)] if scales_after else [a_scales(a_stored), *a_tensor_scale],
-            *a_kinds,
-            [b_scales(b_stored)] if scales_after else [b_scales(b_stored), *b_tensor_scale],
-            *b_kinds,
+        product = torch_private.scaled_mm(
+            a_codes(a[DATA]),
+            b_codes(b[DATA]),
+            [a_scales(a[SCALES]), a[OUTER_SCALES]] if levels == 2 else [a_scales(a[SCALES])],
+            a_kinds,
+            a_swizzles,
+            [b_scales(b[SCALES]), b[OUTER_SCALES]] if levels == 2 else [b_scales(b[SCALES])],
+            b_kinds,
+            b_swizzles,
             _padded(bias, (b_lines,)) if bias is not None and fused else None,
             written,
         )
-        if (a_lines, b_lines) != (rows, columns):
+        if is_padded:
             product = product[:rows, :columns].clone(memory_format=torch.contiguous_format)
         return product if finish is None else finish(product, a, b, bias)
 
@@ -79,12 +82,13 @@ def _with_shortcut(argument: _Argument) -> _Argument:
 
     def prepare(buffer: torch.Tensor) -> torch.Tensor:
         nonlocal view
-        if view is not None and not buffer.data_ptr() % _ALIGNMENT:
+        address = buffer.data_ptr()  # zero if its storage was freed, which `alias` would not see
+        if view is not None and address and not address % _ALIGNMENT:
             shape, strides, dtype = view
-            buffer = buffer if shape is None else buffer.as_strided(shape, strides)
+            buffer = buffer if shape is None else torch_private.alias(buffer, shape, strides, 0)
             return buffer if dtype is None else buffer.view(dtype)
         made = argument(buffer)
-        if made.data_ptr() == buffer.data_ptr():
+        if made.data_ptr() == address:
             reshapes = (made.shape, made.stride()) != (buffer.shape, buffer.stride())
             dtype = made.dtype if made.dtype != buffer.dtype else None
             view = tuple(made.shape) if reshapes else None, made.stride(), dtype

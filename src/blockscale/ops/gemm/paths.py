@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.torch_version import TorchVersion
 
+from ... import torch_private
 from ...checks import check_float_dtype
 from ...formats import E5M2, WHOLE, Format, get_format
 from ...tensor import QuantizedTensor
@@ -83,7 +84,7 @@ def takes_tensor_scales(release: str, cublas: int | None) -> bool:
 def _cublas_version() -> int | None:
     """Of the library that torch has loaded, which need not be the one that it was built with."""
     try:
-        return int(ctypes.CDLL(torch._C.__file__).cublasLtGetVersion())
+        return int(ctypes.CDLL(torch_private.extension_path()).cublasLtGetVersion())
     except (OSError, AttributeError):
         return None
 
