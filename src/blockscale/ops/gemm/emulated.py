@@ -12,7 +12,6 @@ from collections.abc import Callable
 
 import torch
 
-from ... import torch_private
 from ...jobs.casts import present
 from ...jobs.gemm import SCALES, BlockProductJob, Buffers, MatmulJob, Operand, Product
 from ...memory import allocator
@@ -59,14 +58,13 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
         planner = functools.partial(plan_block_product, arch=arch)
         block_product = plans.Plan(planner, block_job, device)
     decode_a, decode_b = (_plan_decode(job, operand, decoded, device) for operand in operands)
-    transposed = (job.depth, columns), (1, job.depth), 0  # half the host time of `t()`
     tries_torch = coarsen is None or job.expects_powers_of_two
 
     def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
         coarse_a, coarse_b, has_rest = (a, b, None) if coarsen is None else coarsen(a, b)
         left, right, product = decode_a(coarse_a), decode_b(coarse_b), new_product()
         if tries_torch:
-            gemm(left, torch_private.alias(right, *transposed), bias, product)
+            gemm(left, right.t(), bias, product)
         if block_product is not None:
             bias = None if bias is None else bias.resolve_neg().contiguous()
             block_product.run(present((left, right, product, a[SCALES], b[SCALES], bias, has_rest)))

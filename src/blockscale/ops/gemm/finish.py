@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from ...jobs.gemm import OUTER_SCALES, Buffers, MatmulJob
-from ...jobs.multi_tensor import ScaleJob
+from ...jobs.multi_tensor import Lists, MultiTensorJob
 from ...memory import allocator
 from ..multi_tensor.kernels import plan_scale
 
@@ -27,8 +27,8 @@ def plan_finish(
     is_in_place, scale = written == job.dtype, None
     if max(a_count, b_count) == 1 and job.bias_dtype is None and rows * columns >= FILLS_A_GPU:
         # torch's kernel for a broadcast operand and two dtypes does not run at memory speed.
-        lists = {"tensors": (written,), "out": (job.dtype,)}
-        scale = plan_scale(ScaleJob((rows * columns,), lists, {"scale": torch.float32}, ()), device)
+        lists, on_device = Lists(tensors=(written,), out=(job.dtype,)), {"scale": torch.float32}
+        scale = plan_scale(MultiTensorJob((rows * columns,), lists, on_device, (), None), device)
 
     def finish(
         sums: torch.Tensor, a: Buffers, b: Buffers, bias: torch.Tensor | None
