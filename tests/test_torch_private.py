@@ -1,10 +1,15 @@
 """What blockscale relies on in each private name of torch."""
 
+import ast
 import ctypes
 import importlib
 import pkgutil
+import re
 import runpy
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -94,6 +99,7 @@ def test_the_current_device_and_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert private.current_device() == torch.cuda.current_device()
         assert private.current_raw_stream(private.current_device()) == stream.cuda_stream
+        assert private.is_capturing() is torch.cuda.is_current_stream_capturing() is False
         assert private.is_capturing() is torch.cuda.is_current_stream_capturing() is False
 
 
@@ -258,3 +264,74 @@ def test_a_missing_name_raises_when_it_is_used(monkeypatch):
         assert f"{name}, which torch {torch.__version__} does not have" in str(raised.value)
     with pytest.warns(UserWarning, match="register_pytree_node, which torch"):
         bare.register_pytree_node(complex, None, None)
+
+
+#: Deletes each bound name from torch, but for those that torch itself needs to register an op.
+WITHOUT_NAMES = """
+import pkgutil, re, sys, torch
+paths = re.findall(r'_find\\("(.*)"\\)', open(sys.argv[1]).read())
+deleted = []
+for path in paths:
+    module, _, attributes = path.partition(":")
+    parent, _, name = attributes.rpartition(".")
+    if attributes.startswith(("ops.", "Tensor.")):
+        continue  # torch would find an op again, and a C type is immutable
+    try:
+        delattr(pkgutil.resolve_name(f"{module}:{parent}"), name)
+    except AttributeError:
+        continue  # a build for CPUs lacks it already
+    deleted.append(path)
+assert len(deleted) > 20, deleted
+import blockscale, blockscale.te, blockscale.testing
+assert not {"torch._dynamo", "torch.distributed.tensor"} & sys.modules.keys()
+try:
+    blockscale.quantize(torch.ones(32), "mxfp8")
+except RuntimeError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_the_package_imports_when_torch_lacks_the_names():
+    command = [sys.executable, "-c", WITHOUT_NAMES, private.__file__]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert f"which torch {torch.__version__} does not have" in result.stdout
+
+
+#: Hooks that subclasses override, and names that blockscale's classes have as well.
+ALLOWED = {"_apply", "_load_from_state_dict", "_save_to_state_dict", "_buffers", "_values"}
+OF_OTHER_OBJECTS = {"_orig_mod", "_schema", "_per_optimizer_states", private.FSDP_MARK}
+
+
+def private_names_in(source):
+    """Those on a path from a module of torch, and the attributes of its modules and tensors."""
+    names = set(filter(re.compile("_[^_]").match, dir(torch.nn.Module()) + dir(torch.Tensor)))
+    names = (names | OF_OTHER_OBJECTS) - ALLOWED
+    nodes, roots, paths = list(ast.walk(ast.parse(source))), {"torch", "aten", "_aten"}, []
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and re.match(r"torch\b", node.module or ""):
+            roots |= {alias.asname or alias.name for alias in node.names}
+            paths += [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Import):
+            imported = [alias for alias in node.names if re.match(r"torch\b", alias.name)]
+            roots |= {alias.asname for alias in imported if alias.asname}
+            paths += [alias.name for alias in imported]
+        elif isinstance(node, ast.Attribute) and re.match("_[^_]", node.attr):
+            paths.append(ast.unparse(node))
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            paths.append(node.value)
+    from_torch = re.compile(rf"({'|'.join(roots)})(\.\w+)*\._[^\W_][\w.]*")
+    return {p for p in paths if from_torch.fullmatch(p) or p.rpartition(".")[2] in names}
+
+
+def test_no_other_module_has_a_private_name_of_torch():
+    sample = "from torch import _C, fx as f\nf._a, torch.b._c, x._version, '_modules', x._mine"
+    assert private_names_in(sample) == {"torch._C", "f._a", "torch.b._c", "x._version", "_modules"}
+    module = Path(private.__file__)
+    found = {
+        str(path.relative_to(module.parent)): names
+        for path in module.parent.rglob("*.py")
+        if path != module and (names := private_names_in(path.read_text()))
+    }
+    assert not found
