@@ -89,9 +89,7 @@ def plan_norm(job: NormJob) -> Kernel:
         each = [[partial(chunk["tensors"], scalars) for chunk in _chunks(item)] for item in items]
         totals = torch.stack([join(torch.stack(partials)) for partials in each])
         totals = totals if settings.per_tensor else join(totals)
-        totals = (
-            totals if settings.largest else totals.sqrt()
-        ).abs()  # a NaN may have a sign
+        totals = (totals if settings.largest else totals.sqrt()).abs()  # a NaN may have a sign
         _flag_non_finite(operands[-1].copy_(totals), scalars)
 
     return kernel

@@ -43,7 +43,9 @@ def cast(xs: _Tensors, request: Request, out: Any, keywords: tuple[Any, ...]) ->
         results = _run(xs, request, outs, options)
     else:
         results = _for_each(requests.checked_results, xs, request, outs, options)
-        _quantize_list_op(xs, request.normalized(), Written(results), cast_options.for_op(options))
+        _quantize_list_op(
+            list(xs), request.normalized(), Written(results), cast_options.for_op(options)
+        )
     if isinstance(out, list):
         return out
     return [tuple(casts) if gives_pairs else casts[0] for casts in results]
