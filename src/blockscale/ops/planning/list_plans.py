@@ -7,11 +7,12 @@ such a list. Addresses are no part of a plan, and fresh gradients find theirs as
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from array import array
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -37,8 +38,6 @@ _CANDIDATES = 8
 _BLOCK = 256
 
 _Job = TypeVar("_Job")
-_Arguments = ParamSpec("_Arguments")
-_Planned = TypeVar("_Planned")
 _address = torch.Tensor.data_ptr
 
 
@@ -112,20 +111,10 @@ def is_eager(tensors: Sequence[object]) -> bool:
     return plans.is_eager(tensors[0]) and plans.PLAIN_TYPES.issuperset(map(type, tensors))
 
 
-def cached(
-    key_of: Callable[_Arguments, Sequence[Hashable]], plan: Callable[_Arguments, _Planned]
-) -> Callable[_Arguments, _Planned]:
-    """`plans.cached` for keys with an entry for each tensor, whose cache is bounded by weight."""
-
-    def look_up(*arguments: Any) -> Any:
-        try:
-            return by_signature[plan, tuple(key_of(*arguments))]  # type: ignore[call-arg]
-        except plans.MISS:
-            pass
-        planned, key = plan(*arguments), tuple(key_of(*arguments))  # type: ignore[call-arg]
-        return by_signature.put((plan, key), planned, len(key) + _ENTRY_WEIGHT)
-
-    return look_up  # type: ignore[return-value]
+#: `plans.cached` for keys with an entry for each tensor.
+cached = functools.partial(
+    plans.cached, cache=by_signature, weigh=lambda key: len(key) + _ENTRY_WEIGHT
+)
 
 
 def find(
@@ -144,9 +133,9 @@ def find(
     return found, array("q", packed)
 
 
-def _signature(options: Hashable, tensors: Sequence[Any], make: Any) -> list[Hashable]:
+def _signature(options: Hashable, tensors: Sequence[Any], make: Any) -> tuple[Hashable, ...]:
     each = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
-    return [options, *each]
+    return options, *each
 
 
 _find_by_signature = cached(_signature, lambda options, tensors, make: make())

@@ -48,7 +48,10 @@ def is_eager(tensor: object) -> bool:
 
 
 def cached(
-    key_of: Callable[_Arguments, Hashable], plan: Callable[_Arguments, _Planned]
+    key_of: Callable[_Arguments, Any],
+    plan: Callable[_Arguments, _Planned],
+    cache: Cache = cache,
+    weigh: Callable[[Any], int] = lambda key: 1,
 ) -> Callable[_Arguments, _Planned]:
     """`plan`, which checks a call and plans it, run once for each key.
 
@@ -61,8 +64,8 @@ def cached(
             return cache[plan, key_of(*arguments)]  # type: ignore[call-arg]
         except MISS:
             pass
-        planned = plan(*arguments)  # type: ignore[call-arg]
-        return cache.put((plan, key_of(*arguments)), planned)  # type: ignore[call-arg]
+        planned, key = plan(*arguments), key_of(*arguments)  # type: ignore[call-arg]
+        return cache.put((plan, key), planned, weigh(key))
 
     return look_up  # type: ignore[return-value]
 

@@ -93,7 +93,7 @@ def _key(qs: _Tensors, outs: _Tensors | None, layout: Layout, is_list: bool) -> 
     key: list[Hashable] = [layout, is_list, outs is None]
     for q in qs if outs is None else (*qs, *outs):
         key.append(q._signature or q._read_signature())
-    return key
+    return tuple(key)
 
 
 def _plan(qs: _Tensors, outs: _Tensors | None, layout: Layout, is_list: bool) -> _Call:
