@@ -36,8 +36,8 @@ class Row(NamedTuple):
 
 def case(format: str, operation: str = "rowwise", **options: bool) -> Case:
     """A cast is given its amax wherever it takes one, unless the options say otherwise."""
-    given = bs.get_format(format).takes_amax and not operation.startswith(("dequantize", "amax"))
-    return Case(operation, SHAPE, bs.get_format(format), **({"amax_given": given} | options))
+    has_amax = bs.get_format(format).takes_amax and not operation.startswith(("dequantize", "amax"))
+    return Case(operation, SHAPE, bs.get_format(format), **({"amax_given": has_amax} | options))
 
 
 def gpu_rows() -> list[Row]:

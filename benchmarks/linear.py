@@ -49,7 +49,7 @@ def milliseconds(candidates, tokens, features, rounds=7, calls=10, make=stepper)
                 step()
             torch.cuda.synchronize()
             times[name].append((time.perf_counter() - start) / calls * 1e3)
-    return {name: statistics.median(own[1:]) for name, own in times.items()}
+    return {name: statistics.median(values[1:]) for name, values in times.items()}
 
 
 def error(layer, other, x, dy):
@@ -67,8 +67,8 @@ def compare(candidates):
         print(f"{name}: gradients within {found:.3f} of bf16's", flush=True)
         assert found < (0.3 if "fp4" in name else 0.08), name
     times = milliseconds(candidates, TOKENS, (IN, OUT))
-    for name, own in times.items():
-        print(f"{name}: {own:.2f} ms, {times['bf16'] / own:.2f} of bf16's speed", flush=True)
+    for name, ms in times.items():
+        print(f"{name}: {ms:.2f} ms, {times['bf16'] / ms:.2f} of bf16's speed", flush=True)
 
 
 def peers():
@@ -124,9 +124,7 @@ def host():
             candidates, *sizes, 5, 100, lambda f, x, _: lambda: f(x)
         )
     for name in candidates:
-        print(
-            name, *(f"{key} {own[name] * 1e3:.0f} us;" for key, own in columns.items()), flush=True
-        )
+        print(name, *(f"{key} {ms[name] * 1e3:.0f} us;" for key, ms in columns.items()), flush=True)
 
 
 def memory():
@@ -187,7 +185,9 @@ def mlp():
 
 
 def main(names):
-    sections = {own.__name__: own for own in (speed, peer, crossover, host, memory, mlp)}
+    sections = {
+        section.__name__: section for section in (speed, peer, crossover, host, memory, mlp)
+    }
     if set(names) - set(sections) or not torch.cuda.is_available():
         sys.exit(__doc__)
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)

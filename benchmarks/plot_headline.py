@@ -29,8 +29,8 @@ def main(source: str, target: str) -> None:
     roofs = times.pop("Roof")
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "speed"})
     figure, panel = plt.subplots(figsize=(8, 3.6), layout="constrained")
-    for number, ((label, own), color) in enumerate(zip(times.items(), COLORS, strict=True)):
-        shares = {row: 100 * roofs[row] / time for row, time in enumerate(own) if time}
+    for number, ((label, values), color) in enumerate(zip(times.items(), COLORS, strict=True)):
+        shares = {row: 100 * roofs[row] / time for row, time in enumerate(values) if time}
         places = [row + (number - 1) * HEIGHT for row in shares]
         bars = panel.barh(places, list(shares.values()), HEIGHT, color=color, label=label)
         panel.bar_label(bars, fmt="%.0f", padding=2, fontsize="small")

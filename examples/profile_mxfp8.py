@@ -81,7 +81,7 @@ def main() -> None:
         parser.error("--shape needs two positive sizes")
 
     element, format = DESTINATIONS[options.destination]
-    directions = [own for own in ("rowwise", "columnwise") if options.directions in (own, "both")]
+    directions = [way for way in ("rowwise", "columnwise") if options.directions in (way, "both")]
     quantizer = te.MXFP8Quantizer(
         element, rowwise="rowwise" in directions, columnwise="columnwise" in directions
     )

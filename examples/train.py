@@ -185,8 +185,10 @@ def load(options: argparse.Namespace) -> Curves:
         if not (curves or options.recipe):
             vars(options).update(saved["settings"])
         for name, value in saved["settings"].items():
-            if value != (own := getattr(options, name)):
-                raise SystemExit(f"{path} was trained with --{name} {value}, the others with {own}")
+            if value != (wanted := getattr(options, name)):
+                raise SystemExit(
+                    f"{path} was trained with --{name} {value}, the others with {wanted}"
+                )
         for recipe, losses in saved["curves"].items():
             curves[recipe] = {int(step): loss for step, loss in losses.items()}
     return curves
@@ -235,7 +237,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--plot", **files, help="draws the losses")
     options = parser.parse_args()
     named = options.recipe or ([] if options.load else ["mxfp8"])
-    options.recipe = [own for name in named for own in (RECIPES if name == "all" else [name])]
+    options.recipe = [one for name in named for one in (RECIPES if name == "all" else [name])]
     if options.width % HEAD or options.batch % int(os.environ.get("WORLD_SIZE", 1)):
         parser.error(f"--width must be a multiple of {HEAD}, and --batch of the number of ranks")
     for path in options.load:

@@ -230,13 +230,15 @@ def test_a_new_kernel_cannot_be_left_out(monkeypatch):
 
 def pairs_of(variants):
     """The pairs of option values that some variant has."""
+    owners = collections.defaultdict(set)
     table = [checks.options(variant) for variant in variants]
-    names = sorted(set().union(*table).difference(checks._NOT_PAIRED))
-    columns = {name: [options.get(name) for options in table] for name in names}
+    for name in sorted(set().union(*table).difference(checks._NOT_PAIRED)):
+        for number, options in enumerate(table):
+            owners[name, options.get(name)].add(number)
     return {
-        (a, b, values)
-        for a, b in itertools.combinations(names, 2)
-        for values in set(zip(columns[a], columns[b], strict=True))
+        (a, b)
+        for a, b in itertools.combinations(owners, 2)
+        if a[0] != b[0] and not owners[a].isdisjoint(owners[b])
     }
 
 
