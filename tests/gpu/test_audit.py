@@ -119,7 +119,7 @@ def test_kernels_that_are_oversized_or_do_not_wait_first_are_rejected(tmp_path):
 
 
 @pytest.mark.slow
-def test_crowded_kernels_that_the_pairwise_cover_misses():
+def test_kernels_short_of_registers_that_the_pairwise_cover_misses():
     code = """
         import json, torch, blockscale as bs
         from blockscale.gpu.audit import checks
@@ -130,7 +130,7 @@ def test_crowded_kernels_that_the_pairwise_cover_misses():
         fp32, noise = torch.float32, Options(seed=torch.int64)
         halves, vector = Rows(torch.bfloat16, 8192), Rows(torch.bfloat16, 0)
 
-        def facts(rows, columns, format, *results, dtype=torch.bfloat16, step=1):
+        def fields(rows, columns, format, *results, dtype=torch.bfloat16, step=1):
             matrix = dtype, rows, columns, step * columns, step
             return *matrix, results, bs.get_format(format), ((0, 0),) * len(results)
 
@@ -139,26 +139,26 @@ def test_crowded_kernels_that_the_pairwise_cover_misses():
 
         row, transposed = Blocking(1, "linear"), Blocking(0, "linear", True)
         gate = FusedJob(
-            *facts(4096, 8192, "fp8_1x128", row, transposed),
+            *fields(4096, 8192, "fp8_1x128", row, transposed),
             function=Function("silu"), inputs=Inputs(halves, up=halves, grad=halves),
         )
         norm = FusedJob(
-            *facts(4095, 32768, "nvfp4", row), Options(amax=fp32),
+            *fields(4095, 32768, "nvfp4", row), Options(amax=fp32),
             function=Function("layer_norm", values=True),
             inputs=Inputs(Rows(torch.bfloat16, 32768), weight=vector, bias=vector),
         )
         pair = Blocking(1, "swizzled"), Blocking(0, "swizzled")
-        ragged = used(quantize, QuantizeJob(*facts(4097, 7200, "mxfp8", *pair)))
+        ragged = used(quantize, QuantizeJob(*fields(4097, 7200, "mxfp8", *pair)))
         spills = [used(fused, job).stack_bytes for job in (gate, norm)]
 
-        squares = QuantizeJob(*facts(4095, 8188, "fp8_128x128", row, step=2), noise)
+        squares = QuantizeJob(*fields(4095, 8188, "fp8_128x128", row, step=2), noise)
         delayed = FusedJob(
-            *facts(4095, 8190, "fp8", row, dtype=torch.float16),
+            *fields(4095, 8190, "fp8", row, dtype=torch.float16),
             Options(scale=fp32, amax_out=fp32), function=Function("rms_norm", values=True),
             inputs=Inputs(Rows(torch.float16, 8190), weight=Rows(fp32, 0)),
         )
         groups = GroupedJob(
-            *facts(4095, 8191, "fp8_128x128:exact", row, step=2),
+            *fields(4095, 8191, "fp8_128x128:exact", row, step=2),
             noise._replace(group_sizes=torch.int32), groups=Groups(8, 1, torch.int32),
         )
         spills.append(used(grouped, groups, 120, False).stack_bytes)
@@ -167,7 +167,7 @@ def test_crowded_kernels_that_the_pairwise_cover_misses():
         spills.append(used(grouped, groups, 80, False).stack_bytes)
         spills.append(used(quantize, squares, 80, False).stack_bytes)
         rotated = transposed, Blocking(1, "linear", True, hadamard=True)
-        fp6 = facts(4096, 4096, "mxfp6:even", *rotated, dtype=torch.float32)
+        fp6 = fields(4096, 4096, "mxfp6:even", *rotated, dtype=torch.float32)
         spills.append(used(quantize, QuantizeJob(*fp6, noise), 100).stack_bytes)
         print(json.dumps([spills, ragged.threads * ragged.registers]))
     """

@@ -28,14 +28,14 @@ def audit(
         raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
     archs = sorted(set(archs) or checks.SHARED_KIB)
     # Threads suffice: the compiler's passes and ptxas run outside the GIL. One more than the cores
-    # keeps those busy while another waits for it. Line numbers stay on, as they change the code.
+    # keeps those busy while another waits for it. Line info stays on: without it the code differs.
     with store.Store.open() as measured, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:
-        futures = [
-            pool.submit(checks.check, variant, arch, measured)
-            for arch in archs
-            for variant in checks.select(arch, every_tile)
-        ]
         try:
+            futures = [
+                pool.submit(checks.check, variant, arch, measured)
+                for arch in archs
+                for variant in checks.select(arch, every_tile)
+            ]
             findings = [future.result() for future in progress(futures)]
         finally:
             pool.shutdown(cancel_futures=True)
