@@ -247,9 +247,12 @@ def test_gated_inputs_in_any_form(shape_device, name):
 @pytest.mark.parametrize(
     ("direction", "width"),
     [
-        *itertools.product(["rowwise", "columnwise"], [1, 7168]),
+        pytest.param("columnwise", 1, marks=pytest.mark.interpreted),
+        ("columnwise", 7168),
+        ("rowwise", 1),
+        ("rowwise", 7168),
         ("rowwise", 17000),
-        # The statistics kernel of the case above, before hundreds of tiles.
+        # Its statistics are those of the case above, and its cast takes hundreds of tiles.
         pytest.param("columnwise", 17000, marks=pytest.mark.not_on("interpreter")),
     ],
 )
