@@ -22,9 +22,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from blockscale.checkpoint.conversion.fusion import fused_groups
-
 from blockscale.checkpoint import ConversionWarning, convert
+from blockscale.checkpoint.fused_layers import fused_groups
 from blockscale.checkpoint.loaders import vllm as loader
 
 #: The model types of those of vLLM's modules that have groups of their own and another name.

@@ -1,7 +1,9 @@
 """A sample of sweeps/transformers_sweep.py: each output is right in transformers, or refused."""
 
+import ast
 import importlib
 import random
+from pathlib import Path
 
 import pytest
 
@@ -84,3 +86,11 @@ def test_the_tables_cover_the_installed_release(sweep):
         assert set(kinds) <= set(model_tables()[table])
     for kind, rules in transformers_tables.rearranged().items():
         assert rules.items() <= model_tables()["rearranged"][kind].items()
+
+
+def test_the_scripts_import_names_that_exist():
+    """Those for vLLM run in no test."""
+    for script in (Path(__file__).parents[2] / "sweeps").glob("*.py"):
+        for node in ast.walk(ast.parse(script.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("blockscale"):
+                exec(ast.unparse(node), {})
