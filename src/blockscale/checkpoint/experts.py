@@ -12,10 +12,9 @@ import torch
 from ..formats import Format
 from ..names import leaf_of, module_of, split_expert_name
 from ..tensor import QuantizedTensor
-from .dialects.base import Activations
 from .files.container import StoredTensor
 from .storage import Part
-from .weights import SavedWeight, Scalar, Weight, swapped
+from .weights import PartialWeight, SavedWeight, Scalar, Weight, swapped
 
 #: The names of an expert's gate, up and down layers, unless a loader wants others.
 LAYERS = "gate_proj", "up_proj", "down_proj"
@@ -26,41 +25,27 @@ _SLAB_ROWS = 256
 
 
 @dataclass(frozen=True)
-class ExpertLayer(Weight):
+class ExpertLayer(PartialWeight):
     """Some outputs of one matrix of a 3-D weight, as the `[out, in]` weight of a Linear."""
 
-    matrix: Weight
     in_by_out: bool
-    first_row: int
-
-    @property
-    def format(self) -> Format | None:
-        return self.matrix.format
-
-    @property
-    def activations(self) -> Activations:
-        return self.matrix.activations
-
-    @property
-    def nbytes(self) -> int:
-        return self.matrix.nbytes * self.shape[0] // swapped(self.matrix.shape, self.in_by_out)[0]
 
     @property
     def movable(self) -> bool:
-        if not (self.format and self.matrix.movable and self.matrix.transposed == self.in_by_out):
+        if not (self.format and self.within.movable and self.within.transposed == self.in_by_out):
             return False
         return self.shape[0] % max(self.format.block_lines, 1) == 0
 
     def scalar(self, part: Part) -> Scalar | None:
-        return self.matrix.scalar(part)
+        return self.within.scalar(part)
 
     def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor | QuantizedTensor]:
         first, end = self.first_row, self.first_row + self.shape[0]
         if not self.movable:
-            (values,) = self.matrix.values(device, self.in_by_out, whole=True)
+            (values,) = self.within.values(device, self.in_by_out, whole=True)
             yield from values[first:end].split(self.shape[0] if whole else _SLAB_ROWS)
             return
-        (q,) = self.matrix.slabs(device, whole=True)
+        (q,) = self.within.slabs(device, whole=True)
         assert isinstance(q, QuantizedTensor)
         parts = q._parts() | {"data": q._raw_data[first:end]}
         if lines := q.format.block_lines:
@@ -129,7 +114,7 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
         for number, leaf in enumerate(leaves):
             key, first = f"{module}.{index}.{leaf}.weight", number * rows
             if stack.format or in_by_out:
-                found[key] = ExpertLayer(key, (rows, inputs), parts, matrix, in_by_out, first)
+                found[key] = ExpertLayer(key, (rows, inputs), parts, matrix, first, in_by_out)
             else:  # then it is a run of the file's bytes
                 data = _one_of(parts["data"], number, len(leaves))._replace(shape=(rows, inputs))
                 found[key] = Weight(key, data.shape, {"data": data})

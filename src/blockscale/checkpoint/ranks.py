@@ -7,42 +7,24 @@ from dataclasses import dataclass
 
 import torch
 
-from ..formats import Format
-from .dialects.base import Activations, Ranks
+from .dialects.base import Ranks
 from .files.container import CheckpointError
-from .weights import PackedWeight, Weight
+from .weights import PackedWeight, PartialWeight, Weight
 
 
 @dataclass(frozen=True)
-class RankedRows(Weight):
+class RankedRows(PartialWeight):
     """The same rows of every rank's shard."""
 
-    fused: PackedWeight
     ranks: int
-    first_row: int
+    divisible = False
 
     @property
-    def format(self) -> Format:
-        return self.fused.format
-
-    @property
-    def format_name(self) -> str:
-        return self.fused.format_name
-
-    @property
-    def activations(self) -> Activations:
-        return self.fused.activations
-
-    @property
-    def nbytes(self) -> int:
-        return self.fused.nbytes * self.shape[0] // self.fused.shape[0]
-
-    @property
-    def divisible(self) -> bool:
-        return False
+    def format_name(self) -> str | None:
+        return self.within.format_name
 
     def slabs(self, device: torch.device, whole: bool) -> Iterator[torch.Tensor]:
-        (values,) = self.fused.values(device, whole=True)
+        (values,) = self.within.values(device, whole=True)
         shards = values.view(self.ranks, -1, self.shape[1])
         yield shards.narrow(1, self.first_row, self.shape[0] // self.ranks).reshape(self.shape)
 
@@ -58,5 +40,5 @@ def split_ranks(weights: Mapping[str, Weight], ranks: Ranks) -> Iterator[Weight]
             if name in weights:
                 raise CheckpointError(f"{name!r} is there both on its own and in {weight.name!r}")
             shape = count * ranks.count, weight.shape[1]
-            yield RankedRows(name, shape, weight.parts, weight, ranks.count, first)
+            yield RankedRows(name, shape, weight.parts, weight, first, ranks.count)
             first += count

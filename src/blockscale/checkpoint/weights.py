@@ -238,14 +238,11 @@ class SavedWeight(Weight):
     """A `QuantizedTensor` in a file of `save`."""
 
     encoding: Encoding
+    divisible = False
 
     @property
     def format(self) -> Format:
         return self.encoding.format
-
-    @property
-    def divisible(self) -> bool:
-        return False
 
     @property
     def movable(self) -> bool:
@@ -265,6 +262,26 @@ class SavedWeight(Weight):
             yield unswizzle(q) if q.layout == "swizzled" else q
         else:
             yield from dequantize(q, torch.float32).view(matrix_shape(q.shape)).split(q.shape[-2])
+
+
+@dataclass(frozen=True)
+class PartialWeight(Weight):
+    """A layer that is stored within another weight."""
+
+    within: Weight
+    first_row: int
+
+    @property
+    def format(self) -> Format | None:
+        return self.within.format
+
+    @property
+    def activations(self) -> Activations:
+        return self.within.activations
+
+    @property
+    def nbytes(self) -> int:
+        return self.within.nbytes * math.prod(self.shape) // math.prod(self.within.shape)
 
 
 def decoded(weight: Weight, dtype: torch.dtype, device: torch.device) -> Iterator[torch.Tensor]:

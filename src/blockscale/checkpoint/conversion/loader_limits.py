@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...names import ROUTER, as_first_expert
-from .. import roles
+from ..roles import MTP, Role
 from ..weights import Weight
 from .request import Misread, Reader
 from .target import Target, decodes_as
@@ -31,25 +31,7 @@ def has_partial_blocks(target: Target, weight: Weight) -> bool:
     return any(size > side and size % side for size in weight.shape[-2:])
 
 
-def unread(
-    found: Mapping[str, roles.Role],
-    weights: Mapping[str, Weight],
-    target: Target,
-    readers: Sequence[Reader],
-) -> dict[str, Unread]:
-    """The weights that some reader takes only unquantized, with the first such reader's reason."""
-    verdicts, result = {}, {}
-    for name, role in found.items():
-        key = as_first_expert(name), weights[name].shape
-        if key not in verdicts:
-            by_reader = (_unread_by(reader, weights[name], role, target) for reader in readers)
-            verdicts[key] = next(filter(None, by_reader), None)
-        if verdict := verdicts[key]:
-            result[name] = verdict
-    return result
-
-
-def _unread_by(reader: Reader, weight: Weight, role: roles.Role, target: Target) -> Unread | None:
+def _unread_by(reader: Reader, weight: Weight, role: Role, target: Target) -> Unread | None:
     name, _, scheme, needs = reader
     is_split = role.is_experts and role.kind != "experts"
     if is_split and not needs.reads_split_experts:
@@ -70,73 +52,77 @@ def _unread_by(reader: Reader, weight: Weight, role: roles.Role, target: Target)
     return None
 
 
-def account(
-    refused: Mapping[str, Unread],
-    chosen: Iterable[str],
-    weights: Mapping[str, Weight],
-    readers: Sequence[Reader],
-) -> list[str]:
-    """A note for each reason why weights stay unquantized. It raises if those are most of them."""
-    if not refused:
-        return []
+class Limits(NamedTuple):
+    """What these readers allow of one model in one target."""
 
-    def size(names: Iterable[str]) -> int:
-        return sum(math.prod(weights[name].shape) for name in names)
+    roles: Mapping[str, Role]
+    weights: Mapping[str, Weight]
+    target: Target
+    readers: Sequence[Reader]
 
-    total, by_reason = size({*refused, *chosen}), collections.defaultdict(list)
-    for name, verdict in refused.items():
-        by_reason[verdict].append(name)
-    shares = {verdict: size(names) / total for verdict, names in by_reason.items()}
-    avoidable = {verdict: share for verdict, share in shares.items() if not verdict.is_by_design}
-    loaders = tuple(reader.name for reader in readers if reader.name != "blockscale")
-    if loaders and (share := sum(avoidable.values())) > _MINOR_SHARE:
-        reason = max(avoidable, key=lambda verdict: avoidable[verdict]).reason
-        if not reason.startswith(loaders):
-            whom = " and ".join(loaders)
-            raise Misread(f"{whom} would get {share:.0%} of the weights unquantized: {reason}")
-        outcome = f", so {share:.0%} of the weights would stay unquantized" if share < 0.995 else ""
-        raise Misread(reason + outcome)
-    return [
-        f"{len(names)} of the weights ({shares[verdict]:.0%} by size), such as {names[0]!r}, stay "
-        f"unquantized: {verdict.reason}"
-        for verdict, names in by_reason.items()
-    ]
+    def unread(self) -> dict[str, Unread]:
+        """The weights that a reader takes only unquantized, with the first such reader's reason."""
+        verdicts, result = {}, {}
+        for name, role in self.roles.items():
+            weight = self.weights[name]
+            key = as_first_expert(name), weight.shape
+            if key not in verdicts:
+                by_reader = (_unread_by(r, weight, role, self.target) for r in self.readers)
+                verdicts[key] = next(filter(None, by_reader), None)
+            if verdict := verdicts[key]:
+                result[name] = verdict
+        return result
 
+    def account(self, refused: Mapping[str, Unread], chosen: Iterable[str]) -> list[str]:
+        """A note for each reason why weights stay unquantized. Raises if most of them do."""
+        if not refused:
+            return []
 
-def check_mixed_experts(
-    left: Iterable[str],
-    refused: Mapping[str, Unread],
-    found: Mapping[str, roles.Role],
-    target: Target,
-    readers: Sequence[Reader],
-) -> None:
-    for reader in readers:
-        if reader.needs.merges_experts and not reader.scheme.mixes_experts:
-            for name in left:
-                role = found[name]
-                could_be = role.kind == "linear" or (role.kind and target.storage(role.kind))
-                if role.is_experts and could_be and role.tower != roles.MTP:
-                    if name in refused:
-                        raise Misread(refused[name].reason)
-                    raise Misread(
-                        f"{reader.name} loses unquantized experts, such as {name!r}, "
-                        f"in a model of {target.name}"
-                    )
+        def size(names: Iterable[str]) -> int:
+            return sum(math.prod(self.weights[name].shape) for name in names)
 
+        total, by_reason = size({*refused, *chosen}), collections.defaultdict(list)
+        for name, verdict in refused.items():
+            by_reason[verdict].append(name)
+        shares = {verdict: size(names) / total for verdict, names in by_reason.items()}
+        avoidable = {v: share for v, share in shares.items() if not v.is_by_design}
+        loaders = tuple(reader.name for reader in self.readers if reader.name != "blockscale")
+        if loaders and (share := sum(avoidable.values())) > _MINOR_SHARE:
+            reason = max(avoidable, key=lambda verdict: avoidable[verdict]).reason
+            if not reason.startswith(loaders):
+                whom = " and ".join(loaders)
+                raise Misread(f"{whom} would get {share:.0%} of the weights unquantized: {reason}")
+            outcome = f", so {share:.0%} of the weights would stay unquantized"
+            raise Misread(reason + outcome if share < 0.995 else reason)
+        return [
+            f"{len(names)} of the weights ({shares[verdict]:.0%} by size), such as {names[0]!r}, "
+            f"stay unquantized: {verdict.reason}"
+            for verdict, names in by_reason.items()
+        ]
 
-def check_mixed_layers(
-    left: Mapping[str, str],
-    found: Mapping[str, roles.Role],
-    target: Target,
-    readers: Sequence[Reader],
-) -> None:
-    """Layers that a loader splits are declared under their new names too, and so are found."""
-    split = [rule for reader in readers for rule in reader.needs.unquantized if rule.loaded_as]
-    for reader in (reader for reader in readers if not reader.needs.mixes_layers):
-        for name, reason in left.items():
-            is_ordinary = found[name].kind == "linear" and not found[name].reason
-            if is_ordinary and not any(re.search(rule.pattern, name) for rule in split):
+    def check_mixed_experts(self, left: Iterable[str], refused: Mapping[str, Unread]) -> None:
+        """Raises if some experts are `left` unquantized, and a reader would lose those."""
+        strict = [r for r in self.readers if r.needs.merges_experts and not r.scheme.mixes_experts]
+        for name in left if strict else ():
+            role = self.roles[name]
+            could_be = role.kind == "linear" or (role.kind and self.target.storage(role.kind))
+            if role.is_experts and could_be and role.tower != MTP:
+                if name in refused:
+                    raise Misread(refused[name].reason)
                 raise Misread(
-                    f"{reader.name} renames this model's layers, and in {target.name} would take "
-                    f"{name!r} to be quantized ({reason})"
+                    f"{strict[0].name} loses unquantized experts, such as {name!r}, "
+                    f"in a model of {self.target.name}"
                 )
+
+    def check_mixed_layers(self, left: Mapping[str, str]) -> None:
+        """Raises if a reader would miss that one of the layers is `left` unquantized."""
+        # Layers that a loader splits are declared under their new names too, and so are found.
+        split = [rule for r in self.readers for rule in r.needs.unquantized if rule.loaded_as]
+        for reader in (reader for reader in self.readers if not reader.needs.mixes_layers):
+            for name, reason in left.items():
+                is_ordinary = self.roles[name].kind == "linear" and not self.roles[name].reason
+                if is_ordinary and not any(re.search(rule.pattern, name) for rule in split):
+                    raise Misread(
+                        f"{reader.name} renames this model's layers, and in {self.target.name} "
+                        f"would take {name!r} to be quantized ({reason})"
+                    )

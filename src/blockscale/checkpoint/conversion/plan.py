@@ -16,7 +16,7 @@ from ..dialects.base import Json, Outcome
 from ..files.container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor, dtype_name
 from ..fused_layers import unequal_scales
 from ..model import Model
-from ..roles import Kind, is_head, scopes
+from ..roles import is_head, scopes
 from ..storage import Part, Storage
 from ..weights import Weight, swapped
 from .alternatives import advice
@@ -154,27 +154,6 @@ def _scale_dtype(
     return "BF16" if is_exact else default
 
 
-def _quantized_step(
-    dtype: torch.dtype,
-    weight: Weight,
-    kind: Kind,
-    target: Target,
-    static: bool,
-    moves: bool,
-    known: dict[object, dict[Part, Spec]],
-) -> Step:
-    storage, transposed = target.storage(kind), kind != "linear"
-    assert storage is not None
-    key = kind, weight.shape, (scale_dtype := _scale_dtype(dtype, weight, target, storage, moves))
-    if key not in known:
-        specs = known[key] = storage.specs(swapped(weight.shape, transposed))
-        specs["scales"] = Spec(scale_dtype, specs["scales"].shape)
-        if not static:
-            specs.pop("input_scale", None)
-    action: Action = "move" if moves else "requantize" if weight.format else "quantize"
-    return Step(weight, action, known[key], storage, transposed)
-
-
 def _outcome(model: Model, selection: Selection, storage: Storage, declared: Declared) -> Outcome:
     quantized = {module_of(name) for name in selection.chosen}
     dims = {name: len(weight.shape) for name, weight in model.weights.items()}
@@ -220,10 +199,18 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
     declared = declare(model, target, request, weights, storage, allowed, has_pow2_scales)
 
     def step(name: str, weight: Weight) -> Step:
-        if kind := selection.chosen.get(name):
-            is_static, moves = declared.inputs == "static", name in moved
-            return _quantized_step(model_dtype, weight, kind, target, is_static, moves, known)
-        return _plain_step(weight, model_dtype if weight.format else None, reasons.get(name))
+        if not (kind := selection.chosen.get(name)):
+            return _plain_step(weight, model_dtype if weight.format else None, reasons.get(name))
+        storage, transposed, moves = target.storage(kind), kind != "linear", name in moved
+        assert storage is not None
+        scale_dtype = _scale_dtype(model_dtype, weight, target, storage, moves)
+        if (key := (kind, weight.shape, scale_dtype)) not in known:
+            specs = known[key] = storage.specs(swapped(weight.shape, transposed))
+            specs["scales"] = Spec(scale_dtype, specs["scales"].shape)
+            if declared.inputs != "static":
+                specs.pop("input_scale", None)
+        action: Action = "move" if moves else "requantize" if weight.format else "quantize"
+        return Step(weight, action, known[key], storage, transposed)
 
     model_dtype = source.dtype
     known: dict[object, dict[Part, Spec]] = {}

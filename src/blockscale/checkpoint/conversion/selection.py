@@ -12,8 +12,8 @@ from .. import roles
 from ..files.container import CheckpointError
 from ..fused_layers import fused_groups
 from ..weights import Weight, swapped
-from . import loader_limits
 from .expert_forms import Split
+from .loader_limits import Limits, Unread, has_partial_blocks
 from .request import Misread, Reader, Request
 from .target import Target
 
@@ -44,17 +44,18 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
             return _EXCLUDED if is_choice else obstacles[name]
         if name in included or weight.format:
             return None
-        if target.dialect.name == "modelopt" and loader_limits.has_partial_blocks(target, weight):
+        if target.dialect.name == "modelopt" and has_partial_blocks(target, weight):
             return found[name].reason or "partial blocks, which ModelOpt's own loader misreads"
         return found[name].reason or (_AS_FOUND if is_quantized else None)
 
     reasons = {name: reason(name, weights[name]) for name in found}
-    unread = loader_limits.unread(found, weights, target, readers)
+    limits = Limits(found, weights, target, readers)
+    unread = limits.unread()
     refused = {name: unread[name] for name in unread if not reasons[name]}
     reasons |= {name: verdict.reason for name, verdict in refused.items()}
     for name, role in found.items():
         if role.is_experts and reasons[name] and reasons[name] == obstacles[name] != role.tower:
-            refused[name] = loader_limits.Unread(obstacles[name] or "")
+            refused[name] = Unread(obstacles[name] or "")
 
     groups = _groups(found, request.fuse, readers)
     # Loaders make one module of a layer's experts, so those go together too.
@@ -70,7 +71,7 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
 
     chosen = {name: role.kind for name, role in found.items() if role.kind and not reasons[name]}
     left = {name: text for name, text in reasons.items() if text}
-    notes = loader_limits.account(refused, chosen, weights, readers)
+    notes = limits.account(refused, chosen)
     if not chosen:
         counts = collections.Counter(left.values()).most_common()
         why = "; ".join(f"{count} left alone ({text})" for text, count in counts)
@@ -81,8 +82,8 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
         raise error(
             f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}"
         )
-    loader_limits.check_mixed_experts(left, refused, found, target, readers)
-    loader_limits.check_mixed_layers(left, found, target, readers)
+    limits.check_mixed_experts(left, refused)
+    limits.check_mixed_layers(left)
     loaded_as = {
         module
         for rule in (rule for reader in readers for rule in reader.needs.unquantized)

@@ -11,7 +11,7 @@ from ...formats import Format
 from ...jobs.casts import Function, Inputs
 from ...ops.casts import fused
 from ...ops.casts.fused import TensorInputs, TensorOutputs
-from ...ops.casts.options import Rounding, TensorOptions, gather
+from ...ops.casts.options import NO_OPTIONS, Rounding, TensorOptions, gather
 from ...ops.casts.quantize import cast as run_cast
 from ...ops.casts.requests import Request, gemm_layout
 from ...tensor import QuantizedTensor
@@ -49,7 +49,7 @@ def cast(matrix: torch.Tensor, operand: Operand, rowwise: bool, transposed: bool
     if scale is not None or (split is not None and split.cuts_scales(format, axes)):
         options = _scaled_options(IDENTITY, Inputs(matrix), operand, axes)
     else:
-        options = gather(matrix, None, None, None, rounding)
+        options = NO_OPTIONS if rounding == "nearest" else gather(matrix, rounding=rounding)
     if not rowwise:
         matrix, axes = matrix.t(), (1,)
     request = Request(format, gemm_layout(format), axes, is_pair, hadamard and transposed)
@@ -75,7 +75,7 @@ def cast_fused(
     if scale is not None or needs_maxima:
         options = _scaled_options(function, inputs, operand, axes)
     else:
-        options = gather(inputs.x, None, None, None, rounding)
+        options = NO_OPTIONS if rounding == "nearest" else gather(inputs.x, rounding=rounding)
     request = Request(format, gemm_layout(format), axes, transposed, hadamard)
     made, outputs = fused.cast(function, inputs, request, None, options)
     casts = Casts(made[0] if rowwise else None, made[-1] if transposed else None, options.amax_out)
