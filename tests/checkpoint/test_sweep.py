@@ -21,7 +21,7 @@ ONCE_WRONG = {
     )
     for kind in kinds.split()
 }
-SAMPLE_SIZE = 4
+SAMPLE_SIZE = 12
 
 
 @pytest.fixture
