@@ -83,7 +83,7 @@ def test_the_pages_that_the_code_names_exist():
         f"{file.relative_to(ROOT)} names {path}"
         for folder in ("src", "tests", "benchmarks", "examples", "sweeps")
         for file in (ROOT / folder).rglob("*.py")
-        for path in re.findall(r"(?<![\w/\"])docs/[\w/]+\.(?:md|svg)", read(file))
+        for path in re.findall(r"(?<![\w/])docs/[\w/]+\.(?:md|svg)", read(file))
         if not (ROOT / path).exists()
     ]
     assert not missing, "\n".join(missing)

@@ -25,7 +25,8 @@ NOT_CONSTRUCTED = blockscale.Format, blockscale.QuantizedTensor
 
 class Entry(NamedTuple):
     name: str
-    signatures: list[str]
+    #: Empty for what is not called.
+    signature: str
     doc: str
     members: tuple["Entry", ...] = ()
 
@@ -51,8 +52,14 @@ def _name(node: ast.stmt) -> str:
     return getattr(node, "name", "")
 
 
-def _definitions(body: list[ast.stmt], name: str) -> list[Any]:
-    return [node for node in body if _name(node) == name]
+def _definition(body: list[ast.stmt], name: str) -> Any:
+    """The last one, which follows any overloads, or `None`."""
+    return next((node for node in reversed(body) if _name(node) == name), None)
+
+
+def _node(value: Any) -> Any:
+    """The definition of a class or of a function at the top of its module."""
+    return _definition(_source(value.__module__)[0], value.__name__)
 
 
 def _comment(module: str, node: ast.stmt) -> str:
@@ -85,61 +92,65 @@ def _parameters(module: str, node: ast.FunctionDef) -> list[str]:
     return shown + keywords + rest
 
 
-def _signatures(label: str, module: str, nodes: list[ast.FunctionDef]) -> list[str]:
-    """That of the implementation, or those of the overloads if it hides them behind `*args`."""
-    *overloads, implementation = nodes
-    found = []
-    for node in overloads if overloads and implementation.args.vararg else [implementation]:
-        lines = [f"{label}("]
-        for parameter in _parameters(module, node):
-            if len(lines[-1]) + len(parameter) > 88:
-                lines[-1:] = [lines[-1].rstrip(), "    "]
-            lines[-1] += parameter + ", "
-        found.append("\n".join(lines).removesuffix(", ") + ")")
-    return list(dict.fromkeys(found))
+def _signature(label: str, module: str, node: ast.FunctionDef) -> str:
+    lines = [f"{label}("]
+    for parameter in _parameters(module, node):
+        if len(lines[-1]) + len(parameter) > 88:
+            lines[-1:] = [lines[-1].rstrip(), "    "]
+        lines[-1] += parameter + ", "
+    return "\n".join(lines).removesuffix(", ") + ")"
 
 
-def _members(cls: type, public: list[Any]) -> Iterator[Entry]:
-    """The documented methods and attributes of `cls` and of its bases that have no entry."""
+def _function_entry(label: str, module: str, node: ast.FunctionDef) -> Entry:
+    return Entry(node.name, _signature(label, module, node), ast.get_docstring(node) or "")
+
+
+def _members(cls: type, public: list[type]) -> Iterator[Entry]:
+    """The methods and attributes of `cls`, and of those of its bases that have no entry."""
     described = {base for other in cls.__mro__[1:] if other in public for base in other.__mro__}
     seen = set()
     for base in cls.__mro__:
         if base in described or not base.__module__.startswith("blockscale"):
             continue
-        body = _definitions(_source(base.__module__)[0], base.__name__)[-1].body
+        body = _node(base).body
         for node in body:
             name = _name(node)
             if not name or name.startswith("_") or name in seen:
                 continue
             if not isinstance(node, ast.FunctionDef):
-                member = Entry(name, [], _comment(base.__module__, node))
-            elif inspect.isroutine(vars(base)[name]) and callable(getattr(base, name)):
-                nodes = _definitions(body, name)
-                signatures = _signatures(name, base.__module__, nodes)
-                member = Entry(name, signatures, ast.get_docstring(nodes[-1]) or "")
-            else:
-                member = Entry(name, [], ast.get_docstring(node) or "")
-            overrides = any(name in vars(other) for other in base.__mro__[1:])
-            if member.doc or not overrides:
+                member = Entry(name, "", _comment(base.__module__, node))
+            elif callable(getattr(base, name)):
+                member = _function_entry(name, base.__module__, _definition(body, name))
+            else:  # a property
+                member = Entry(name, "", ast.get_docstring(node) or "")
+            # Undocumented, an inherited member or an override would tell the reader nothing.
+            if member.doc or not any(name in dir(other) for other in cls.__bases__):
                 seen.add(name)
                 yield member
 
 
-def _class_entry(label: str, cls: type, public: list[Any]) -> Entry:
-    signatures = []
+def _class_entry(label: str, cls: type, public: list[type]) -> Entry:
+    signature = ""
     for base in cls.__mro__:
         if cls in NOT_CONSTRUCTED or not base.__module__.startswith("blockscale"):
             continue
-        body = _definitions(_source(base.__module__)[0], base.__name__)[-1].body
-        if constructor := _definitions(body, "__init__") or _definitions(body, "__new__"):
-            signatures = _signatures(label, base.__module__, constructor)
+        body = _node(base).body
+        if constructor := _definition(body, "__init__") or _definition(body, "__new__"):
+            signature = _signature(label, base.__module__, constructor)
             break
-    doc = ast.get_docstring(_definitions(_source(cls.__module__)[0], cls.__name__)[-1]) or ""
-    bases = [base.__name__ for base in cls.__mro__[1:] if base in public]
+    doc = ast.get_docstring(_node(cls)) or ""
+    bases = [f"[`{b.__name__}`](#{b.__name__.lower()})" for b in cls.__mro__[1:] if b in public]
     if doc and bases:
-        links = ", ".join(f"[`{base}`](#{base.lower()})" for base in bases)
-        doc += f"\n\nInherits from {links}."
-    return Entry(cls.__name__, signatures, doc, tuple(_members(cls, public)))
+        doc += f"\n\nInherits from {', '.join(bases)}."
+    return Entry(cls.__name__, signature, doc, tuple(_members(cls, public)))
+
+
+def _constant_entry(package: str, name: str, value: Any) -> Entry:
+    """A number speaks for itself. Any other value needs a comment where it is assigned."""
+    modules = sorted(module for module in sys.modules if module.startswith(package))
+    nodes = ((module, _definition(_source(module)[0], name)) for module in modules)
+    comment = next(_comment(module, node) for module, node in nodes if node)
+    return Entry(name, "", f"Equals {value}. {comment}" if isinstance(value, int) else comment)
 
 
 def entries(module: ModuleType) -> Iterator[Entry]:
@@ -150,18 +161,14 @@ def entries(module: ModuleType) -> Iterator[Entry]:
         label = f"{module.__name__}.{name}"
         if inspect.ismodule(value):
             continue
-        if not hasattr(value, "__name__"):  # a constant, documented where it is assigned
-            homes = sorted(home for home in sys.modules if home.startswith(module.__name__))
-            found = ((home, _definitions(_source(home)[0], name)) for home in homes)
-            yield next(Entry(name, [], _comment(home, at[0])) for home, at in found if at)
+        if not hasattr(value, "__name__"):
+            yield _constant_entry(module.__name__, name, value)
         elif value.__name__ != name:
-            yield Entry(name, [], f"Another name for `{value.__name__}`.")
+            yield Entry(name, "", f"Another name for `{value.__name__}`.")
         elif inspect.isclass(value):
             yield _class_entry(label, value, classes)
         else:
-            nodes = _definitions(_source(value.__module__)[0], name)
-            signatures = _signatures(label, value.__module__, nodes)
-            yield Entry(name, signatures, ast.get_docstring(nodes[-1]) or "")
+            yield _function_entry(label, value.__module__, _node(value))
 
 
 def _markdown(doc: str) -> str:
@@ -178,15 +185,16 @@ def _markdown(doc: str) -> str:
 
 
 def _section(entry: Entry, heading: str) -> list[str]:
-    code = "\n".join(["```text", *entry.signatures, "```"]) if entry.signatures else ""
+    code = f"```text\n{entry.signature}\n```" if entry.signature else ""
     parts = [heading, code, _markdown(entry.doc)]
-    attributes = [member for member in entry.members if not member.signatures]
+    attributes = [member for member in entry.members if not member.signature]
     if rows := [f"| `{one.name}` | {' '.join(one.doc.split())} |" for one in attributes if one.doc]:
         parts.append("\n".join(["| Attribute | Meaning |", "|---|---|", *rows]))
-    if names := [f"`{one.name}`" for one in attributes if not one.doc]:
+    described = " ".join(re.findall(r"^    ([\w, ]+):", entry.doc, re.M)).replace(",", "").split()
+    if names := [f"`{a.name}`" for a in attributes if not a.doc and a.name not in described]:
         parts.append(f"{'Further attributes' if rows else 'Attributes'}: {', '.join(names)}.")
     for member in entry.members:
-        if member.signatures:
+        if member.signature:
             parts += _section(member, f"### `{entry.name}.{member.name}`")
     return [part for part in parts if part]
 
