@@ -52,15 +52,14 @@ def norm(
     for tensor in tensors:
         axes = [i for i, p in enumerate(getattr(tensor, "placements", ())) if not p.is_replicate()]
         by_groups[tuple(tensor.device_mesh.get_group(axis) for axis in axes)].append(tensor)
+    is_max = order == math.inf
+    operation = torch.distributed.ReduceOp.MAX if is_max else torch.distributed.ReduceOp.SUM
     parts = []
     for groups, members in by_groups.items():
         part = multi_tensor.norm(local(members), order, scale=scale)
         # As integers, magnitudes keep their order and NaN is the largest, in every backend.
-        shared = part.view(torch.int32) if order == math.inf else part.square_()
-        operation = torch.distributed.ReduceOp
+        shared = part.view(torch.int32) if is_max else part.square_()
         for group in groups:
-            torch.distributed.all_reduce(
-                shared, operation.MAX if order == math.inf else operation.SUM, group
-            )
-        parts.append(part if order == math.inf else part.sqrt_())
+            torch.distributed.all_reduce(shared, operation, group)
+        parts.append(part if is_max else part.sqrt_())
     return multi_tensor.norm(parts, order, found_inf=found_inf)

@@ -17,7 +17,7 @@ from ..torch_private import disable_dynamo
 from . import masters, options
 from .masters import MASTER
 from .options import Group
-from .saved import MOMENTS, STEP, State, converted, restore
+from .saved import MOMENTS, STEP, State, restore
 from .stepping import NewState, WholeStepOptimizer, check_range, evaluate, is_capturing, on_device
 
 #: A list for each key of the state, and for "params" and "grads".
@@ -204,9 +204,9 @@ class FusedOptimizer(WholeStepOptimizer):
         elif grad_scale is not None and not 0 < grad_scale < math.inf:
             raise ValueError(f"grad_scale must be positive and finite, got {grad_scale}")
         self._check_limit()
-        limit = (
-            on_device("max_grad_norm", self.max_grad_norm, device) if works else self.max_grad_norm
-        )
+        limit = self.max_grad_norm
+        if works:
+            limit = on_device("max_grad_norm", limit, device)
 
         if self.overflowed.device != device:  # the model has moved
             self.overflowed = _new_flag(device)
@@ -334,8 +334,7 @@ class FusedOptimizer(WholeStepOptimizer):
                 value = masters.new(param, options.master_dtype(group, param))
             else:
                 value = torch.zeros_like(param, dtype=group["moment_dtype"])
-            self.state[param][key] = value
-            made.append((param, key))
+            self._add_state(param, key, value, made)
 
     def _convert_state(self, groups: list[Group]) -> None:
         """Give the state the dtypes that its group asks for, after a load or a change of option."""
@@ -357,5 +356,8 @@ class FusedOptimizer(WholeStepOptimizer):
                             f"the {key} of {self._name(group, param)} must change its dtype, which "
                             "a CUDA graph would do on every replay; call init_state() first"
                         )
-                    state[key] = converted(param, key, state[key], dtype)
+                    if key == MASTER:
+                        state[key] = masters.convert(param, state[key], dtype)
+                    else:
+                        state[key] = state[key].to(dtype)
         self._forms = forms

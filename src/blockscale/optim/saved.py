@@ -48,12 +48,6 @@ def copy_like(param: torch.Tensor, value: torch.Tensor, dtype: torch.dtype) -> t
     return torch.empty_like(param, dtype=dtype).copy_(value.detach())
 
 
-def converted(
-    param: torch.Tensor, key: str, value: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    return masters.convert(param, value, dtype) if key == MASTER else value.to(dtype)
-
-
 def _restore_master(
     saved: Group, param: torch.Tensor, number: object, value: torch.Tensor
 ) -> torch.Tensor:

@@ -102,6 +102,10 @@ class WholeStepOptimizer(torch.optim.Optimizer):
                 raise
         self._is_captured = self._is_captured or is_capturing(device)
 
+    def _add_state(self, param: torch.Tensor, key: str, value: Any, made: NewState) -> None:
+        self.state[param][key] = value
+        made.append((param, key))
+
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Among several processes remainders are int32: collectives refuse int16."""
         state_dict = super().state_dict()

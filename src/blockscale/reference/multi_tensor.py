@@ -10,17 +10,8 @@ from typing import Any
 import torch
 
 from ..jobs import Addresses, Kernel
-from ..jobs.multi_tensor import (
-    CLIP_EPSILON,
-    UPDATE_STREAM,
-    AdamJob,
-    AnyJob,
-    HistoryJob,
-    NormJob,
-    ScaleJob,
-    SgdJob,
-)
-from . import philox
+from ..jobs import multi_tensor as jobs
+from . import philox, scaling
 
 #: Elements at a time, so that temporaries are small and stay in the cache.
 _CHUNK = 1 << 18
@@ -33,7 +24,7 @@ def _fp32(number: float) -> float:
     return array("f", [number])[0]
 
 
-def _unpack(job: AnyJob, operands: Sequence[Any]) -> tuple[list[_Tensors], _Scalars]:
+def _unpack(job: jobs.AnyJob, operands: Sequence[Any]) -> tuple[list[_Tensors], _Scalars]:
     """Each item's tensors and the scalars, by name. `found_inf` stays a tensor."""
     count, names = len(job.sizes), job.list_names
     items = [
@@ -59,7 +50,7 @@ def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
         scalars["found_inf"].fill_(1)
 
 
-def plan_scale(job: ScaleJob, chunk_size: int = _CHUNK) -> Kernel:
+def plan_scale(job: jobs.ScaleJob, chunk_size: int = _CHUNK) -> Kernel:
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         for item in items:
@@ -74,7 +65,7 @@ def plan_scale(job: ScaleJob, chunk_size: int = _CHUNK) -> Kernel:
     return kernel
 
 
-def plan_norm(job: NormJob) -> Kernel:
+def plan_norm(job: jobs.NormJob) -> Kernel:
     settings = job.settings
 
     def join(terms: torch.Tensor) -> torch.Tensor:
@@ -95,7 +86,7 @@ def plan_norm(job: NormJob) -> Kernel:
     return kernel
 
 
-def plan_histories(job: HistoryJob) -> Kernel:
+def plan_histories(job: jobs.HistoryJob) -> Kernel:
     most_recent = job.settings.most_recent
 
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
@@ -104,8 +95,7 @@ def plan_histories(job: HistoryJob) -> Kernel:
             history, scale = item["histories"], item["scales"]
             is_used = history[0] != 0
             amax = history[0] if most_recent else history.where(~history.isnan(), 0).max()
-            # With a number for a dividend, torch would multiply by a reciprocal.
-            quotient = torch.full_like(amax, scalars["limit"]) / amax
+            quotient = scaling.divide(scalars["limit"], amax)
             quotient = quotient.clamp(max=torch.finfo(torch.float32).max)
             scale.copy_(torch.where(is_used & amax.isfinite() & (amax > 0), quotient, scale))
             rotated = history.roll(-1)
@@ -129,11 +119,11 @@ def _load_weight(param: torch.Tensor, master: torch.Tensor, follow_param: bool) 
     return master.float().where(stored.view(torch.int32) == wide.view(torch.int32), wide)
 
 
-def _noise(job: AdamJob | SgdJob, param: torch.Tensor, start: int, step: float) -> _Tensors:
+def _noise(job: jobs.AnyJob, param: torch.Tensor, start: int, step: float) -> _Tensors:
     """16 bits for each element of the lists that are rounded stochastically. Those of the first
     moment, the second and the parameter are pairwise independent."""
     seed = torch.tensor(int(step), device=param.device)
-    halves = philox.noise(seed, param.numel(), 2, UPDATE_STREAM, 2 * start).unbind(1)
+    halves = philox.noise(seed, param.numel(), 2, jobs.UPDATE_STREAM, 2 * start).unbind(1)
     low, high = (half.contiguous().as_strided(param.shape, param.stride()) for half in halves)
     noise = {"params": low ^ high} if job.settings.stochastic_params else {}
     if job.settings.stochastic_moments:
@@ -167,7 +157,7 @@ _Descent = tuple[torch.Tensor, _Tensors]
 _Rule = Callable[[_Tensors, torch.Tensor, torch.Tensor, _Scalars], _Descent]
 
 
-def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
+def _plan_update(job: jobs.AdamJob | jobs.SgdJob, rule: _Rule) -> Kernel:
     settings = job.settings
 
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
@@ -176,7 +166,7 @@ def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
             return
         factor = -1.0 if settings.maximize else 1.0
         if "grad_norm" in scalars:
-            ratio = scalars["max_grad_norm"] / _fp32(scalars["grad_norm"] + CLIP_EPSILON)
+            ratio = scalars["max_grad_norm"] / _fp32(scalars["grad_norm"] + jobs.CLIP_EPSILON)
             factor *= 1.0 if ratio > 1 else _fp32(ratio)
         for item in items:
             if "steps" in item:
@@ -196,7 +186,7 @@ def _plan_update(job: AdamJob | SgdJob, rule: _Rule) -> Kernel:
     return kernel
 
 
-def plan_adam(job: AdamJob) -> Kernel:
+def plan_adam(job: jobs.AdamJob) -> Kernel:
     settings = job.settings
 
     def rule(chunk: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
@@ -216,7 +206,7 @@ def plan_adam(job: AdamJob) -> Kernel:
     return _plan_update(job, rule)
 
 
-def plan_sgd(job: SgdJob) -> Kernel:
+def plan_sgd(job: jobs.SgdJob) -> Kernel:
     def rule(chunk: _Tensors, p: torch.Tensor, g: torch.Tensor, scalars: _Scalars) -> _Descent:
         momentum, decay, moments = scalars["momentum"], scalars["weight_decay"], {}
         if decay and not job.settings.wd_after_momentum:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +21,13 @@ _FMAX = torch.finfo(torch.float32).max
 Encode = Callable[[torch.Tensor], torch.Tensor]
 
 
-def _divide(dividend: torch.Tensor | float, divisor: torch.Tensor | float) -> torch.Tensor:
+def divide(dividend: Any, divisor: Any) -> torch.Tensor:
     """With a number on either side, torch would multiply by a reciprocal."""
-    model = next(x for x in (dividend, divisor) if isinstance(x, torch.Tensor))
-    a, b = (
-        x if isinstance(x, torch.Tensor) else torch.full_like(model, x) for x in (dividend, divisor)
-    )
-    return a / b
+    if not isinstance(dividend, torch.Tensor):
+        dividend = torch.full_like(divisor, dividend)
+    if not isinstance(divisor, torch.Tensor):
+        divisor = torch.full_like(dividend, divisor)
+    return torch.div(dividend, divisor)
 
 
 def finite_magnitudes(values: torch.Tensor) -> torch.Tensor:
@@ -57,7 +58,7 @@ def by_power_of_two(
 
 
 def tensor_scale(amax: torch.Tensor) -> torch.Tensor:
-    quotient = torch.where(amax.isfinite(), _divide(amax, TENSOR_RANGE), math.nan)
+    quotient = torch.where(amax.isfinite(), divide(amax, TENSOR_RANGE), math.nan)
     return codec.narrow(quotient, torch.float32)
 
 
@@ -66,21 +67,21 @@ def by_e4m3(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`amax` is the tensor's."""
     element, block_amax = format.element, block_maxima(blocks.abs(), format)
-    encoding = torch.where(amax == 0, 1.0, _divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
+    encoding = torch.where(amax == 0, 1.0, divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
 
     def under(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = codec.encode(scale, E4M3)
-        factor = _divide(1.0, codec.decode(scales, E4M3) * _divide(1.0, encoding))
+        factor = divide(1.0, codec.decode(scales, E4M3) * divide(1.0, encoding))
         return encode(blocks * factor.clamp(max=_FMAX)), scales
 
     def error(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         values = codec.decode(codes, element) * codec.decode(scales, E4M3) * amax
-        errors = (_divide(values, TENSOR_RANGE) - blocks).abs()
+        errors = (divide(values, TENSOR_RANGE) - blocks).abs()
         terms: tuple[torch.Tensor, ...] = errors.split(1, dim=2)
         return functools.reduce(torch.add, terms)  # in the order of the index
 
     if format.scale_rule == "4over6":
-        base = _divide(block_amax, element.max) * encoding
+        base = divide(block_amax, element.max) * encoding
         six, four = under(base), under(base * 1.5)
         better = error(*four) < error(*six)
         codes, scales = (torch.where(better, a, b) for a, b in zip(four, six, strict=True))
@@ -92,7 +93,7 @@ def by_e4m3(
 
 def encoding_scale(amax: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:
     """What takes `amax` to the element's largest value, for input of `dtype`."""
-    scale = _divide(format.element.max, amax)
+    scale = divide(format.element.max, amax)
     scale = torch.where(scale.isinf(), format.scale_cap(dtype), scale)
     if format.scale_rule == "pow2":
         scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
@@ -103,4 +104,4 @@ def by_fp32(
     blocks: torch.Tensor, encode: Encode, scale: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     codes = encode(torch.where(blocks.isfinite(), blocks * scale, math.nan))
-    return codes, codec.narrow(_divide(1.0, scale), torch.float32)
+    return codes, codec.narrow(divide(1.0, scale), torch.float32)

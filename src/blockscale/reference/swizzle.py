@@ -5,14 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from ..layouts import (
-    SWIZZLE_INNER,
-    SWIZZLE_OUTER,
-    cdiv,
-    group_edges,
-    grouped_swizzled_size,
-    swizzled_extents,
-)
+from ..layouts import cdiv, group_edges, grouped_swizzled_size, swizzled_extents
 
 
 def swizzle(scales: torch.Tensor, axis: int) -> torch.Tensor:
@@ -49,7 +42,7 @@ def unswizzle_groups(
 def _grouped_offsets(rows: int, columns: int, axis: int, sizes: torch.Tensor) -> torch.Tensor:
     """Each scale's byte, or -1 in a row that no group has. Reads no size on the host."""
     edges = group_edges(sizes, rows)
-    down, across = (SWIZZLE_OUTER, SWIZZLE_INNER) if axis == 1 else (SWIZZLE_INNER, SWIZZLE_OUTER)
+    down, across = (128, 4) if axis == 1 else (4, 128)
     tiles_down = F.pad((edges.diff() + down - 1) // down, (0, 1))
     first_tile = (tiles_down.cumsum(0) - tiles_down) * cdiv(columns, across)
 

@@ -56,15 +56,11 @@ class MultiTensorApply:
         lengths = [len(items) for items in tensor_lists]
         if len(set(lengths)) > 1:
             raise RuntimeError(f"tensor_lists must be equally long, got lengths {lengths}")
-        if not any(lengths):
-            return None
         lists = [shards.local(items) for items in tensor_lists]
-        if not all(map(Tensor.numel, lists[0])):
+        if lists and not all(map(Tensor.numel, lists[0])):
             kept = [place for place, tensor in enumerate(lists[0]) if tensor.numel()]
-            if not kept:
-                return None
             lists = [[items[place] for place in kept] for items in lists]
-        return op(self.chunk_size, noop_flag_buffer, lists, *args)
+        return op(self.chunk_size, noop_flag_buffer, lists, *args) if any(map(len, lists)) else None
 
 
 #: `multi_tensor_applier(function, noop_flag, tensor_lists, *arguments)`

@@ -15,7 +15,7 @@ from ..distributed import shards
 from ..formats import FLOAT_DTYPES
 from ..optim.options import Group
 from ..optim.saved import State, copy_like
-from ..optim.stepping import NewState, WholeStepOptimizer, check_range, is_capturing
+from ..optim.stepping import WholeStepOptimizer, check_range, is_capturing
 from .views import QuantizedView
 
 
@@ -154,10 +154,6 @@ class FusedOptimizer(WholeStepOptimizer):
                 grads = list(map(shards.placed_like, grads, params))
             works.append(Work(group, params, grads))
         return works
-
-    def _add_state(self, param: Tensor, name: str, value: Tensor, made: NewState) -> None:
-        self.state[param][name] = value
-        made.append((param, name))
 
     @staticmethod
     def _mark_written(works: list[Work]) -> None:

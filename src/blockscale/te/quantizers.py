@@ -224,16 +224,11 @@ class NVFP4Quantizer(_BlockQuantizer):
         return gather(x, amax, rounding=rounding, skip=skip)
 
 
-class _TensorQuantizer(Quantizer):
-    _TENSOR, _STORAGE = tensors.Float8Tensor, storages.Float8TensorStorage
-
-    def _format(self) -> Format:
-        return get_format(fp8_name("fp8", self.dtype))
-
-
-class Float8Quantizer(_TensorQuantizer):
+class Float8Quantizer(Quantizer):
     """FP8 with delayed scaling: a cast multiplies by `scale`, and raises `amax` to the input's
     maximum. Both are one fp32 element on the input's device."""
+
+    _TENSOR, _STORAGE = tensors.Float8Tensor, storages.Float8TensorStorage
 
     def __init__(
         self,
@@ -247,11 +242,14 @@ class Float8Quantizer(_TensorQuantizer):
         self.scale, self.amax, self.dtype = scale, amax, fp8_dtype
         super().__init__(rowwise=rowwise, columnwise=columnwise)
 
+    def _format(self) -> Format:
+        return get_format(fp8_name("fp8", self.dtype))
+
     def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
         return gather(x, scale=self.scale, amax_out=self.amax, skip=skip)
 
 
-class Float8CurrentScalingQuantizer(_TensorQuantizer):
+class Float8CurrentScalingQuantizer(Quantizer):
     """FP8 with one scale, from the input's maximum.
 
     Args:
@@ -260,6 +258,8 @@ class Float8CurrentScalingQuantizer(_TensorQuantizer):
         amax_epsilon: the least maximum that is used.
         device, use_existing_amax, scale, amax: have no effect, as in Transformer Engine.
     """
+
+    _TENSOR, _STORAGE = tensors.Float8Tensor, storages.Float8TensorStorage
 
     def __init__(
         self,

@@ -85,16 +85,13 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
                 raise ValueError(f"a {cls.__name__} needs its data; make_empty allocates one")
             device = buffers[0].device
         whole = cls._STORAGE(shape, dtype, **fields)
-        new: QuantizedTensor = cls._viewing(whole, device, requires_grad=requires_grad)
-        return new
+        return cls._viewing(whole, device, requires_grad=requires_grad)
 
     def __init__(self, *arguments: Any, **fields: Any) -> None:
         """`__new__` has passed them to the storage."""
 
     def __copy__(self) -> QuantizedTensor:
-        new: QuantizedTensor = self._viewing(
-            self._whole, self.device, Place.of(self), self.requires_grad
-        )
+        new = self._viewing(self._whole, self.device, Place.of(self), self.requires_grad)
         vars(new).update(vars(self))
         return new
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from .. import torch_private
 from ..torch_private import mark_written, schema_of, tree_leaves, tree_map_only
@@ -53,9 +54,9 @@ class QuantizedView(Tensor, Decodable):
         device: Any,
         place: Place | None = None,
         requires_grad: bool = False,
-    ) -> Any:
+    ) -> Self:
         shape, strides, offset, dtype = place or (whole._shape, None, None, whole._dtype)
-        new: Any = torch_private.make_wrapper_subclass(
+        new: Self = torch_private.make_wrapper_subclass(
             cls,
             shape,
             strides,
@@ -180,7 +181,7 @@ class QuantizedView(Tensor, Decodable):
         if not self.is_leaf:
             raise RuntimeError("only a leaf of autograd's graph can be deep-copied; detach() it")
         whole = deepcopy(self._whole, memo)
-        new: QuantizedView = self._viewing(whole, self.device, Place.of(self), self.requires_grad)
+        new = self._viewing(whole, self.device, Place.of(self), self.requires_grad)
         memo[id(self)] = new
         vars(new).update(deepcopy(vars(self), memo))
         new.grad = deepcopy(self.grad, memo)
