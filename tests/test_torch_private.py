@@ -100,7 +100,6 @@ def test_the_current_device_and_stream():
         assert private.current_device() == torch.cuda.current_device()
         assert private.current_raw_stream(private.current_device()) == stream.cuda_stream
         assert private.is_capturing() is torch.cuda.is_current_stream_capturing() is False
-        assert private.is_capturing() is torch.cuda.is_current_stream_capturing() is False
 
 
 @pytest.mark.slow

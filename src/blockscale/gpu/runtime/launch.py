@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import operator
 import re
 import subprocess
 import tempfile
@@ -247,11 +246,12 @@ def _plain(value: Any) -> Any:
 
 
 class _Entry(NamedTuple):
-    """A launch is `run(*arrange([*fixed, stream, *addresses]))`."""
+    """A launch is `run(*arguments)`, once a copy of them has the stream and the addresses."""
 
     run: Callable[..., None]
-    fixed: list[Any]
-    arrange: Callable[[list[Any]], tuple[Any, ...]]
+    arguments: list[Any]
+    #: For each address, its place among the arguments and among the job's addresses.
+    places: list[tuple[int, int]]
 
 
 def _entry(launch: Launch, device: torch.device) -> _Entry:
@@ -262,15 +262,13 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
         # The launcher's Python half takes 1 µs to find that there is no scratch to allocate.
         run, options = run.launch, [False, launch.overlap, None, None, *options]
     values = [launch.arguments[name] for name in launch.function.arg_names]
-    head = [*launch.grid, compiled.function, *options]
-    at_stream = len(head) + len(values)
+    head = [*launch.grid, None, compiled.function, *options]  # the stream follows the grid
     places = [
-        at_stream + 1 + value.index if isinstance(value, (Pointer, Word)) else len(head) + i
-        for i, value in enumerate(values)
+        (place, value.index)
+        for place, value in enumerate(values, len(head))
+        if isinstance(value, (Pointer, Word))
     ]
-    # The launcher takes the grid, the stream, the rest of `head`, and the kernel's arguments.
-    order = [0, 1, 2, at_stream, *range(3, len(head)), *places]
-    return _Entry(run, [*head, *map(_plain, values)], operator.itemgetter(*order))
+    return _Entry(run, [*head, *map(_plain, values)], places)
 
 
 def _launch_ordinarily(
@@ -332,8 +330,11 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
         low_bits = 0
         for index in wide:
             low_bits |= addresses[index]
-        for run, fixed, arrange in entries(not low_bits & 15):
-            arguments = arrange([*fixed, current_stream(device_index), *addresses])
+        for run, fixed, places in entries(not low_bits & 15):
+            arguments = fixed.copy()  # half the time of building them anew
+            arguments[3] = current_stream(device_index)
+            for place, index in places:
+                arguments[place] = addresses[index]
             if current_device() == device_index:
                 run(*arguments)
             else:

@@ -6,7 +6,7 @@ cached under a key that holds every fact those steps read, so a warm call only l
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
