@@ -91,6 +91,14 @@ def check_dtype(name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype]) 
         raise TypeError(f"{name} must have dtype {allowed}, got {tensor.dtype}")
 
 
+def check_tensor(
+    name: str, tensor: torch.Tensor, dtypes: Sequence[torch.dtype], device: torch.device
+) -> None:
+    check_dense(name, tensor)
+    check_dtype(name, tensor, dtypes)
+    check_device(name, tensor, device)
+
+
 def check_flag(name: str, flag: torch.Tensor, device: torch.device) -> None:
     check_scalar(name, flag, (torch.int32, torch.float32), device)
 

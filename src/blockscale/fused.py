@@ -150,7 +150,8 @@ def silu_backward(
     **cast: Unpack[CastKeywords],
 ) -> Any:
     """The cast of x's gradient, from that of `silu(x)`. The bias's is its column sums."""
-    return _backward("silu", grad, Inputs(x), format, return_output, return_bias_grad, cast)
+    function = Function("silu", values=return_output, sums=return_bias_grad)
+    return _backward(function, grad, Inputs(x), format, cast)
 
 
 def gelu_backward(
@@ -164,9 +165,8 @@ def gelu_backward(
     **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `silu_backward`, for `gelu`."""
-    return _backward(
-        _gelu(approximate), grad, Inputs(x), format, return_output, return_bias_grad, cast
-    )
+    function = Function(_gelu(approximate), values=return_output, sums=return_bias_grad)
+    return _backward(function, grad, Inputs(x), format, cast)
 
 
 def swiglu_backward(
@@ -180,7 +180,8 @@ def swiglu_backward(
     **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `silu_backward`, for `swiglu`. The gradients of the gate and of `up` are one matrix."""
-    return _backward("silu", grad, *_gated(x, up, format), return_output, return_bias_grad, cast)
+    function = Function("silu", values=return_output, sums=return_bias_grad)
+    return _backward(function, grad, *_gated(x, up, format), cast)
 
 
 def geglu_backward(
@@ -195,10 +196,8 @@ def geglu_backward(
     **cast: Unpack[CastKeywords],
 ) -> Any:
     """As `swiglu_backward`, for `geglu`."""
-    inputs, format = _gated(x, up, format)
-    return _backward(
-        _gelu(approximate), grad, inputs, format, return_output, return_bias_grad, cast
-    )
+    function = Function(_gelu(approximate), values=return_output, sums=return_bias_grad)
+    return _backward(function, grad, *_gated(x, up, format), cast)
 
 
 def _gelu(approximate: str) -> FunctionName:
@@ -222,17 +221,10 @@ def _gated(x: torch.Tensor, up: Any, format: Any) -> tuple[TensorInputs, Any]:
 
 
 def _backward(
-    name: FunctionName,
-    grad: torch.Tensor,
-    inputs: TensorInputs,
-    format: _Format,
-    output: bool,
-    sums: bool,
-    cast: CastKeywords,
+    function: Function, grad: torch.Tensor, inputs: TensorInputs, format: Any, cast: CastKeywords
 ) -> Any:
     if grad is None:
         raise TypeError("grad must be a torch.Tensor, got None")
-    function = Function(name, values=output, sums=sums)
     return _cast(function, Inputs(inputs.x, inputs.up, grad), format, **cast)
 
 

@@ -144,7 +144,7 @@ def check_layout(format: Format, layout: str) -> None:
 
 
 def swizzled_extents(outer: int, inner: int) -> tuple[int, int]:
-    """The same, padded to whole swizzle tiles."""
+    """`scale_extents`, padded to whole swizzle tiles."""
     return round_up(outer, SWIZZLE_OUTER), round_up(inner, SWIZZLE_INNER)
 
 
@@ -161,11 +161,7 @@ def grouped_swizzled_size(rows: int, columns: int, axis: int, groups: int) -> in
 
 
 def buffer_specs(
-    format: Format,
-    shape: Sequence[int],
-    axis: int,
-    layout: str,
-    groups: Grouping | None = None,
+    format: Format, shape: Sequence[int], axis: int, layout: str, groups: Grouping | None = None
 ) -> dict[str, BufferSpec]:
     """Every buffer of a quantized tensor, by name, in the order in which they are held."""
     check_layout(format, layout)

@@ -65,6 +65,11 @@ def present(record: Iterable[_T | None]) -> list[_T]:
     return [value for value in record if value is not None]
 
 
+def named(record: Any) -> dict[str, Any]:
+    """The fields that are not `None`, by the names that errors give them."""
+    return {name: t for name, t in zip(record._fields, record, strict=True) if t is not None}
+
+
 def mapped(function: Callable[[Any], object], record: Any) -> Any:
     """The record with `function` applied to each field that is not `None`."""
     return type(record)(*[None if value is None else function(value) for value in record])
@@ -112,6 +117,10 @@ class MatrixJob:
     @property
     def is_along_rows(self) -> bool:
         return all(result.axis == 1 and not result.transposed for result in self.results)
+
+    @property
+    def transposes(self) -> bool:
+        return any(result.transposed for result in self.results)
 
     def with_results(self, numbers: Iterable[int]) -> Self:
         return replace(self, results=tuple(self.results[number] for number in numbers))
@@ -377,3 +386,6 @@ class GroupedDequantizeJob(DequantizeJob):
     @property
     def group_rows(self) -> GroupRows:
         return GroupRows.of(self.format, self.columns, self.blocking.axis, self.blocking.layout)
+
+
+AnyGroupedJob = GroupedJob | GroupedDequantizeJob

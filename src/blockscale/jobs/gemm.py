@@ -15,9 +15,10 @@ from .casts import Blocking, DequantizeJob
 Buffers = Sequence[torch.Tensor]
 #: Places among them. The outer scales, if any, are the tensor scale or else the scales themselves.
 DATA, SCALES, OUTER_SCALES = 0, 1, -1
+Bias = torch.Tensor | None
 #: What a backend makes of a `MatmulJob`. It takes `a`, `b` and any bias, and unlike a `Kernel` it
 #: returns a new tensor, because torch's `scaled_mm` allocates its result.
-Product = Callable[[Buffers, Buffers, torch.Tensor | None], torch.Tensor]
+Product = Callable[[Buffers, Buffers, Bias], torch.Tensor]
 
 #: The sign, the exponent and three bits of an fp32 scale. bf16 holds their product with a code.
 COARSE_SCALE_BITS = -1 << 20

@@ -1,29 +1,16 @@
 """The public functions: they check, allocate, and hand a job to a backend."""
 
-from .casts.allocate import empty
-from .casts.amax import amax
-from .casts.dequantize import dequantize
-from .casts.fake_quantize import fake_quantize
-from .casts.groups import group_offsets
-from .casts.quantize import quantize, quantize_both, quantize_grouped
-from .gemm.paths import matmul_path
-from .gemm.product import matmul
-from .swizzles.scales import swizzle_scales, unswizzle_scales
-from .swizzles.tensors import swizzle, unswizzle
-
-__all__ = [
-    "amax",
-    "dequantize",
-    "empty",
-    "fake_quantize",
-    "group_offsets",
-    "matmul",
-    "matmul_path",
-    "quantize",
-    "quantize_both",
-    "quantize_grouped",
-    "swizzle",
-    "swizzle_scales",
-    "unswizzle",
-    "unswizzle_scales",
-]
+from .casts.allocate import empty as empty
+from .casts.amax import amax as amax
+from .casts.dequantize import dequantize as dequantize
+from .casts.fake_quantize import fake_quantize as fake_quantize
+from .casts.groups import group_offsets as group_offsets
+from .casts.quantize import quantize as quantize
+from .casts.quantize import quantize_both as quantize_both
+from .casts.quantize import quantize_grouped as quantize_grouped
+from .gemm.paths import matmul_path as matmul_path
+from .gemm.product import matmul as matmul
+from .swizzles.scales import swizzle_scales as swizzle_scales
+from .swizzles.scales import unswizzle_scales as unswizzle_scales
+from .swizzles.tensors import swizzle as swizzle
+from .swizzles.tensors import unswizzle as unswizzle

@@ -145,25 +145,23 @@ def _simplified(job: AmaxJob) -> AmaxJob:
 
 def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
     job = _simplified(job)
-    tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns, None)
+    tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns)
     arguments = tiles.input_arguments(job, aligned) | {
         "out_ptr": Pointer(1, torch.int32),
         "second_start": job.sizes[0],
         "FIRST": job.results[0],
         "SECOND": job.results[1] if len(job.results) > 1 else None,
         "PER_LINE": job.per_line,
-        "TILE": tile,
-        "ARCH": arch,
     }
     clear = describe_clear(1, sum(job.sizes), arch)
-    return [clear, Launch(amax_kernel, grid, arguments, tile.warps, arch >= 90)]
+    return [clear, tile.launch(amax_kernel, grid, arch, arguments)]
 
 
 def describe_clear(index: int, size: int, arch: int) -> Launch:
     """Zeroes the maxima, which are the job's tensor number `index`."""
-    arguments = {"out_ptr": Pointer(index, torch.int32), "size": size, "TILE": _CLEAR, "ARCH": arch}
+    arguments = {"out_ptr": Pointer(index, torch.int32), "size": size}
     grid = max(1, cdiv(size, _CLEAR.columns)), 1, 1
-    return Launch(clear_kernel, grid, arguments, _CLEAR.warps, arch >= 90)
+    return _CLEAR.launch(clear_kernel, grid, arch, arguments)
 
 
 def plan_amax(job: AmaxJob, device: torch.device, arch: int) -> Kernel:

@@ -129,28 +129,23 @@ def describe(job: DelayedScaleJob, arch: int, aligned: bool) -> list[Launch]:
     aligned = aligned and fused_tile_rules.has_wide_inputs(job)
     programs = min(max(1, cdiv(job.rows, _TILE.rows)), _PROGRAMS)
     stored, scale, amax, parts = range(job.inputs_end, job.inputs_end + 4)
-    shared = {
-        "stored_ptr": Pointer(stored, torch.float32),
-        "parts_ptr": Pointer(parts, torch.int32),
-        "ARCH": arch,
-    }
-    search = dict.fromkeys(search_kernel.arg_names) | tiles.input_arguments(job, aligned) | shared
-    search |= fused.input_arguments(job, aligned) | {
+    stored_ptr, parts_ptr = Pointer(stored, torch.float32), Pointer(parts, torch.int32)
+    shared = {"stored_ptr": stored_ptr, "parts_ptr": parts_ptr}
+    search = tiles.input_arguments(job, aligned) | fused.input_arguments(job, aligned)
+    search |= shared | {
         "eps": reductions.eps_bits(job) if job.function.is_norm else None,
         "FUNCTION": job.function.name,
-        "TILE": _TILE.reading(job, aligned),
     }
     choice = shared | {
         "scale_ptr": Pointer(scale, torch.float32),
         "amax_ptr": Pointer(amax, torch.float32),
         "parts": programs,
-        "TILE": _PARTS,
         "FORMAT": job.format,
         "CAP": job.format.scale_cap(job.dtype),
     }
     return [
-        Launch(search_kernel, (programs, 1, 1), search, _TILE.warps, arch >= 90),
-        Launch(choice_kernel, (1, 1, 1), choice, _PARTS.warps, arch >= 90),
+        _TILE.reading(job, aligned).launch(search_kernel, (programs, 1, 1), arch, search),
+        _PARTS.launch(choice_kernel, (1, 1, 1), arch, choice),
     ]
 
 

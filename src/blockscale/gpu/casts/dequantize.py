@@ -88,7 +88,7 @@ def dequantize_kernel(
 
 
 def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:
-    tile, grid = tiles.cover(choose_tile(job), job.rows, job.columns, job.format)
+    tile, grid = tiles.cover(choose_tile(job), job.rows, job.columns)
     has_tensor_scale = job.format.has_tensor_scale
     arguments = scale_index.arguments(1, job.format, job.blocking, job.scale_strides) | {
         "data_ptr": packing.pointer(0, job.format.element, job.columns, aligned),
@@ -99,10 +99,8 @@ def describe(job: DequantizeJob, arch: int, aligned: bool) -> Launch:
         "BLOCKING": job.blocking,
         # No decode reads the scale rule, so all rules share one compilation.
         "FORMAT": job.format.with_default_rule,
-        "TILE": tile,
-        "ARCH": arch,
     }
-    return Launch(dequantize_kernel, grid, arguments, tile.warps, overlap=arch >= 90)
+    return tile.launch(dequantize_kernel, grid, arch, arguments)
 
 
 def plan_dequantize(job: DequantizeJob, device: torch.device, arch: int) -> Kernel:

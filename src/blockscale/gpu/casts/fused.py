@@ -17,7 +17,8 @@ from ..memory import tiles
 from ..memory.tiles import Place
 from ..runtime.launch import Hinted, Launch, Pointer, bind, with_scratch
 from . import amax, fused_tile_rules, quantize, reductions, tile_rules
-from .quantize import Buffers, write_result
+from .quantize import Buffers, optional, write_result
+from .tile_rules import Numbers
 
 
 class Norm(NamedTuple):
@@ -266,27 +267,21 @@ def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
 
 
 def _describe(
-    job: FusedJob, numbers: tuple[int, ...], is_first: bool, in_rows: bool, arch: int, aligned: bool
+    job: FusedJob, numbers: Numbers, is_first: bool, in_rows: bool, arch: int, aligned: bool
 ) -> Launch:
     """The launch that writes the results of these `numbers`. The first writes the rest too."""
-
-    def pointer(place: int | None, dtype: torch.dtype, wide: bool = False) -> Pointer | None:
-        return None if place is None else Pointer(place, dtype, wide)
-
     part = job.with_results(numbers)
     tile = fused_tile_rules.choose(part, in_rows, arch, aligned)
-    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, part.results)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, part)
     # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
     both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
     # That takes more registers, of which narrow accesses, packed pairs and 16 warps leave none.
     is_packed_pair = len(numbers) > 1 and job.format.element.bits < 8
-    both_halves &= (
-        tile_rules.has_wide_accesses(job, aligned) and not is_packed_pair and tile.warps < 16
-    )
+    has_registers = tile_rules.has_wide_accesses(job, aligned) and tile.warps < 16
+    both_halves &= has_registers and not is_packed_pair
     if both_halves:
         grid = grid[0] // 2, *grid[1:]
-    arguments: dict[str, Any] = dict.fromkeys(fused_kernel.arg_names)
-    arguments |= tiles.input_arguments(part, aligned)
+    arguments = tiles.input_arguments(part, aligned)
     del arguments["column_stride"]
     if numbers:
         arguments |= quantize.result_arguments(job, numbers, aligned)
@@ -295,19 +290,15 @@ def _describe(
         **input_arguments(job, aligned),
         **fused_tile_rules.prefetching(job, in_rows, tile),
         "half": Hinted(job.columns // 2) if job.has_halves else None,
-        "mean_ptr": pointer(outputs.mean, torch.float32),
-        "rstd_ptr": pointer(outputs.rstd, torch.float32),
+        "mean_ptr": optional(outputs.mean),
+        "rstd_ptr": optional(outputs.rstd),
         "eps": reductions.eps_bits(job) if in_rows else None,
-        "values_ptr": pointer(outputs.values, job.dtype, aligned) if is_first else None,
-        "parts_ptr": pointer(outputs.sums and outputs.sums + 1, torch.float32)
-        if is_first
-        else None,
+        "values_ptr": optional(outputs.values, job.dtype, aligned) if is_first else None,
+        "parts_ptr": optional(outputs.sums and outputs.sums + 1) if is_first else None,
         "FUNCTION": job.function.name,
         "BOTH_HALVES": both_halves,
-        "TILE": tile,
-        "ARCH": arch,
     }
-    return Launch(fused_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+    return tile.launch(fused_kernel, grid, arch, arguments)
 
 
 def plan_fused(job: FusedJob, device: torch.device, arch: int) -> Kernel:

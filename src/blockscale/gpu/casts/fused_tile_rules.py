@@ -32,11 +32,8 @@ def has_wide_inputs(job: FusedJob) -> bool:
 
 def holds_rows(job: FusedJob, fits_64: bool) -> bool:
     """Whether this is a norm whose tiles hold whole rows, and so find their own statistics."""
-    return (
-        job.function.is_norm
-        and job.is_rowwise
-        and job.columns <= LONGEST_BLOCK // (1 if fits_64 else 2)
-    )
+    longest = LONGEST_BLOCK if fits_64 else LONGEST_BLOCK // 2
+    return job.function.is_norm and job.is_rowwise and job.columns <= longest
 
 
 def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
@@ -82,11 +79,8 @@ def _of_whole_rows(job: FusedJob, holds_64: bool, arch: int, aligned: bool) -> T
 def _with_enough_warps(tile: Tile, holds_64: bool, aligned: bool) -> Tile:
     """With twice the threads where they would spill. Each narrow access takes an address."""
     most = 64 if holds_64 else 32 if aligned or tile.warps > 4 else 16
-    return (
-        replace(tile, warps=2 * tile.warps)
-        if tile.rows * tile.columns > 32 * most * tile.warps
-        else tile
-    )
+    would_spill = tile.rows * tile.columns > 32 * most * tile.warps
+    return replace(tile, warps=2 * tile.warps) if would_spill else tile
 
 
 def _wants_larger_patches(job: FusedJob, holds_64: bool) -> bool:
@@ -94,9 +88,8 @@ def _wants_larger_patches(job: FusedJob, holds_64: bool) -> bool:
     takes fewer."""
     format, has_outputs = job.format, job.function.sums or job.function.values
     fits = len(job.results) == 1 and format.block == (1, 32) and format.element.bits == 8
-    return (
-        fits and not has_outputs and (job.has_halves or (holds_64 and job.function.name == "gelu"))
-    )
+    has_long_function = job.has_halves or (holds_64 and job.function.name == "gelu")
+    return fits and not has_outputs and has_long_function
 
 
 def prefetching(job: FusedJob, in_rows: bool, tile: Tile) -> dict[str, int | None]:

@@ -11,10 +11,10 @@ import triton
 import triton.language as tl
 
 from ...formats import WHOLE
-from ...jobs.casts import GroupedDequantizeJob, GroupedJob
+from ...jobs.casts import AnyGroupedJob
 from .. import ptx
 from ..memory import tiles
-from ..memory.tiles import Place, Tile
+from ..memory.tiles import Grid, Place, Tile
 from ..runtime.launch import Hinted, Launch, Pointer
 from ..swizzles import groups
 
@@ -155,31 +155,25 @@ def lay_out_kernel(
         _zero(scales_ptr + written, lines, length - written, line_stride, step, TILE.columns)
 
 
-def grid_for(job: GroupedJob | GroupedDequantizeJob, tile: Tile) -> tuple[int, int, int]:
+def grid_for(job: AnyGroupedJob, tile: Tile) -> Grid:
     """Enough for any sizes: each group, and the rows past them, may end early in a tile."""
     rows = job.rows + (job.groups.count + 1) * tile.rows
-    return tiles.cover(tile, rows - job.rows % tile.rows, max(1, job.columns), None)[1]
+    return tiles.cover(tile, rows - job.rows % tile.rows, max(1, job.columns))[1]
 
 
-def size_for(job: GroupedJob | GroupedDequantizeJob, tile: Tile) -> int:
+def size_for(job: AnyGroupedJob, tile: Tile) -> int:
     _, down, deep = grid_for(job, tile)
     return down * deep * int(_FIELDS.value)
 
 
 def describe(
-    job: GroupedJob | GroupedDequantizeJob,
-    tile: Tile,
-    sizes: int,
-    table: int,
-    arch: int,
-    **of_cast: Any,
+    job: AnyGroupedJob, tile: Tile, sizes: int, table: int, arch: int, **of_cast: Any
 ) -> Launch:
     """`sizes` and `table` are numbers of the job's tensors. A cast adds the arguments `of_cast`."""
     side, multiple, _ = job.group_rows
     scanned = groups.arguments(job.groups, sizes)
     scan = Tile(scanned.pop("CHUNK"), _ZEROED, warps=1)
-    arguments: dict[str, Any] = dict.fromkeys(lay_out_kernel.arg_names) | {
-        **scanned,
+    arguments = scanned | {
         "rows": job.rows,
         "tile_shift": tile.rows.bit_length() - 1,
         # An empty group still has a scale, which a tile must write.
@@ -188,20 +182,17 @@ def describe(
         "least_scale_rows": int(side == WHOLE),
         "padding_shift": multiple.bit_length() - 1,
         "table_ptr": Pointer(table, torch.int32),
-        "TILE": scan,
-        "ARCH": arch,
     }
     grid = size_for(job, tile) // _FIELDS.value, 1, 1
-    return Launch(lay_out_kernel, grid, arguments | of_cast, scan.warps, arch >= 90)
+    return scan.launch(lay_out_kernel, grid, arch, arguments | of_cast)
 
 
 def zeroing(
     index: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], aligned: bool
 ) -> dict[str, Any]:
     """The arguments that zero these scales, and nothing between their rows."""
-    (step, length), (line_stride, lines) = sorted(zip((*strides, 2**62), (*shape, 1), strict=True))[
-        :2
-    ]
+    axes = sorted(zip((*strides, 2**62), (*shape, 1), strict=True))  # a vector is one line
+    (step, length), (line_stride, lines) = axes[:2]
     if lines == 1 or line_stride == length * step:
         lines, length, line_stride = 1, lines * length, 0
     return {

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.casts import GroupedDequantizeJob, GroupedJob
+from ...jobs.casts import AnyGroupedJob, GroupedDequantizeJob, GroupedJob
 from ...layouts import buffer_specs, cdiv
 from .. import ptx
 from ..memory import packing, scale_index, tiles
@@ -184,10 +184,8 @@ def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
         # One warp needs no shared memory. Offered every register, ptxas takes 200 instead of 160,
         # which pays only while few rows are masked.
         is_full = job.rows >= 256 * job.groups.count
-        is_mxfp8_of_16_bits = (
-            format.block == (1, 32) and format.element.bits == 8 and job.dtype.itemsize == 2
-        )
-        registers = 255 if is_full and is_mxfp8_of_16_bits else None
+        is_mxfp8 = format.block == (1, 32) and format.element.bits == 8
+        registers = 255 if is_full and is_mxfp8 and job.dtype.itemsize == 2 else None
         return Tile(32, 128, warps=1, run=8, registers=registers).reading(job, aligned, deep=True)
     if job.is_along_rows and format.block_lines == 1 and job.columns >= 2048:
         columns = 512 if job.columns % 1024 else 1024
@@ -209,19 +207,14 @@ def _prefetching(job: GroupedJob, arch: int) -> tuple[int, int | None]:
     def rows(elements: int) -> int:
         return min(job.rows, cdiv(elements, job.columns)) if job.columns else 0
 
+    can_prefetch = arch >= 90 and job.column_stride == 1 and not job.is_empty
     # Noise and the Hadamard transform leave no registers for the second prefetch.
-    if (
-        job.is_along_rows
-        or job.has_noise_or_hadamard
-        or job.is_empty
-        or job.column_stride != 1
-        or arch < 90
-    ):
+    if not can_prefetch or job.is_along_rows or job.has_noise_or_hadamard:
         return rows(21 << 18), None
     return rows(14 << 18), rows(7 << 18)
 
 
-def _scale_pitch(job: GroupedJob | GroupedDequantizeJob, axis: int, strides: Sequence[int]) -> int:
+def _scale_pitch(job: AnyGroupedJob, axis: int, strides: Sequence[int]) -> int:
     """The elements from one row of scales to the next."""
     _, multiple, pitch = job.group_rows
     return pitch if multiple > 1 else strides[1 - axis]
@@ -241,7 +234,7 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
     sizes, table, options = job.places.group_sizes, job.options_end, quantize.option_arguments(job)
     assert sizes and result.layout
     tile = choose_tile(job, arch, aligned)
-    grid, overlap = group_table.grid_for(job, tile), arch >= 90
+    grid = group_table.grid_for(job, tile)
 
     shape, grouping = (job.rows, job.columns), (job.groups.count, torch.int32)
     spec = buffer_specs(format, shape, result.axis, result.layout, grouping)["scales"]
@@ -257,8 +250,6 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
     common = tiles.input_arguments(job, aligned) | {
         "prefetch_rows": prefetch_rows,
         "table_ptr": Pointer(table, torch.int32),
-        "TILE": tile,
-        "ARCH": arch,
     }
     launches = []
     if maxima is not None:
@@ -268,15 +259,16 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
             "FIRST": replace(result, layout=None),
             "PER_LINE": not format.takes_amax,
         }
-        launches.append(Launch(grouped_amax_kernel, grid, arguments, tile.warps, overlap))
-    arguments = dict.fromkeys(grouped_quantize_kernel.arg_names) | common
-    arguments |= quantize.result_arguments(job, (0,), aligned) | {
+        find = tile.launch(grouped_amax_kernel, grid, arch, arguments)
+        launches.append(replace(find, registers=None))
+    arguments = common | quantize.result_arguments(job, (0,), aligned)
+    arguments |= {
         "scale_pitch": pitch,
         "PADS": pads,
         "ahead": ahead,
         "seed_ptr": options["seed_ptr"],
     }
-    cast = Launch(grouped_quantize_kernel, grid, arguments, tile.warps, overlap, tile.registers)
+    cast = tile.launch(grouped_quantize_kernel, grid, arch, arguments)
     return [group_table.describe(job, tile, sizes, table, arch, **of_table), *launches, cast]
 
 
@@ -288,10 +280,9 @@ def describe_decode(job: GroupedDequantizeJob, arch: int, aligned: bool) -> list
         "out_ptr": Pointer(sizes + 1, job.dtype, aligned),
         "table_ptr": Pointer(sizes + 2, torch.int32),
         "scale_pitch": _scale_pitch(job, job.blocking.axis, job.scale_strides),
-        "TILE": tile,
     }
     grid = group_table.grid_for(job, tile)
-    decode = replace(plain, function=grouped_dequantize_kernel, grid=grid, arguments=arguments)
+    decode = tile.launch(grouped_dequantize_kernel, grid, arch, arguments)
     return [group_table.describe(job, tile, sizes, sizes + 2, arch), decode]
 
 
@@ -305,6 +296,5 @@ def plan_grouped(job: GroupedJob, device: torch.device, arch: int) -> Kernel:
 
 def plan_grouped_dequantize(job: GroupedDequantizeJob, device: torch.device, arch: int) -> Kernel:
     table = group_table.size_for(job, dequantize.choose_tile(job))
-    return with_scratch(
-        bind(functools.partial(describe_decode, job, arch), device), [table], device
-    )
+    launch = bind(functools.partial(describe_decode, job, arch), device)
+    return with_scratch(launch, [table], device)

@@ -26,6 +26,7 @@ from ..runtime import tables
 from ..runtime.launch import Hinted, Launch, Pointer, with_scratch
 from . import amax, quantize, tile_rules
 from .quantize import Buffers, write_result
+from .tile_rules import Numbers
 
 #: A row of the table has the input's address, three buffers for each result, the matrix's sizes,
 #: and for each result its scales' two strides and the index of its first maximum.
@@ -181,9 +182,8 @@ def list_amax_kernel(
 
 
 def _access(job: QuantizeJob, aligned: bool) -> Access:
-    transposes = any(result.transposed for result in job.results)
     is_strided = job.column_stride != 1
-    sizes = job.columns | job.row_stride | (job.rows if transposes else 0)
+    sizes = job.columns | job.row_stride | (job.rows if job.transposes else 0)
     multiple = Hinted(sizes).multiple_of if aligned and not is_strided else 1
     element = job.format.element
     in_words = element.bits < 8 and multiple % (4 * element.group) == 0
@@ -237,7 +237,7 @@ def _batch(
     job: QuantizeListJob,
     items: dict[int, QuantizeJob],
     model: QuantizeJob,
-    numbers: tuple[int, ...],
+    numbers: Numbers,
     access: Access,
     arch: int,
 ) -> Batch:
@@ -249,9 +249,7 @@ def _batch(
     for index, item in items.items():
         if item.is_empty and format.block_length and not format.has_tensor_scale:
             continue  # any other still has a scale
-        covered, grid = tiles.cover(
-            tile, max(1, item.rows), max(1, item.columns), format, part.results
-        )
+        covered, grid = tiles.cover(tile, max(1, item.rows), max(1, item.columns), part)
         whole &= covered.whole and not item.is_empty
         programs[index] = grid[0] * grid[1] * grid[2]
         row = [item.rows, item.columns, item.row_stride, item.column_stride, grid[0], index]
@@ -271,42 +269,24 @@ def _batch(
 
 
 def _describe_cast(
-    model: QuantizeJob,
-    numbers: tuple[int, ...],
-    access: Access,
-    tile: Tile,
-    programs: int,
-    arch: int,
+    model: QuantizeJob, numbers: Numbers, access: Access, tile: Tile, programs: int, arch: int
 ) -> Launch:
-    def direct(pointer: Any) -> Any:
-        """The options follow the table, and not the buffers."""
-        shift = tables.FIRST_DIRECT - model.options_start
-        return (
-            pointer._replace(index=pointer.index + shift)
-            if isinstance(pointer, Pointer)
-            else pointer
-        )
-
     plain = quantize.result_arguments(model, numbers, access.multiple > 1)
     plain |= quantize.option_arguments(model)
-    arguments = {name: direct(plain.get(name)) for name in list_quantize_kernel.arg_names}
-    part = model.with_results(numbers)
+    arguments = {name: plain.get(name) for name in list_quantize_kernel.arg_names}
+    shift = tables.FIRST_DIRECT - model.options_start  # here the options follow the table
+    for name, value in arguments.items():
+        if isinstance(value, Pointer):
+            arguments[name] = value._replace(index=value.index + shift)
+    # As many programs prefetch as would for one matrix of all the tiles.
+    stacked = replace(model.with_results(numbers), rows=programs * tile.rows, columns=tile.columns)
     arguments |= tables.ARGUMENTS | {
-        "prefetched": prefetched(part, tile, programs),
+        "prefetched": cdiv(tile_rules.prefetch_rows(stacked, tile), tile.rows),
         "ACCESS": access,
-        "TRANSPOSES": any(result.transposed for result in part.results),
+        "TRANSPOSES": stacked.transposes,
         "NUMBER": numbers[0],
-        "TILE": tile,
-        "ARCH": arch,
     }
-    grid = programs, 1, 1
-    return Launch(list_quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
-
-
-def prefetched(job: QuantizeJob, tile: Tile, programs: int) -> int:
-    """How many programs prefetch, as for one matrix of that many tiles."""
-    stacked = replace(job, rows=programs * tile.rows, columns=tile.columns)
-    return cdiv(tile_rules.prefetch_rows(stacked, tile), tile.rows)
+    return tile.launch(list_quantize_kernel, (programs, 1, 1), arch, arguments)
 
 
 def _describe_pass(cast: Launch, maxima: int, per_line: bool, arch: int) -> list[Launch]:

@@ -13,13 +13,12 @@ from . import tile_rules
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     usual, format = tile_rules.choose(job, arch, aligned), job.format
-    has_spare_registers = (
-        not job.has_noise_or_hadamard and job.results[0].layout is not None and arch >= 89
-    )
+    is_round_trip = job.results[0].layout is None
+    has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
     if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
         return usual
-    transposes, is_pair = any(result.transposed for result in job.results), len(job.results) > 1
-    if transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
+    is_pair = len(job.results) > 1
+    if job.transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
         # Its rows start inside a sector. L2 is slow to write part of one, and taller tiles leave
         # fewer such parts.
         tall = Tile(256, 64, 8, run=8, registers=128 if is_pair else None)
@@ -28,12 +27,12 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return usual
     if job.is_rowwise and format.has_byte_scales:
         return _along_rows(job, usual, aligned)
-    if is_pair and transposes and job.rows <= 512 and job.columns > 2048:
+    if is_pair and job.transposes and job.rows <= 512 and job.columns > 2048:
         return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
     if is_pair and format.element.bits == 6:  # 16 codes are three whole words
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
-    if is_pair and is_swizzled_fp8 and not transposes:
+    if is_pair and is_swizzled_fp8 and not job.transposes:
         # With masks ptxas would take 138 registers: room for three programs, and not for four.
         return replace(usual, registers=128)
     return usual

@@ -5,7 +5,7 @@ the tiles are whole, and its accesses widen when addresses and strides allow.
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from ..memory import packing, scale_index, tiles
 from ..memory.tiles import Place
 from ..runtime.launch import Launch, Pointer, bind
 from . import amax, plain_tile_rules, tile_rules
+from .tile_rules import Numbers
 
 
 @dataclass(frozen=True)
@@ -198,66 +199,62 @@ def quantize_kernel(
         amax.raise_to(amax_out_ptr, tile, place, 1, False, TILE, ARCH)
 
 
-def _scalar(index: int | None, dtype: torch.dtype | None = torch.float32) -> Pointer | None:
-    return None if index is None or dtype is None else Pointer(index, dtype)
+def optional(index: int | None, dtype: Any = torch.float32, wide: bool = False) -> Pointer | None:
+    """The pointer to a tensor that the job may lack."""
+    return None if index is None else Pointer(index, dtype, wide)
 
 
 def _buffers(job: QuantizeJob, number: int, length: int, aligned: bool) -> dict[str, Any]:
     """The fields of `Buffers`, for a result whose rows have `length` elements."""
     result, index = job.results[number], 1 + number * job.buffer_count
-    fields: dict[str, Any] = {"amax_ptr": _scalar(job.amax_place(number))}
+    fields: dict[str, Any] = {"amax_ptr": optional(job.amax_place(number))}
     if result.layout is None:
         return fields | {"data_ptr": Pointer(index, job.dtype, aligned)}
     fields["data_ptr"] = packing.pointer(index, job.format.element, length, aligned)
-    fields["tensor_scale_ptr"] = _scalar(index + 2 if job.format.has_tensor_scale else None)
+    fields["tensor_scale_ptr"] = optional(index + 2 if job.format.has_tensor_scale else None)
     return fields | scale_index.arguments(index + 1, job.format, result, job.scale_strides[number])
 
 
 def describe(job: QuantizeJob, arch: int, aligned: bool) -> list[Launch]:
     job = tile_rules.oriented(job, aligned)
-    return [
-        _describe(job, numbers, arch, aligned)
-        for numbers in tile_rules.results_by_launch(job, arch, aligned)
-    ]
+    parts = tile_rules.results_by_launch(job, arch, aligned)
+    return [_describe(job, numbers, arch, aligned) for numbers in parts]
 
 
-def _describe(job: QuantizeJob, numbers: tuple[int, ...], arch: int, aligned: bool) -> Launch:
+def _describe(job: QuantizeJob, numbers: Numbers, arch: int, aligned: bool) -> Launch:
     """The launch that writes the results of these `numbers`."""
     part = job.with_results(numbers)
     tile = plain_tile_rules.choose(part, arch, aligned)
     if job.format.is_one_block_a_line and job.lacks_maxima:
         assert part.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
-    tile, grid = tiles.cover(tile, job.rows, job.columns, job.format, part.results)
-    arguments = dict.fromkeys(quantize_kernel.arg_names) | tiles.input_arguments(part, aligned)
-    arguments |= result_arguments(job, numbers, aligned) | option_arguments(job)
-    arguments |= {"prefetch_rows": tile_rules.prefetch_rows(part, tile), "TILE": tile, "ARCH": arch}
-    return Launch(quantize_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers)
+    tile, grid = tiles.cover(tile, job.rows, job.columns, part)
+    arguments = tiles.input_arguments(part, aligned) | result_arguments(job, numbers, aligned)
+    arguments |= option_arguments(job) | {"prefetch_rows": tile_rules.prefetch_rows(part, tile)}
+    return tile.launch(quantize_kernel, grid, arch, arguments)
 
 
 def option_arguments(job: QuantizeJob) -> dict[str, Any]:
     return {
-        "seed_ptr": _scalar(job.places.seed, torch.int64),
-        "skip_ptr": _scalar(job.places.skip, job.options.skip),
+        "seed_ptr": optional(job.places.seed, torch.int64),
+        "skip_ptr": optional(job.places.skip, job.options.skip),
     }
 
 
-def result_arguments(job: QuantizeJob, numbers: tuple[int, ...], aligned: bool) -> dict[str, Any]:
+def result_arguments(job: QuantizeJob, numbers: Numbers, aligned: bool) -> dict[str, Any]:
     """What a kernel needs to call `write_result` for the results of these `numbers`."""
     arguments: dict[str, Any] = {
-        "scale_ptr": _scalar(job.places.scale),
-        "amax_out_ptr": _scalar(job.places.amax_out, torch.int32),
+        "scale_ptr": optional(job.places.scale),
+        "amax_out_ptr": optional(job.places.amax_out, torch.int32),
         "FORMAT": job.format,
         "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
     }
     for name, number in zip(("first", "second"), numbers, strict=False):
         result = job.results[number]
         length = job.rows if result.transposed else job.columns
-        rows_start_counters = job.stochastic and length % 8 == 0
-        arguments[name.upper()] = Result(
-            **vars(result),
-            number=number if job.stochastic else 0,
-            rows_start_counters=rows_start_counters,
-        )
+        stored = Result(**vars(result))
+        if job.stochastic:
+            stored = replace(stored, number=number, rows_start_counters=length % 8 == 0)
+        arguments[name.upper()] = stored
         buffers = _buffers(job, number, length, aligned)
         arguments |= {f"{name}_{field}": value for field, value in buffers.items()}
     return arguments

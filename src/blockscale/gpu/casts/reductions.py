@@ -16,6 +16,7 @@ from ..math import codec
 from ..memory import tiles
 from ..memory.tiles import Place, Tile
 from ..runtime.launch import Launch, Pointer
+from .quantize import optional
 
 _COLUMN_SUMS = Tile(32, 32, warps=1)
 
@@ -98,19 +99,15 @@ def describe_statistics(job: FusedJob, arch: int, aligned: bool) -> Launch:
     columns = min(8192, max(512, triton.next_power_of_2(job.columns)))
     warps = 4 if tiles.has_wide_rows(job, aligned) else 8
     tile = Tile(8192 // columns, columns, warps, run=8).reading(job, aligned)
-    tile, (_, *down) = tiles.cover(tile, job.rows, job.columns, None)
-    mean, rstd = job.output_places.mean, job.output_places.rstd
-    assert rstd is not None
+    tile, (_, down, deep) = tiles.cover(tile, job.rows, job.columns)
     arguments = tiles.input_arguments(job, aligned) | {
         "rows": job.rows,
-        "mean_ptr": None if mean is None else Pointer(mean, torch.float32),
-        "rstd_ptr": Pointer(rstd, torch.float32),
+        "mean_ptr": optional(job.output_places.mean),
+        "rstd_ptr": optional(job.output_places.rstd),
         "eps": eps_bits(job),
-        "TILE": tile,
-        "ARCH": arch,
     }
     del arguments["column_stride"]
-    return Launch(statistics_kernel, (1, *down), arguments, tile.warps, arch >= 90)  # type: ignore[arg-type]
+    return tile.launch(statistics_kernel, (1, down, deep), arch, arguments)
 
 
 @triton.jit
@@ -140,8 +137,6 @@ def describe_column_sums(parts: int, sums: int, rows: int, columns: int, arch: i
         "sums_ptr": Pointer(sums, torch.float32),
         "rows": rows,
         "columns": columns,
-        "TILE": _COLUMN_SUMS,
-        "ARCH": arch,
     }
     grid = cdiv(columns, _COLUMN_SUMS.columns), 1, 1
-    return Launch(column_sums_kernel, grid, arguments, _COLUMN_SUMS.warps, arch >= 90)
+    return _COLUMN_SUMS.launch(column_sums_kernel, grid, arch, arguments)

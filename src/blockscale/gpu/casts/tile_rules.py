@@ -10,6 +10,8 @@ from ..memory.tiles import Tile, has_wide_rows
 
 #: A little more than the programs of one wave hold on an H100.
 FIRST_WAVE_ELEMENTS = 8 << 20
+#: Which of a job's results one launch writes.
+Numbers = tuple[int, ...]
 
 
 def has_wide_accesses(job: QuantizeJob, aligned: bool) -> bool:
@@ -36,9 +38,9 @@ def oriented(job: QuantizeJob, aligned: bool) -> QuantizeJob:
     return job if spills else ordered
 
 
-def results_by_launch(job: QuantizeJob, arch: int, aligned: bool) -> list[tuple[int, ...]]:
-    """The numbers of the results that each launch writes. Some pairs do not fit in the registers
-    together, and take so long that a second read of the input hardly counts."""
+def results_by_launch(job: QuantizeJob, arch: int, aligned: bool) -> list[Numbers]:
+    """Some pairs do not fit in the registers together, and take so long that a second read of the
+    input hardly counts."""
     format, numbers = job.format, tuple(range(len(job.results)))
     if job.has_noise_or_hadamard:
         together = fits_64_elements(job, arch, aligned) and format.element.bits < 8
@@ -88,16 +90,15 @@ def _along_rows(job: QuantizeJob, fits_64: bool) -> Tile:
 
 def _for_blocks_of_128(job: QuantizeJob, fits_64: bool, arch: int) -> Tile:
     """A block must lie in one tile, so where a thread would spill, the tile gets more warps."""
-    transposes = any(result.transposed for result in job.results)
     if job.format.block_lines == 1 and len(job.results) == 1:
         if job.results[0].axis == 1:
             return Tile(64 if fits_64 else 32, 128, 4, run=8)
         return Tile(128, 64, 4 if fits_64 else 8, run=8)
-    if arch < 89 and job.stochastic and not transposes:
+    if arch < 89 and job.stochastic and not job.transposes:
         return Tile(128, 128, 16, run=8)  # noise and conversions in software spill in 8 warps
     # On sm_10x, noise and narrow stores spill with short runs, but a transposed store spills with
     # long ones.
-    needs_long_runs = arch // 10 == 10 and job.stochastic and not (fits_64 or transposes)
+    needs_long_runs = arch // 10 == 10 and job.stochastic and not (fits_64 or job.transposes)
     warps = 8 if fits_64 or job.has_noise_or_hadamard else 16
     return Tile(128, 128, warps, run=16 if needs_long_runs else 8)
 

@@ -101,7 +101,7 @@ def describe(job: BlockProductJob, arch: int) -> Launch:
         "TILE": tile,
         "ARCH": arch,
     }
-    _, grid = tiles.cover(tile, *job.shape, None)
+    _, grid = tiles.cover(tile, *job.shape)
     return Launch(block_product_kernel, grid, arguments, tile.warps)
 
 

@@ -5,20 +5,19 @@ A thread holds 16 neighbours of a row or, where anything runs down the columns, 
 ask for that, so the order of the loads brings it about.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from ...formats import Format
-from ...jobs.casts import Blocking, MatrixJob
+from ...jobs.casts import MatrixJob, QuantizeJob
 from ...layouts import cdiv, scale_extents, swizzled_extents
 from .. import ptx
 from ..math import codec
-from ..runtime.launch import Hinted, Pointer
+from ..runtime.launch import Hinted, Launch, Pointer
 
+Grid = tuple[int, int, int]
 _MAX_GRID_Y = 65535
 
 
@@ -49,6 +48,11 @@ class Tile:
         depth = self.rows * self.columns // (32 * self.warps * self.run) if deep else 1
         return replace(self, vector=vector, depth=depth)
 
+    def launch(self, kernel: Any, grid: Grid, arch: int, arguments: dict[str, Any]) -> Launch:
+        """Of a kernel that takes `TILE` and `ARCH`. What `arguments` leaves out is `None`."""
+        arguments = dict.fromkeys(kernel.arg_names) | arguments | {"TILE": self, "ARCH": arch}
+        return Launch(kernel, grid, arguments, self.warps, arch >= 90, self.registers)
+
 
 class Place(NamedTuple):
     """A program's row and column of tiles, and the matrix's size. All are 64-bit, and so is every
@@ -61,16 +65,15 @@ class Place(NamedTuple):
 
 
 def cover(
-    tile: Tile, rows: int, columns: int, format: Format | None, blockings: Iterable[Blocking] = ()
-) -> tuple[Tile, tuple[int, int, int]]:
-    """The tile and the grid for a matrix, and for the padding of the scales to be written."""
+    tile: Tile, rows: int, columns: int, cast: QuantizeJob | None = None
+) -> tuple[Tile, Grid]:
+    """The tile and the grid for a matrix, and for the padding of a `cast`'s scales."""
     extents = [rows, columns]
-    for blocking in blockings:
-        if format and blocking.layout == "swizzled":
-            axis = blocking.axis
-            outer, inner = swizzled_extents(*scale_extents(format, rows, columns, axis))
+    if cast is not None:
+        for axis in [result.axis for result in cast.results if result.layout == "swizzled"]:
+            outer, inner = swizzled_extents(*scale_extents(cast.format, rows, columns, axis))
             extents[1 - axis] = max(extents[1 - axis], outer)
-            extents[axis] = max(extents[axis], inner * format.block_length)
+            extents[axis] = max(extents[axis], inner * cast.format.block_length)
     down, across = cdiv(extents[0], tile.rows), cdiv(extents[1], tile.columns)
     # Programs start in the order of memory. Rows of tiles spill from the y axis into z.
     z = cdiv(down, _MAX_GRID_Y)
@@ -81,11 +84,10 @@ def cover(
 
 def input_arguments(job: MatrixJob, aligned: bool) -> dict[str, Any]:
     """What a kernel needs to call `read`."""
-    transposed = any(result.transposed for result in job.results)
     return {
         "x_ptr": Pointer(0, job.dtype, aligned),
         # Rows need a hint only where they are a stride; elsewhere it would just add variants.
-        "rows": Hinted(job.rows) if transposed else job.rows,
+        "rows": Hinted(job.rows) if job.transposes else job.rows,
         "columns": Hinted(job.columns),
         "row_stride": Hinted(job.row_stride),
         "column_stride": None if job.column_stride == 1 else job.column_stride,

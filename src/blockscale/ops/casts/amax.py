@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from ...checks import (
-    check_dense,
-    check_device,
-    check_dtype,
-    check_hadamard,
-    check_input,
-    check_not_negated,
-)
+from ...checks import check_hadamard, check_input, check_not_negated, check_tensor
 from ...jobs.casts import AmaxJob, Blocking
 from ...layouts import Direction, block_axes, matrix_shape
 from ...memory import Allocator, allocator
 from ..planning import plans
 from . import kernels
 from .matrix import matrix_view, needs_copy
+
+_Axes = tuple[int, ...]
+_Out = torch.Tensor | None
 
 
 def amax(
@@ -46,13 +42,19 @@ def amax(
     return result if out is None else out.copy_(result.view(out.shape))
 
 
-def _check(
-    x: torch.Tensor, hadamard: bool, axes: Sequence[int], per_line: bool, out: torch.Tensor | None
-) -> None:
+def _check(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> None:
     check_input(x)
     check_hadamard(hadamard, x.shape, axes[-1])
-    if out is not None:
-        _check_out(out, _shape(x, axes, per_line), x.device)
+    if out is None:
+        return
+    check_tensor("out", out, (torch.float32,), x.device)
+    check_not_negated("out", out)
+    (size,) = _shape(x, axes, per_line) or (1,)
+    if out.numel() != size or not out.is_contiguous():
+        raise ValueError(
+            f"out must be contiguous and have {size} elements, got shape {tuple(out.shape)} and "
+            f"strides {out.stride()}"
+        )
 
 
 def _shape(x: torch.Tensor, axes: Sequence[int], per_line: bool) -> tuple[int, ...]:
@@ -61,22 +63,7 @@ def _shape(x: torch.Tensor, axes: Sequence[int], per_line: bool) -> tuple[int, .
     return (2,) if len(axes) == 2 else ()
 
 
-def _check_out(out: torch.Tensor, shape: tuple[int, ...], device: torch.device) -> None:
-    check_dense("out", out)
-    check_dtype("out", out, (torch.float32,))
-    check_device("out", out, device)
-    check_not_negated("out", out)
-    size = shape[0] if shape else 1
-    if out.numel() != size or not out.is_contiguous():
-        raise ValueError(
-            f"out must be contiguous and have {size} elements, got shape {tuple(out.shape)} and "
-            f"strides {out.stride()}"
-        )
-
-
-def _key(
-    x: torch.Tensor, hadamard: bool, axes: tuple[int, ...], per_line: bool, out: torch.Tensor | None
-) -> tuple[Any, ...]:
+def _key(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> object:
     flags = hadamard, type(hadamard), bool(per_line)  # 1.0 equals True, and is refused
     key = flags, axes, x.shape, x.stride(), x.dtype, x.device, x.layout, x.is_neg()
     if out is None:
@@ -85,7 +72,7 @@ def _key(
 
 
 def _plan(
-    x: torch.Tensor, hadamard: bool, axes: tuple[int, ...], per_line: bool, out: torch.Tensor | None
+    x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out
 ) -> tuple[plans.Plan, Allocator]:
     _check(x, hadamard, axes, per_line, out)
     *first, last = axes
@@ -100,9 +87,7 @@ def _plan(
 _cached_plan = plans.cached(_key, _plan)
 
 
-def _run(
-    x: torch.Tensor, hadamard: bool, axes: tuple[int, ...], per_line: bool, out: torch.Tensor | None
-) -> torch.Tensor:
+def _run(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> torch.Tensor:
     plan, new = _cached_plan(x, hadamard, axes, per_line, out)
     result = new() if out is None else out
     plan.run((x, result))

@@ -62,7 +62,7 @@ def _check(q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | No
     return out.dtype
 
 
-def plan_decode(
+def _plan(
     q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | None
 ) -> tuple[plans.Plan, Allocator]:
     """The plan, and what makes a result."""
@@ -84,7 +84,7 @@ def _key(q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | None
     return signature, dtype, out.shape, out.stride(), out.dtype, out.device, out.is_neg()
 
 
-_cached_plan = plans.cached(_key, plan_decode)
+_cached_plan = plans.cached(_key, _plan)
 
 
 def _run(q: QuantizedTensor, dtype: torch.dtype | None, out: torch.Tensor | None) -> torch.Tensor:

@@ -9,14 +9,14 @@ import torch
 
 from ...checks import check_input
 from ...formats import Format, get_format
-from ...jobs.casts import Blocking, Options, QuantizeJob, mapped, present
+from ...jobs.casts import Blocking, Options, QuantizeJob, mapped, named, present
 from ...layouts import Direction, block_axis
 from ...torch_private import is_in_dual_level
 from ..planning import plans
 from ..planning.registered import Written, register
 from . import kernels, requests
 from .matrix import matrix_view, needs_copy
-from .options import NO_OPTIONS, Rounding, TensorOptions, for_op, gather, named, signature
+from .options import NO_OPTIONS, Rounding, TensorOptions, for_op, gather, signature
 from .requests import Request
 
 

@@ -20,6 +20,7 @@ from ...jobs.casts import (
     Outputs,
     Rows,
     mapped,
+    named,
     present,
 )
 from ...layouts import matrix_shape
@@ -27,18 +28,20 @@ from ...tensor import QuantizedTensor
 from ..planning import plans
 from ..planning.registered import Written, register
 from . import kernels, requests
-from .options import NO_OPTIONS, TensorOptions, for_op, named, signature
+from .options import NO_OPTIONS, TensorOptions, for_op, signature
 from .requests import Outs, Request
 
 TensorInputs = Inputs[torch.Tensor]
 TensorOutputs = Outputs[torch.Tensor]
 _NO_OUTPUTS: TensorOutputs = Outputs()
+#: `None` asks for the outputs alone.
+_Request = Request | None
 
 
 def cast(
     function: Function,
     inputs: TensorInputs,
-    request: Request | None = None,
+    request: _Request = None,
     outs: Outs = None,
     options: TensorOptions = NO_OPTIONS,
 ) -> tuple[Sequence[QuantizedTensor], TensorOutputs]:
@@ -119,11 +122,7 @@ class _Call(NamedTuple):
 
 
 def _key(
-    function: Function,
-    inputs: TensorInputs,
-    request: Request | None,
-    outs: Outs,
-    options: TensorOptions,
+    function: Function, inputs: TensorInputs, request: _Request, outs: Outs, options: TensorOptions
 ) -> Hashable:
     key: tuple[Hashable, ...] = function, request, signature(inputs)
     for out in outs or ():
@@ -132,27 +131,21 @@ def _key(
 
 
 def _plan(
-    function: Function,
-    inputs: TensorInputs,
-    request: Request | None,
-    outs: Outs,
-    options: TensorOptions,
+    function: Function, inputs: TensorInputs, request: _Request, outs: Outs, options: TensorOptions
 ) -> _Call:
     like = check(function, inputs)
     matrices = mapped(lambda tensor: as_rows(tensor, like.dtype), inputs)
-    fields: dict[str, Any] = {"results": (), "format": FORMATS["mxfp8"], "scale_strides": ()}
+    casts: tuple[Any, ...] = (), FORMATS["mxfp8"], ()  # no results, in any format
     allocations: requests.Allocations = []
     tensors, aliases = None, list[tuple[str, str]]()
     if request is not None:
         plain, allocations, buffers, aliases = requests.describe(like, request, outs, options)
         _check_maxima(function, like, request, options)
-        fields = vars(plain)
+        casts = plain.results, plain.format, plain.scale_strides, plain.options
         if outs is not None or options.amax_out is not None:  # the outputs are new
             tensors = {"x": matrices.x} | buffers | named(options) | named(matrices)
-    rows, columns = matrix_shape(like.shape)
-    fields = fields | {"dtype": like.dtype, "rows": rows, "columns": columns}
-    fields |= {"row_stride": matrices.x.stride(0), "column_stride": 1}
-    job = FusedJob(**fields, function=function, inputs=mapped(describe_rows, matrices))
+    matrix = like.dtype, *matrix_shape(like.shape), matrices.x.stride(0), 1
+    job = FusedJob(*matrix, *casts, function=function, inputs=mapped(describe_rows, matrices))
     plan = plans.Plan(kernels.plan_fused, job, like.device, tensors, aliases=aliases)
     return _Call(plan, allocations, like.shape, all(map(operator.is_, inputs, matrices)))
 
@@ -179,21 +172,19 @@ _cached_plan = plans.cached(_key, _plan)
 def _run(
     function: Function,
     inputs: TensorInputs,
-    request: Request | None,
+    request: _Request,
     outs: Outs,
     options: TensorOptions,
     outputs: TensorOutputs | None = None,
 ) -> tuple[Sequence[QuantizedTensor], TensorOutputs]:
-    plan, allocations, shape, inputs_are_rows = _cached_plan(
-        function, inputs, request, outs, options
-    )
+    call = _cached_plan(function, inputs, request, outs, options)
     x, *others = present(inputs)
-    if not inputs_are_rows:
+    if not call.inputs_are_rows:
         x, *others = [as_rows(tensor, x.dtype) for tensor in (x, *others)]
-    results = outs or requests.allocate_results(allocations)
+    results = outs or requests.allocate_results(call.allocations)
     buffers = [buffer for result in results for buffer in result._buffers]
-    outputs = outputs or _allocate(function, shape, x)
-    plan.run((x, *buffers, *present((*options, *others, *outputs))))
+    outputs = outputs or _allocate(function, call.shape, x)
+    call.plan.run((x, *buffers, *present((*options, *others, *outputs))))
     if outs:
         plans.mark_written(buffers)
     if options.amax_out is not None:

@@ -11,7 +11,7 @@ import torch
 
 from ...checks import check_list_like
 from ...formats import get_format
-from ...jobs.casts import Options, QuantizeListJob, mapped, present
+from ...jobs.casts import Options, QuantizeListJob, mapped, named, present
 from ...layouts import check_layout
 from ...tensor import QuantizedTensor
 from ..planning import list_plans, plans
@@ -19,12 +19,13 @@ from ..planning.registered import Written, register
 from . import kernels, requests
 from . import options as cast_options
 from .matrix import needs_copy
-from .options import NO_OPTIONS, TensorOptions
+from .options import NO_OPTIONS, TensorOptions, for_op, gather
 from .requests import Request
 
 _Tensors = Sequence[torch.Tensor]
 #: For each tensor, its one or two results.
 _Results = Sequence[Sequence[QuantizedTensor]]
+_Outs = _Results | None
 
 
 def cast(xs: _Tensors, request: Request, out: Any, keywords: tuple[Any, ...]) -> list[Any]:
@@ -38,31 +39,25 @@ def cast(xs: _Tensors, request: Request, out: Any, keywords: tuple[Any, ...]) ->
     if not xs:
         check_layout(get_format(request.format), request.layout)
         return []
-    options = cast_options.gather(xs[0], *keywords, seed_shape=(len(xs),))  # type: ignore[misc]
+    options = gather(xs[0], *keywords, seed_shape=(len(xs),))  # type: ignore[misc]
     if list_plans.is_eager(xs):
         results = _run(xs, request, outs, options)
     else:
         results = _for_each(requests.checked_results, xs, request, outs, options)
-        _quantize_list_op(
-            list(xs), request.normalized(), Written(results), cast_options.for_op(options)
-        )
+        _quantize_list_op(list(xs), request.normalized(), Written(results), for_op(options))
     if isinstance(out, list):
         return out
     return [tuple(casts) if gives_pairs else casts[0] for casts in results]
 
 
 def _for_each(
-    function: Callable[..., Any],
-    xs: _Tensors,
-    request: Request,
-    outs: _Results | None,
-    options: TensorOptions,
+    check: Callable[..., Any], xs: _Tensors, request: Request, outs: _Outs, options: TensorOptions
 ) -> list[Any]:
-    """Check a call, with a function of `requests` for each of its tensors."""
+    """Check a call. `check`, a function of `requests`, gives the answer for each tensor."""
     answers = []
     for i, x in enumerate(xs):
         try:
-            answers.append(function(x, request, None if outs is None else outs[i], NO_OPTIONS))
+            answers.append(check(x, request, None if outs is None else outs[i], NO_OPTIONS))
         except (TypeError, ValueError) as error:
             raise type(error)(f"for tensor {i} of the list: {error}") from None
         if x.device != xs[0].device:
@@ -83,7 +78,7 @@ class _Call(NamedTuple):
     copies: list[int]
 
 
-def _plan(xs: _Tensors, request: Request, outs: _Results | None, options: TensorOptions) -> _Call:
+def _plan(xs: _Tensors, request: Request, outs: _Outs, options: TensorOptions) -> _Call:
     items: list[requests.Described] = _for_each(requests.describe, xs, request, outs, options)
     dtypes = mapped(lambda tensor: tensor.dtype, options)
     job = QuantizeListJob(
@@ -94,16 +89,16 @@ def _plan(xs: _Tensors, request: Request, outs: _Results | None, options: Tensor
     def name(i: int, buffer: str) -> str:
         return f"out[{i}]{buffer.removeprefix('out')}"
 
-    named = {f"x[{i}]": x for i, x in enumerate(xs)}
+    tensors = {f"x[{i}]": x for i, x in enumerate(xs)}
     for buffer in items[0].named if outs is not None else ():
-        named |= {name(i, buffer): item.named[buffer] for i, item in enumerate(items)}
+        tensors |= {name(i, buffer): item.named[buffer] for i, item in enumerate(items)}
     aliases = [
         (name(i, first), name(i, second))
         for i, item in enumerate(items)
         for first, second in item.aliases
         if options.second_amax is None
     ]
-    footprint = list_plans.Footprint.of(named | cast_options.named(options), aliases)
+    footprint = list_plans.Footprint.of(tensors | named(options), aliases)
     plan = list_plans.ListPlan(kernels.plan_quantize_list, job, xs[0].device, footprint)
     copies = [i for i, x in enumerate(xs) if needs_copy(x)]
     return _Call(plan, [item.allocations for item in items], copies)
@@ -118,7 +113,7 @@ def _by_role(results: _Results) -> list[torch.Tensor]:
     return [buffer for role in zip(*rows, strict=True) for buffer in role]
 
 
-def _run(xs: _Tensors, request: Request, outs: _Results | None, options: TensorOptions) -> _Results:
+def _run(xs: _Tensors, request: Request, outs: _Outs, options: TensorOptions) -> _Results:
     key: tuple[Any, ...] = (request, *[tensor is None for tensor in options])
     buffers: list[torch.Tensor] = []
     if outs is not None:

@@ -66,11 +66,8 @@ def _groups(
     data, start = data.view(job.rows, packed_length(job.format.element, job.columns)), 0
     for group, (top, bottom) in enumerate(itertools.pairwise(edges)):
         stop = start + job.group_rows.extent(bottom - top)
-        yield (
-            top,
-            bottom - top,
-            [data[top:bottom], scales[start:stop], *(t[group] for t in tensor_scale)],
-        )
+        parts = [data[top:bottom], scales[start:stop], *(t[group] for t in tensor_scale)]
+        yield top, bottom - top, parts
         start = stop
 
 

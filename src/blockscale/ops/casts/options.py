@@ -9,16 +9,15 @@ import torch
 
 from ...checks import (
     check_dense,
-    check_device,
-    check_dtype,
     check_flag,
     check_input,
     check_not_negated,
     check_not_searched,
     check_scalar,
+    check_tensor,
 )
 from ...formats import check_takes
-from ...jobs.casts import Options
+from ...jobs.casts import Options, named
 from ...layouts import matrix_shape
 from ...tensor import Encoding
 from ..planning.list_plans import SEQUENCES
@@ -104,11 +103,6 @@ def signature(record: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     return key
 
 
-def named(record: Any) -> dict[str, torch.Tensor]:
-    """The tensors of a record, by the names that errors give them."""
-    return {name: t for name, t in zip(record._fields, record, strict=True) if t is not None}
-
-
 def for_op(options: TensorOptions) -> Options[Any]:
     """As a registered op takes them."""
     marked: dict[str, Any] = {"amax_out": Written(options.amax_out)}
@@ -176,9 +170,8 @@ def check(
     if options.skip is not None:
         check_flag("skip", options.skip, device)
     if options.maxima_out is not None:
-        _check_vector(
-            "maxima_out", options.maxima_out, 1 + (hadamard and results > 1), "maximum", device
-        )
+        maxima = results if hadamard else 1
+        _check_vector("maxima_out", options.maxima_out, maxima, "maximum", device)
         check_not_negated("maxima_out", options.maxima_out)
 
 
@@ -190,9 +183,7 @@ def _check_vector(
     device: torch.device,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    check_dense(name, vector)
-    check_dtype(name, vector, (dtype,))
-    check_device(name, vector, device)
+    check_tensor(name, vector, (dtype,), device)
     if vector.shape != (count,) or not vector.is_contiguous():
         raise ValueError(
             f"{name} must be a contiguous vector of {count}, one for each {part}, got shape "

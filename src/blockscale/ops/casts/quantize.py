@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 from ...checks import check_dense
 from ...formats import Format
 from ...jobs import Groups
-from ...jobs.casts import GroupedJob, Options
+from ...jobs.casts import GroupedJob, Options, named
 from ...layouts import Direction, Layout, block_axis
 from ...tensor import QuantizedTensor
 from ..planning import plans
@@ -20,16 +20,7 @@ from ..planning.list_plans import SEQUENCES
 from ..planning.registered import Written, register
 from . import kernels, lists, requests
 from .matrix import needs_copy
-from .options import (
-    NO_OPTIONS,
-    OptionKeywords,
-    Rounding,
-    TensorOptions,
-    for_op,
-    gather,
-    named,
-    signature,
-)
+from .options import NO_OPTIONS, OptionKeywords, Rounding, TensorOptions, for_op, gather, signature
 from .requests import Outs, Request
 
 _Pair = tuple[QuantizedTensor, QuantizedTensor]

@@ -46,6 +46,8 @@ class Request(NamedTuple):
 
 
 Outs = Sequence[QuantizedTensor] | None
+#: For each result: its encoding and its shape.
+_Wanted = list[tuple[Encoding, tuple[int, ...]]]
 #: For each result: its encoding, and what makes each buffer.
 Allocations = list[tuple[Encoding, list[Allocator]]]
 
@@ -60,10 +62,7 @@ def gemm_layout(format: Format | str) -> Layout:
     return "swizzled" if get_format(format).has_byte_scales else "linear"
 
 
-def results(
-    x: torch.Tensor, request: Request, sizes: torch.Tensor | None = None
-) -> list[tuple[Encoding, tuple[int, ...]]]:
-    """The encoding and the shape of each."""
+def results(x: torch.Tensor, request: Request, sizes: torch.Tensor | None = None) -> _Wanted:
     wanted, groups = [], checked_grouping(sizes, x.device, x.shape)
     for number, axis in enumerate(request.axes, 1):
         is_last, shape = number == len(request.axes), tuple(x.shape)
@@ -77,9 +76,7 @@ def results(
     return wanted
 
 
-def check(
-    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions
-) -> list[tuple[Encoding, tuple[int, ...]]]:
+def check(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions) -> _Wanted:
     """Check a call, and return its `results`."""
     check_input(x)
     wanted = results(x, request, options.group_sizes)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 import torch
 
 from ...jobs.casts import present
-from ...jobs.gemm import SCALES, BlockProductJob, Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import SCALES, Bias, BlockProductJob, Buffers, MatmulJob, Operand, Product
 from ...memory import allocator
 from ...reference.gemm import fp32_gemm
 from ..casts.kernels import plan_dequantize
@@ -36,9 +36,7 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
     written, fused_bias = (job.dtype, job.bias_dtype) if is_final else (torch.float32, None)
     new_product = allocator(job.shape, (columns, 1), written, device)
 
-    def gemm(
-        left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
-    ) -> None:
+    def gemm(left: torch.Tensor, right: torch.Tensor, bias: Bias, out: torch.Tensor) -> None:
         # Every product below has `out=`, which keeps autocast from lowering its precision.
         if not in_bf16:
             fp32_gemm(left, right, out, fits_bf16)
@@ -60,7 +58,7 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
     decode_a, decode_b = (_plan_decode(job, operand, decoded, device) for operand in operands)
     tries_torch = coarsen is None or job.expects_powers_of_two
 
-    def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
         coarse_a, coarse_b, has_rest = (a, b, None) if coarsen is None else coarsen(a, b)
         left, right, product = decode_a(coarse_a), decode_b(coarse_b), new_product()
         if tries_torch:

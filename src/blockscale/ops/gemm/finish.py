@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...jobs.gemm import OUTER_SCALES, Buffers, MatmulJob
+from ...jobs.gemm import OUTER_SCALES, Bias, Buffers, MatmulJob
 from ...jobs.multi_tensor import Lists, MultiTensorJob
 from ...memory import allocator
 from ..multi_tensor.kernels import plan_scale
@@ -18,7 +18,7 @@ FILLS_A_GPU = 1 << 22
 
 def plan_finish(
     job: MatmulJob, written: torch.dtype, device: torch.device, applies_outer_scales: bool
-) -> Callable[[torch.Tensor, Buffers, Buffers, torch.Tensor | None], torch.Tensor]:
+) -> Callable[[torch.Tensor, Buffers, Buffers, Bias], torch.Tensor]:
     """For sums of the dtype `written`, which it may overwrite. It rounds once, and takes as few
     passes as torch allows."""
     rows, columns = job.shape
@@ -30,9 +30,7 @@ def plan_finish(
         lists, on_device = Lists(tensors=(written,), out=(job.dtype,)), {"scale": torch.float32}
         scale = plan_scale(MultiTensorJob((rows * columns,), lists, on_device, (), None), device)
 
-    def finish(
-        sums: torch.Tensor, a: Buffers, b: Buffers, bias: torch.Tensor | None
-    ) -> torch.Tensor:
+    def finish(sums: torch.Tensor, a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
         out = sums if is_in_place else new_result()
         if not (a_count or b_count):
             return out.copy_(sums) if bias is None else torch.add(sums, bias, out=out)

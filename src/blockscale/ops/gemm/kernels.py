@@ -7,7 +7,7 @@ import functools
 import torch
 
 from ... import reference
-from ...jobs.gemm import Buffers, MatmulJob, Product
+from ...jobs.gemm import Bias, Buffers, MatmulJob, Product
 from ..planning import backends
 from . import emulated, native, paths
 
@@ -27,7 +27,7 @@ def plan_matmul(job: MatmulJob, device: torch.device) -> Product:
 
 
 def _bias_alone(
-    job: MatmulJob, device: torch.device, a: Buffers, b: Buffers, bias: torch.Tensor | None
+    job: MatmulJob, device: torch.device, a: Buffers, b: Buffers, bias: Bias
 ) -> torch.Tensor:
     result = torch.zeros(job.shape, dtype=job.dtype, device=device)
     return result if bias is None else result.copy_(bias)

@@ -13,7 +13,7 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from ... import torch_private
 from ...formats import Format
-from ...jobs.gemm import DATA, OUTER_SCALES, SCALES, Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import DATA, OUTER_SCALES, SCALES, Bias, Buffers, MatmulJob, Operand, Product
 from ...layouts import cdiv, packed_length, round_up
 from ..swizzles.scales import swizzle_scales
 from .finish import plan_finish
@@ -56,7 +56,7 @@ def plan_matmul(job: MatmulJob, device: torch.device, takes_tensor_scales: bool)
     b_kinds, b_swizzles = _kinds(b_format, by_row, levels)
     is_padded = (a_lines, b_lines) != (rows, columns)
 
-    def multiply(a: Buffers, b: Buffers, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
         product = torch_private.scaled_mm(
             a_codes(a[DATA]),
             b_codes(b[DATA]),

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 import torch
 
 from ...checks import check_dense, check_device, check_float_dtype
-from ...jobs.gemm import MatmulJob, Operand, Product
+from ...jobs.gemm import Bias, MatmulJob, Operand, Product
 from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
 from ..casts.matrix import scale_strides
@@ -86,7 +86,7 @@ def _check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
 
 
 def multiply(
-    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
+    a: QuantizedTensor, b: QuantizedTensor, bias: Bias, dtype: torch.dtype
 ) -> torch.Tensor:
     """`matmul` of two matrices, for callers that have checked the bias. The result is no view."""
     if plans.is_eager(a._raw_data) and type(b._raw_data) in plans.PLAIN_TYPES:
@@ -95,16 +95,12 @@ def multiply(
     return product
 
 
-def _key(
-    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> Hashable:
+def _key(a: QuantizedTensor, b: QuantizedTensor, bias: Bias, dtype: torch.dtype) -> Hashable:
     a_key, b_key = a._signature or a._read_signature(), b._signature or b._read_signature()
     return a_key, b_key, None if bias is None else bias.dtype, dtype
 
 
-def _plan(
-    a: QuantizedTensor, b: QuantizedTensor, bias: torch.Tensor | None, dtype: torch.dtype
-) -> Product:
+def _plan(a: QuantizedTensor, b: QuantizedTensor, bias: Bias, dtype: torch.dtype) -> Product:
     _check_operands(a, b)
     left, right = (Operand(q.format, q.layout, q.shape[0], scale_strides(q)) for q in (a, b))
     job = MatmulJob(left, right, a.shape[1], None if bias is None else bias.dtype, dtype)

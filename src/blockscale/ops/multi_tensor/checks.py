@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...checks import check_dense, check_device, check_dtype, check_list_like, check_scalar
+from ...checks import check_dense, check_list_like, check_scalar, check_tensor
 from ...formats import FLOAT_DTYPES
 from ..planning.list_plans import SEQUENCES
 
@@ -55,9 +55,7 @@ def check_call(lists: NamedLists, on_device: dict[str, Any], written: Container[
             if role in LISTS_OF_SCALARS:
                 check_scalar(name, tensor, (torch.float32,), device)
             elif role != "masters" or tensor is not None:
-                check_dense(name, tensor)
-                check_dtype(name, tensor, _LIST_DTYPES.get(role, FLOAT_DTYPES))
-                check_device(name, tensor, device)
+                check_tensor(name, tensor, _LIST_DTYPES.get(role, FLOAT_DTYPES), device)
                 _check_like(name, tensor, f"{first_name}[{index}]", model)
                 if role == "histories":
                     _check_history(name, tensor)

@@ -134,9 +134,6 @@ class Plan:
                     raise overlap_error(self._names[i], self._names[j])
             self._checked = addresses
         if self._copies:
-            tensors = [
-                tensors[0].detach().clone(memory_format=torch.contiguous_format),
-                *tensors[1:],
-            ]
-            addresses = [*map(_address, tensors)]
+            copy = tensors[0].detach().clone(memory_format=torch.contiguous_format)
+            tensors, addresses = [copy, *tensors[1:]], [copy.data_ptr(), *addresses[1:]]
         self._kernel(tensors, addresses)

@@ -11,6 +11,9 @@ from ...checks import check_dense, check_device, check_group_sizes, checked_shap
 from ...jobs.swizzles import ScaleLines
 from ...layouts import grouped_swizzled_size, swizzled_size
 
+Tensors = Sequence[torch.Tensor]
+Shape = tuple[int, ...]
+
 
 def check_item(
     source: torch.Tensor,
@@ -20,7 +23,7 @@ def check_item(
     sizes: torch.Tensor | None,
     out: torch.Tensor | None,
     index: str = "",
-) -> tuple[int, ...]:
+) -> Shape:
     """Check one matrix of a call, and return the shape of its result. `index` is as in "[3]"."""
     name = ("flat" if inverse else "scales") + index
     check_dense(name, source)
@@ -53,7 +56,7 @@ def check_item(
     return result
 
 
-def _check_out(name: str, out: torch.Tensor, shape: tuple[int, ...], source: torch.Tensor) -> None:
+def _check_out(name: str, out: torch.Tensor, shape: Shape, source: torch.Tensor) -> None:
     check_dense(name, out)
     if out.dtype not in (source.dtype, torch.uint8):
         allowed = " or ".join(dict.fromkeys([str(source.dtype), "torch.uint8"]))
@@ -66,11 +69,8 @@ def _check_out(name: str, out: torch.Tensor, shape: tuple[int, ...], source: tor
 
 
 def check_list(
-    sources: Sequence[torch.Tensor],
-    shapes: Sequence[Any] | None,
-    axis: int,
-    outs: Sequence[torch.Tensor] | None,
-) -> list[tuple[int, ...]]:
+    sources: Tensors, shapes: Sequence[Any] | None, axis: int, outs: Tensors | None
+) -> list[Shape]:
     """The same for a list, which is unswizzled if it has `shapes`."""
     results = []
     for i, source in enumerate(sources):
@@ -88,11 +88,7 @@ def check_list(
 
 
 def scale_lines(
-    source: torch.Tensor,
-    result: tuple[int, ...],
-    axis: int,
-    out: torch.Tensor | None,
-    index: str = "",
+    source: torch.Tensor, result: Shape, axis: int, out: torch.Tensor | None, index: str = ""
 ) -> ScaleLines:
     """The linear side of a checked item whose result has that shape."""
     if len(result) == 1:

@@ -17,10 +17,7 @@ from ..planning import list_plans, plans
 from ..planning.list_plans import SEQUENCES
 from ..planning.registered import Written, register
 from . import kernels
-from .checks import check_item, check_list, scale_lines
-
-_Tensors = Sequence[torch.Tensor]
-_Shape = tuple[int, ...]
+from .checks import Shape, Tensors, check_item, check_list, scale_lines
 
 
 @overload
@@ -32,10 +29,7 @@ def swizzle_scales(
 ) -> torch.Tensor: ...
 @overload
 def swizzle_scales(
-    scales: _Tensors,
-    direction: Direction = ...,
-    group_sizes: None = ...,
-    out: _Tensors | None = ...,
+    scales: Tensors, direction: Direction = ..., group_sizes: None = ..., out: Tensors | None = ...
 ) -> list[torch.Tensor]: ...
 def swizzle_scales(
     scales: Any, direction: Direction = "rowwise", group_sizes: Any = None, out: Any = None
@@ -65,11 +59,11 @@ def unswizzle_scales(
 ) -> torch.Tensor: ...
 @overload
 def unswizzle_scales(
-    flat: _Tensors,
+    flat: Tensors,
     shape: Sequence[Sequence[int]],
     direction: Direction = ...,
     group_sizes: None = ...,
-    out: _Tensors | None = ...,
+    out: Tensors | None = ...,
 ) -> list[torch.Tensor]: ...
 def unswizzle_scales(
     flat: Any,
@@ -160,7 +154,7 @@ def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def reorder_list(
-    sources: _Tensors, shapes: Any, axis: int, sizes: object, outs: _Tensors | None
+    sources: Tensors, shapes: Any, axis: int, sizes: object, outs: Tensors | None
 ) -> list[torch.Tensor]:
     """Swizzle a list or, if it has `shapes`, unswizzle it."""
     if sizes is not None:
@@ -176,7 +170,7 @@ def reorder_list(
     return results if outs is None else outs if isinstance(outs, list) else list(outs)
 
 
-def _offsets(shapes: Sequence[_Shape]) -> list[int]:
+def _offsets(shapes: Sequence[Shape]) -> list[int]:
     """Where each result of a list starts in their one buffer, and then that buffer's size."""
     offsets = [0]
     for shape in shapes:
@@ -191,10 +185,10 @@ class _ListCall(NamedTuple):
     buffer_size: int
     dtypes: set[torch.dtype]
     #: The dtype, shape, strides and offset of each result in the buffer.
-    views: list[tuple[torch.dtype, _Shape, _Shape, int]]
+    views: list[tuple[torch.dtype, Shape, Shape, int]]
 
 
-def _plan_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None) -> _ListCall:
+def _plan_list(sources: Tensors, shapes: Any, axis: int, outs: Tensors | None) -> _ListCall:
     results, inverse = check_list(sources, shapes, axis, outs), shapes is not None
     *offsets, size = _offsets(results)
     items, views = [], []
@@ -210,7 +204,7 @@ def _plan_list(sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None)
 
 
 def _run_list(
-    sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None, buffer: Any = None
+    sources: Tensors, shapes: Any, axis: int, outs: Tensors | None, buffer: Any = None
 ) -> list[torch.Tensor]:
     """Fill `outs`, or the `buffer` of a traced call. With neither, give views of a new buffer."""
     try:
@@ -242,7 +236,7 @@ _swizzle_list_op = register("swizzle_list_into", _run_list)
 
 
 def _trace_list(
-    sources: _Tensors, shapes: Any, axis: int, outs: _Tensors | None
+    sources: Tensors, shapes: Any, axis: int, outs: Tensors | None
 ) -> list[torch.Tensor]:
     results = check_list(sources, shapes, axis, outs)
     inputs = [_as_bytes(source) for source in sources], None if shapes is None else results, axis
