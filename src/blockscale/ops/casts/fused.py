@@ -24,6 +24,7 @@ from ...jobs.casts import (
     present,
 )
 from ...layouts import matrix_shape
+from ...memory import Allocator, allocator
 from ...tensor import QuantizedTensor
 from ..planning import plans
 from ..planning.registered import Written, register
@@ -54,7 +55,7 @@ def cast(
         results = requests.checked_results(like, request, outs, options)
         _check_maxima(function, like, request, options)
         request = request.normalized()
-    outputs = _allocate(function, like.shape, like)
+    outputs = _allocate(function, like)
     _fused_op(function, inputs, request, Written(results), for_op(options), Written(outputs))
     return results, outputs
 
@@ -85,16 +86,13 @@ def check(function: Function, inputs: TensorInputs) -> torch.Tensor:
     return x.new_empty(()).expand(*x.shape[:-1], halves * x.shape[-1])
 
 
-def _allocate(function: Function, shape: torch.Size, x: torch.Tensor) -> TensorOutputs:
-    """For values of this `shape`."""
-    if not (function.values or function.sums or function.statistics):
-        return _NO_OUTPUTS
-    has_mean = function.statistics and function.name == "layer_norm"
+def _allocate(function: Function, like: torch.Tensor) -> TensorOutputs:
+    shape, has_mean = like.shape, function.statistics and function.name == "layer_norm"
     return Outputs(
-        x.new_empty(shape) if function.values else None,
-        x.new_empty(shape[-1:], dtype=torch.float32) if function.sums else None,
-        x.new_empty(shape[:-1], dtype=torch.float32) if has_mean else None,
-        x.new_empty(shape[:-1], dtype=torch.float32) if function.statistics else None,
+        like.new_empty(shape) if function.values else None,
+        like.new_empty(shape[-1:], dtype=torch.float32) if function.sums else None,
+        like.new_empty(shape[:-1], dtype=torch.float32) if has_mean else None,
+        like.new_empty(shape[:-1], dtype=torch.float32) if function.statistics else None,
     )
 
 
@@ -115,8 +113,7 @@ def describe_rows(matrix: torch.Tensor) -> Rows:
 class _Call(NamedTuple):
     plan: plans.Plan
     allocations: requests.Allocations
-    #: Of the values.
-    shape: torch.Size
+    outputs: Outputs[Allocator]
     #: Whether `as_rows` would return each input as it is.
     inputs_are_rows: bool
 
@@ -147,7 +144,9 @@ def _plan(
     matrix = like.dtype, *matrix_shape(like.shape), matrices.x.stride(0), 1
     job = FusedJob(*matrix, *casts, function=function, inputs=mapped(describe_rows, matrices))
     plan = plans.Plan(kernels.plan_fused, job, like.device, tensors, aliases=aliases)
-    return _Call(plan, allocations, like.shape, all(map(operator.is_, inputs, matrices)))
+    models = _allocate(function, like.to("meta"))
+    outputs = mapped(lambda t: allocator(t.shape, t.stride(), t.dtype, like.device), models)
+    return _Call(plan, allocations, outputs, all(map(operator.is_, inputs, matrices)))
 
 
 def _check_maxima(
@@ -183,7 +182,8 @@ def _run(
         x, *others = [as_rows(tensor, x.dtype) for tensor in (x, *others)]
     results = outs or requests.allocate_results(call.allocations)
     buffers = [buffer for result in results for buffer in result._buffers]
-    outputs = outputs or _allocate(function, call.shape, x)
+    if outputs is None:
+        outputs = mapped(lambda new: new(), call.outputs) if any(call.outputs) else _NO_OUTPUTS
     call.plan.run((x, *buffers, *present((*options, *others, *outputs))))
     if outs:
         plans.mark_written(buffers)
