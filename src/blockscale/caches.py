@@ -1,7 +1,5 @@
 """The one kind of cache that the package keeps."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Hashable
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """Checks of arguments. Each error names the argument, what was given and what would work."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Sequence
 

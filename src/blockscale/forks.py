@@ -1,7 +1,5 @@
 """Keeps a fork from copying a lock that another thread holds, which the child would wait for."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -7,10 +7,10 @@ Every function takes its inputs, a format, and then `quantize`'s options, with t
 
 The values are rounded to the input's dtype before the cast, as they would be in two steps. With
 any `return_...` option the result is a tuple: the cast, then what was asked for, in the order of
-the signature. Nothing here has a gradient; `blockscale.nn` has the layers that train.
+the signature. `return_output` asks for those values, and `return_bias_grad` for their fp32 column
+sums. A norm's `weight` and `bias` may be `None`. Nothing here has a gradient: the layers of
+`blockscale.nn` train.
 """
-
-from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any, Literal

@@ -4,8 +4,6 @@ They skip torch's argument parser and dispatcher, which take two thirds of `torc
 No mode or tracer sees them, so they are for plans alone.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 

@@ -5,8 +5,6 @@ a number, or one fp32 element on that device, which is read there. Arithmetic is
 for the device, and autograd records nothing.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Literal

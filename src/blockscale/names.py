@@ -1,7 +1,5 @@
 """What the dotted names of modules and tensors tell."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -4,8 +4,6 @@ Each has no public equivalent, or one that slows a warm call. A name that torch 
 directly. One that it lacks raises when it is used, and not when blockscale is imported.
 """
 
-from __future__ import annotations
-
 import inspect
 import pkgutil
 import warnings

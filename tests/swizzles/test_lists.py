@@ -122,7 +122,7 @@ def test_the_same_tensors_at_other_addresses(device):
 def test_a_warm_call_checks_nothing_again_and_keeps_no_tensor(native, monkeypatch):
     sources = [random_scales((130, 8), native) for _ in range(2)]
     outs = bs.swizzle_scales(sources, out=bs.swizzle_scales(sources))
-    monkeypatch.setattr(list_plans, "by_signature", None)
+    monkeypatch.setattr(list_plans, "_find_by_signature", None)
     sources[0].copy_(random_scales((130, 8)))
     version = outs[1]._version
     assert bs.swizzle_scales(sources, out=outs) is outs

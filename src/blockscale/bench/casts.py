@@ -1,7 +1,5 @@
 """Casts and decodes, on rotating buffers so that the cache is cold."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

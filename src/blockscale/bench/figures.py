@@ -1,7 +1,5 @@
 """Times the contenders of each case, and states the figures."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import platform

@@ -1,7 +1,5 @@
 """Fused casts, beside torch's operation followed by our cast, and beside the compiled peer."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple

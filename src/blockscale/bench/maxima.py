@@ -1,7 +1,5 @@
 """`amax`, on rotating inputs so that the cache is cold."""
 
-from __future__ import annotations
-
 import functools
 import math
 

@@ -1,7 +1,5 @@
 """Multi-tensor operations and whole optimizer steps, repeated on one list, beside torch's."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The same operations in torchao, at their fastest, for `bench` to time beside ours."""
 
-from __future__ import annotations
-
 import importlib.util
 from collections.abc import Callable
 from importlib import metadata

@@ -1,7 +1,5 @@
 """Swizzles, repeated on one set of buffers: scales are small, so they stay in the cache."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Kernel time and host time, in microseconds. docs/performance.md states the method."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence

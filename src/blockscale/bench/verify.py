@@ -3,8 +3,6 @@
 The reference needs tens of bytes for each element, so it takes a slab of rows at a time.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 import torch

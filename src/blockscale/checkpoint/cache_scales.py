@@ -1,7 +1,5 @@
 """The names of attention's calibrated scales, in any dialect."""
 
-from __future__ import annotations
-
 import re
 
 #: What follows the attention module's name. The group says which tensor is scaled.

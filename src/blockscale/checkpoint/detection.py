@@ -1,7 +1,5 @@
 """Finds a checkpoint's quantization config, and has the dialect that it names read it."""
 
-from __future__ import annotations
-
 import re
 
 from .dialects import DIALECTS

@@ -1,7 +1,5 @@
 """A layer's experts in their two forms: 3-D tensors, and an ordinary layer for each expert."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """The layers that serving engines concatenate into one, which then has one global scale."""
 
-from __future__ import annotations
-
 import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Describes a checkpoint: what it holds, what is wrong with it, and what formats do to it."""
 
-from __future__ import annotations
-
 import collections
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Groups stored tensors into weights, and checks each against its dialect and the config."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence

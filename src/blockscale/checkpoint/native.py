@@ -1,7 +1,5 @@
 """blockscale's own files: any `QuantizedTensor` in safetensors."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """Layers that are stored as one, one tensor-parallel rank after another, taken apart again."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """What a tensor is to its model, as far as its name, its shape and the config tell."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """How one format lies on disk in one dialect. The reader and the writer share this description."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Callable, Iterator

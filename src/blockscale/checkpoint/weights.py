@@ -1,7 +1,5 @@
 """A model's tensors under their unquantized names, read in slabs of rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The `blockscale` command."""
 
-from __future__ import annotations
-
 import atexit
 import gc
 from typing import Annotated

@@ -1,7 +1,5 @@
 """`blockscale bench`: each operation beside the memory roof and the best installed peer."""
 
-from __future__ import annotations
-
 import re
 from typing import Annotated, Any
 

@@ -1,7 +1,5 @@
 """Options, errors and output that all commands share."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 import json

@@ -1,7 +1,5 @@
 """`blockscale convert`: a checkpoint in another format or dialect."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import time

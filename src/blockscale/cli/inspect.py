@@ -1,7 +1,5 @@
 """`blockscale inspect`: what a checkpoint holds, and what a format does to each weight matrix."""
 
-from __future__ import annotations
-
 import collections
 from pathlib import Path
 from typing import Annotated, Any

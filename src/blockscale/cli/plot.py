@@ -1,7 +1,5 @@
 """The picture of `inspect --plot`."""
 
-from __future__ import annotations
-
 import collections
 import importlib.util
 import math

@@ -1,7 +1,5 @@
 """`blockscale selftest`: this machine's backend against the reference on the CPU."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 import typer

@@ -1,7 +1,5 @@
 """The largest finite magnitude of a matrix, or of each of its lines."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """The reference's kernels whose results must not depend on `torch.set_flush_denormal`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The decode: each block's factor, then the values."""
 
-from __future__ import annotations
-
 import torch
 
 from ..formats import Element, Format

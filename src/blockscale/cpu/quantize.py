@@ -1,7 +1,5 @@
 """The steps of a cast. A round trip casts into scratch memory, and decodes that."""
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Maxima of a matrix that tensor parallelism divides, so that shards cast as the whole would."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

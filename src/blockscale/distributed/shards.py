@@ -1,7 +1,5 @@
 """DTensors, as FSDP2 makes them: kernels see the local shards, and norms span the mesh."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections import defaultdict

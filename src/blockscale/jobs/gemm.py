@@ -1,7 +1,5 @@
 """The jobs of matrix products."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The jobs on lists of tensors that are read as flat memory."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 

@@ -1,7 +1,5 @@
 """The jobs of swizzles and their inverses."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """transformers' `Conv1D`, the Linear of GPT-2, which holds its weight as `[in, out]`."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, SupportsIndex
 

@@ -1,7 +1,5 @@
 """`GatedMLP`: a norm and two Linears around a gated activation, cast as they are computed."""
 
-from __future__ import annotations
-
 import math
 import warnings
 from typing import Literal

@@ -1,7 +1,5 @@
 """What makes a layer with a weight and a bias run its three GEMMs in a recipe's formats."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

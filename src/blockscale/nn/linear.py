@@ -1,7 +1,5 @@
 """`Linear`: `torch.nn.Linear` with its three GEMMs in a recipe's formats."""
 
-from __future__ import annotations
-
 import torch
 
 from .layer import RecipeLayer

@@ -1,7 +1,5 @@
 """`Adam` and `AdamW`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What every optimizer here shares: the course of a step, and state that is made when needed."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable, Sequence

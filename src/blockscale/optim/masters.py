@@ -4,8 +4,6 @@ The parameter is the source. A master only refines it, and counts for nothing in
 it rounds to another value.
 """
 
-from __future__ import annotations
-
 import torch
 
 from ..distributed import shards

@@ -4,8 +4,6 @@
 torch's checkpoints fit, a group has such a key only where it differs from the default.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """How saved state comes back into an optimizer's dtypes."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

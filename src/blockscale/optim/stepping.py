@@ -1,8 +1,6 @@
 """What `blockscale.optim` and Transformer Engine's optimizers share: a step that is taken whole or
 not at all, and a load that a captured step survives."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Callable, Iterator

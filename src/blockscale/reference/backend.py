@@ -1,7 +1,5 @@
 """Runs jobs with the reference functions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """Casts of a matrix. Codes are one to a `uint8`, and scales are linear."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

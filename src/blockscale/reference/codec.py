@@ -1,8 +1,6 @@
 """Elements and scales, by searching tables of their values. The kernels use bit arithmetic, so
 the two share no way of being wrong."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

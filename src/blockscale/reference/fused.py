@@ -1,7 +1,5 @@
 """The functions that a cast can be fused with, in fp32."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The product of two quantized matrices: decode to fp32, multiply, and scale the sums."""
 
-from __future__ import annotations
-
 import torch
 
 from ..jobs.gemm import Buffers, MatmulJob, Operand, Product

@@ -1,7 +1,5 @@
 """The 16-point random Hadamard transform of each row of a matrix, in fp32."""
 
-from __future__ import annotations
-
 import torch
 
 from ..formats import HADAMARD_POINTS, HADAMARD_SIGNS

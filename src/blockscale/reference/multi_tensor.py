@@ -1,7 +1,5 @@
 """Scaling, norms and updates in torch's own operations. Scalars are read on the host."""
 
-from __future__ import annotations
-
 import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence

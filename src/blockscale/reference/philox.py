@@ -1,7 +1,5 @@
 """The random bits of stochastic rounding: Philox4x32-10, with its words held in int64."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -3,8 +3,6 @@
 Blocks are `[lines, blocks, elements]`, and what belongs to a block is `[lines, blocks, 1]`.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """The 128x4 tile order of scales: a permutation of axes, and for groups an index formula."""
 
-from __future__ import annotations
-
 import torch
 import torch.nn.functional as F
 

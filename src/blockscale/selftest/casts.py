@@ -3,8 +3,6 @@
 Each combination is a compilation, so operations, shapes, dtypes and layouts take turns.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator

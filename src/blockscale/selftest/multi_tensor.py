@@ -1,7 +1,5 @@
 """Multi-tensor operations and optimizers against the reference on the CPU."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence

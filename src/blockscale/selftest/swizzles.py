@@ -1,7 +1,5 @@
 """Swizzles and their inverses against the reference on the CPU."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator

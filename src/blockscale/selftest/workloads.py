@@ -1,7 +1,5 @@
 """Fused casts, and casts of groups and of lists, by the checks that `bench` makes before timing."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """Transformer Engine's element types and block sizes."""
 
-from __future__ import annotations
-
 import enum
 
 import torch

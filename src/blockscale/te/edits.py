@@ -1,7 +1,5 @@
 """Reading and writing any elements of a storage, by decoding and casting the blocks they touch."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """The casts and swizzles of `transformer_engine_torch`."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any

@@ -4,8 +4,6 @@ Each starts with `chunk_size, noop_flag, tensor_lists`. The kernels ignore `chun
 changes no result but the order of a norm's sum.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn

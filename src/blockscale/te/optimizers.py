@@ -4,8 +4,6 @@ They call `blockscale.multi_tensor` themselves, since `blockscale.optim` keeps o
 count for each parameter, and no master for an fp32 one.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """What `FusedAdam` and `FusedSGD` share: their groups, gradients and saved state."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple

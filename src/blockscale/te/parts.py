@@ -1,7 +1,5 @@
 """The codes and scales of a part of a storage (the `whole`), if the part splits no block."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from torch import Tensor

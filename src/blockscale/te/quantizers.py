@@ -1,7 +1,5 @@
 """The five quantizers, each of which names a format and the options of its cast."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import Any

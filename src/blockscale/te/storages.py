@@ -1,7 +1,5 @@
 """The four storages, each of which names its buffers, its flags and the format that they mean."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """The reference's results, and the choice of a backend to compare with them."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 

@@ -1,7 +1,5 @@
 """Byte comparisons that say where the first difference is."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """Finds the options under which a refused conversion would work, by planning it with them."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Callable, Iterator
 

@@ -1,7 +1,5 @@
 """`convert`: from a checkpoint in any dialect, or in none, to a new model folder."""
 
-from __future__ import annotations
-
 import math
 import os
 import warnings

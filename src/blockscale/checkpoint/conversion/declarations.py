@@ -1,7 +1,5 @@
 """What the output declares besides its weights: inputs, the KV cache and the source's fields."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Gives a model's experts the form that its loaders read: split to be quantized, or stacked."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple

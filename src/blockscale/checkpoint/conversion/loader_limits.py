@@ -1,7 +1,5 @@
 """The weights that a loader takes only unquantized, and whether the output can do without them."""
 
-from __future__ import annotations
-
 import collections
 import math
 import re

@@ -1,7 +1,5 @@
 """The files of a conversion: its shards, their index, the configs and the source's other files."""
 
-from __future__ import annotations
-
 import collections
 import json
 import os

@@ -1,7 +1,5 @@
 """Everything that a conversion will write, settled before any weight is read."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Sequence

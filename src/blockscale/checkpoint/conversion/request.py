@@ -1,7 +1,5 @@
 """The options of a conversion, and what its loaders need of one model in one target."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Decides from the headers which weights are quantized, and gives the reason for each other one."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence

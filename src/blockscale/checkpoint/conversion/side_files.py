@@ -1,7 +1,5 @@
 """The files beside a model's weights: which a conversion copies, and which it leaves out."""
 
-from __future__ import annotations
-
 import os
 import shutil
 from collections.abc import Collection

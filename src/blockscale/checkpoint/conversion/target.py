@@ -1,7 +1,5 @@
 """What a conversion is asked to write: a float dtype, or a format in a dialect."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Iterable

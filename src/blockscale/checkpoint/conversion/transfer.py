@@ -1,7 +1,5 @@
 """Carries out the steps of a plan: reads slabs, casts them, and hands them to a writer."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

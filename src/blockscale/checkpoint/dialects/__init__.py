@@ -1,7 +1,5 @@
 """The dialects of quantized checkpoints. Each is a description, and none moves any data."""
 
-from __future__ import annotations
-
 from .auto_round import AUTO_ROUND
 from .base import Dialect
 from .compressed_tensors import COMPRESSED_TENSORS

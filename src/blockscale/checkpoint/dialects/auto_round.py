@@ -1,7 +1,5 @@
 """The float formats of Intel's AutoRound, which borrows others' names. They are only read."""
 
-from __future__ import annotations
-
 from ..storage import Storage
 from .base import Activations, Claim, Context, Declaration, Dialect, Json, Unsupported
 from .compressed_tensors import MXFP4, MXFP8

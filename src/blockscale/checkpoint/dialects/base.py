@@ -1,7 +1,5 @@
 """What a dialect is: its storages, and a reader and a writer of its config."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol

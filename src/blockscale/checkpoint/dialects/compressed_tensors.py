@@ -1,7 +1,5 @@
 """compressed-tensors, as llm-compressor writes it and vLLM and transformers read it."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The method "fp8": DeepSeek's 128x128 blocks, and what others have published under its name."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """FBGEMM's FP8, with a scale for each row. It is read and not written."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from ..storage import Companion, Storage

@@ -1,7 +1,5 @@
 """The NVFP4 and MXFP4 of the fouroversix library. They are read and not written."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

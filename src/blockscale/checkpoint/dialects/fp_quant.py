@@ -1,7 +1,5 @@
 """FP-Quant, as far as its weights are not rotated. It is read and not written."""
 
-from __future__ import annotations
-
 import dataclasses
 
 import torch

@@ -1,7 +1,5 @@
 """The MXFP4 experts of gpt-oss."""
 
-from __future__ import annotations
-
 from ..storage import Storage
 from .base import Claim, Context, Declaration, Dialect, Json, Outcome
 from .patterns import unless_ignored

@@ -1,7 +1,5 @@
 """FP8 under a grid of scales of any size, in terms of the formats that blockscale has."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from ...formats import FORMATS, WHOLE

@@ -1,7 +1,5 @@
 """The 3-D experts of Inkling 2, each in NVFP4 or MXFP8. They are read and not written."""
 
-from __future__ import annotations
-
 from ..storage import Storage
 from .base import Claim, Context, Declaration, Dialect, Json
 from .grids import E8M0

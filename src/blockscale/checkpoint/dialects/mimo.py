@@ -3,8 +3,6 @@
 Loaders undo that order only for FP8, so the weight is read as `q_proj`, `k_proj` and `v_proj`.
 """
 
-from __future__ import annotations
-
 from .base import Json, Unsupported
 
 

@@ -1,7 +1,5 @@
 """The Hugging Face export of NVIDIA's ModelOpt."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

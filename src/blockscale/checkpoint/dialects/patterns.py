@@ -1,7 +1,5 @@
 """The lists of modules in a quantization config, such as those that it leaves unquantized."""
 
-from __future__ import annotations
-
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -1,7 +1,5 @@
 """The float formats of AMD's Quark. They are read and not written."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """torchao's safetensors, whose headers describe each tensor. They are read and not written."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """What a file of a model is, as far as its name tells. Names are relative, and use slashes."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 

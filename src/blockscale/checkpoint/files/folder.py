@@ -1,7 +1,5 @@
 """A model's folder on this machine: its files, and which of its links may be followed."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Collection, Iterable, Iterator

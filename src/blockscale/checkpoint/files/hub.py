@@ -1,7 +1,5 @@
 """Models on the Hugging Face Hub: how people name them, and their files, fetched as needed."""
 
-from __future__ import annotations
-
 import glob
 import re
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,5 @@
 """Gives a new file or folder the permissions of the one that it replaces."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import os

@@ -1,7 +1,5 @@
 """Finds the weights of a safetensors file, a model folder or a Hugging Face model."""
 
-from __future__ import annotations
-
 import collections
 import functools
 import os

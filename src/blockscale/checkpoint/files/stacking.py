@@ -1,7 +1,5 @@
 """Stored tensors under other names, and several of them as one with another axis."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Callable, Mapping
 

@@ -1,7 +1,5 @@
 """Output that gets its name only when it is complete."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

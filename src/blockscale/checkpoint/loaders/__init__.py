@@ -1,7 +1,5 @@
 """The programs that read a conversion's output, and what each of them needs of it."""
 
-from __future__ import annotations
-
 from .base import Loader
 from .sglang import SGLANG
 from .transformers import TRANSFORMERS

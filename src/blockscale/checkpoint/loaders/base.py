@@ -1,7 +1,5 @@
 """What a loader is: the schemes that it reads, and what it needs of some architectures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple

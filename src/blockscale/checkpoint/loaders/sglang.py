@@ -4,8 +4,6 @@ The table is read from its source, and no output has been loaded in it. Its mode
 vLLM's, so vLLM's needs of each architecture stand in for its own.
 """
 
-from __future__ import annotations
-
 from . import vllm
 from .base import ANY, CT, Loader, Scheme
 

@@ -1,7 +1,5 @@
 """What transformers 5.27 needs. sweeps/transformers_tables.py writes transformers.json."""
 
-from __future__ import annotations
-
 import functools
 import json
 from importlib import resources

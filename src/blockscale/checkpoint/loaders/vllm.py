@@ -4,8 +4,6 @@ sweeps/vllm_sweep.py tries it in vLLM. sweeps/vllm_tables.py checks the fused gr
 vllm.json: by model type, the layers that vLLM builds without quantization.
 """
 
-from __future__ import annotations
-
 import functools
 import json
 import re

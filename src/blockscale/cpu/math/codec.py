@@ -3,8 +3,6 @@
 Floats of the input's or output's dtype travel as their bits ("raw").
 """
 
-from __future__ import annotations
-
 import struct
 
 import torch

@@ -5,8 +5,6 @@ moves its exponent, which takes a third of the instructions of the way through f
 have too few exponents for that.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

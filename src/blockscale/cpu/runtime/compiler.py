@@ -1,7 +1,5 @@
 """Compiles a step's vector code with Numba, and keeps the result on disk."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import re

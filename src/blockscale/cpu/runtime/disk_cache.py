@@ -1,7 +1,5 @@
 """Compiled code on disk. Whatever is wrong with the disk or a file costs only a compilation."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import pickle

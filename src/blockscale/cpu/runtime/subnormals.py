@@ -3,8 +3,6 @@
 That setting belongs to one thread, and a new thread starts with that of the thread that made it.
 """
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future

@@ -6,8 +6,6 @@ Threads hold bare addresses, so none may outlast the call, and Ctrl-C can end a 
 lines of Python. The caller therefore lets its helpers in, and waits for them, inside its kernel.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import queue

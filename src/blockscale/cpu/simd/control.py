@@ -1,7 +1,5 @@
 """Branches, loops and variables for vector code."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from numba.core import cgutils

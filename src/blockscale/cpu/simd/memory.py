@@ -1,7 +1,5 @@
 """Loads and stores for vector code. Addresses are 64-bit integers."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

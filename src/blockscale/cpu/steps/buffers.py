@@ -1,7 +1,5 @@
 """A quantized result's buffers as operands: in the job's tensors, or in scratch memory."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from ...formats import Format

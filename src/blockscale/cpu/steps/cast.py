@@ -5,8 +5,6 @@ block, more than a core can overlap. The first pass prefetches the output and th
 next input, so that memory is busy throughout.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Steps that copy a panel into contiguous rows of scratch memory."""
 
-from __future__ import annotations
-
 from ..runtime.operands import Panel, Rows
 from ..simd import memory
 from ..simd.control import Count, for_chunks, for_vectors, repeat

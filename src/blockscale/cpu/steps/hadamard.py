@@ -1,7 +1,5 @@
 """The step that applies the 16-point random Hadamard transform to a panel, or undoes it."""
 
-from __future__ import annotations
-
 import torch
 
 from ...formats import HADAMARD_POINTS, HADAMARD_SIGNS

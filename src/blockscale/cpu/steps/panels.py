@@ -4,8 +4,6 @@ A transposed result is the plain cast of a transposed copy of the panel, so pack
 scales need to know nothing of it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

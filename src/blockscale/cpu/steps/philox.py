@@ -1,7 +1,5 @@
 """The step that draws 16 random bits for each element of a panel, with Philox4x32-10."""
 
-from __future__ import annotations
-
 from ...formats import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
 from ..runtime.operands import Panel, Rows
 from ..simd import memory

@@ -1,7 +1,5 @@
 """Where a block's scale lies. Either layout is five strides, so one step serves both."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from ...formats import Format

@@ -1,7 +1,5 @@
 """Runs the audit, and sums up its findings."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 from collections import defaultdict

@@ -4,8 +4,6 @@ An operation describes a launch as a value, from a job and an architecture alone
 is compiled for the GPU at hand, compiled offline for another, or run by the interpreter.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import json

@@ -1,7 +1,5 @@
 """The ways in which a model computes a layer's product without that layer's `forward`."""
 
-from __future__ import annotations
-
 import collections
 import dis
 import functools

@@ -1,7 +1,5 @@
 """`cached_weights`: one cast of a model's weights for several micro-batches."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """`convert`: gives the layers of a model a recipe."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar

@@ -1,7 +1,5 @@
 """`load_quantized`: fills a model from a checkpoint, one weight at a time."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Finds a model's weight matrices, and tells which of them a recipe can and should reach."""
 
-from __future__ import annotations
-
 import collections
 import re
 from collections.abc import Iterator, Mapping

@@ -1,7 +1,5 @@
 """Saves and restores a model's state of delayed scaling, which its state dict leaves out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 import torch

@@ -1,7 +1,5 @@
 """Finds the weights of a checkpoint that fill each tensor of a model, and changes neither."""
 
-from __future__ import annotations
-
 import collections
 import copy
 import sys

@@ -1,7 +1,5 @@
 """`summary`: what is quantized in a model, what is not and why."""
 
-from __future__ import annotations
-
 import collections
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Casts one operand of a Linear for the one or two GEMMs that read it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import torch

@@ -4,8 +4,6 @@ They are one autograd node, because H's gradient goes from its fused cast to the
 being a tensor. N and A are kept only as quantized transposes.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import torch

@@ -4,8 +4,6 @@ Y = X W^T reduces over K, dX = dY W over N, and dW = dY^T X over M. Blocks must 
 reduced axis, so each operand is cast twice: rowwise, and as its transpose.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

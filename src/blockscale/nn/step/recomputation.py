@@ -5,8 +5,6 @@ autograd node of a reentrant checkpoint or of a compiled graph, or the frame beh
 hooks of a non-reentrant one. The first run leaves a copy of the state with that object.
 """
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Iterator

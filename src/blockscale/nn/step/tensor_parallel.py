@@ -1,7 +1,5 @@
 """Tensor parallelism: a Linear whose weight is a DTensor computes on its shards."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Allocates quantized tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """`choose_scale`: what a delayed cast scales by, decided on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 
 import torch

@@ -1,7 +1,5 @@
 """`dequantize`."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 import torch

@@ -1,7 +1,5 @@
 """`fake_quantize`: the round trip, with no codes in memory."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,7 +31,8 @@ def fake_quantize(
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """`dequantize(quantize(x, format, ...))`, with a straight-through gradient."""
+    """`dequantize(quantize(x, format, ...))` with no codes in memory, and with a straight-through
+    gradient. The options are those of `quantize`."""
     check_input(x)
     request = Request(format, "linear", (block_axis(direction),), False, hadamard)
     options = gather(x, amax, scale, amax_out, rounding, seed, generator)

@@ -1,7 +1,5 @@
 """The call behind each function of `blockscale.fused`: a function's values, and their casts."""
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Hashable, Sequence

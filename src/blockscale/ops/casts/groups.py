@@ -1,7 +1,5 @@
 """Where the groups of a grouped `QuantizedTensor` lie in its scales."""
 
-from __future__ import annotations
-
 import torch
 
 from ...layouts import GroupRows, group_edges, matrix_shape

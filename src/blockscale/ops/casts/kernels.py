@@ -4,8 +4,6 @@ Where a backend has no single kernel for a job, the job is split here: into a pa
 and a cast, into a function and a cast, or into a loop.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

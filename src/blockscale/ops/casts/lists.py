@@ -1,7 +1,5 @@
 """`quantize` and `quantize_both` of a list."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Groups and lists as loops over single casts, where a backend has no kernel for them."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections.abc import Iterator, Sequence

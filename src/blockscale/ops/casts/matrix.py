@@ -1,7 +1,5 @@
 """Sees inputs and scales as the matrices that kernels read."""
 
-from __future__ import annotations
-
 import itertools
 
 import torch

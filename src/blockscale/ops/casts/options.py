@@ -1,7 +1,5 @@
 """The options of a cast: their keywords, the record that holds them, and their checks."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, Literal, TypedDict
 

@@ -1,7 +1,5 @@
 """Checks a `QuantizedTensor` that is given as `out=`."""
 
-from __future__ import annotations
-
 import torch
 
 from ...checks import check_device

@@ -1,7 +1,5 @@
 """`quantize`, `quantize_both` and `quantize_grouped`."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, overload

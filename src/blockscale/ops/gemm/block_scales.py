@@ -5,8 +5,6 @@ GEMM gives the result. But wrapped scales may be any numbers, whatever their for
 the device decides whether a kernel multiplies again, with the rest of each scale.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

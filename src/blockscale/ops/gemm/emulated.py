@@ -5,8 +5,6 @@ holds it exactly. A scale of a whole row or tensor has 24, so it is applied to t
 block's fp32 scale, see `block_scales.py`.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 

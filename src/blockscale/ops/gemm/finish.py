@@ -1,7 +1,5 @@
 """Turns a GEMM's result into the product: the scales that it left out, the bias and the dtype."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
 

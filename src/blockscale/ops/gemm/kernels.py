@@ -1,7 +1,5 @@
 """The kernel of each product, from the backend of its device."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

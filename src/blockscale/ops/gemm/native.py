@@ -4,8 +4,6 @@ Operands of the usual sizes go as they are. Others are copied, with zero codes f
 and NVFP4 calls are checked against torch's shape rules and source, and have not run on a GPU.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Which pairs of formats a GPU multiplies as they are."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Runs a multi-tensor call: named lists whose items are read as flat memory, and named scalars."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence

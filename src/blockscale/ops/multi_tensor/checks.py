@@ -1,7 +1,5 @@
 """What each list and scalar of a multi-tensor call may be."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The kernel of each multi-tensor job, from the backend of its device."""
 
-from __future__ import annotations
-
 import torch
 
 from ... import forks, reference

@@ -1,7 +1,5 @@
 """Chooses the backend for a device. Each family's `kernels.py` then imports its code."""
 
-from __future__ import annotations
-
 import importlib.util
 import warnings
 from typing import NamedTuple

@@ -4,8 +4,6 @@ A plan is what remains of a call after its arguments are checked and its kernel 
 cached under a key that holds every fact those steps read, so a warm call only looks at addresses.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 

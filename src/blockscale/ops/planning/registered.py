@@ -5,8 +5,6 @@ those, with a string that records their structure, and are put together again wh
 op fills tensors that its caller allocates, so its fake is empty, unless it must return a new one.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """Checks a swizzle of plain scale tensors, and states it as the backends see it."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

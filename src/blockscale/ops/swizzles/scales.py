@@ -1,7 +1,5 @@
 """`swizzle_scales` and `unswizzle_scales`, for a tensor, its groups or a list."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, overload

@@ -1,7 +1,5 @@
 """`swizzle` and `unswizzle`: a quantized tensor with its scales in the other layout."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, overload
 
