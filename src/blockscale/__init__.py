@@ -1,6 +1,7 @@
 """Block-scaled casts for PyTorch, with Transformer Engine's bytes on GPUs and CPUs.
 
-The public interface is the `__all__` of this module, of the modules in that, and of `testing`.
+The public interface is the `__all__` of this module and of the modules that it exports, and those
+of `blockscale.te` and `blockscale.testing`, which need an import of their own.
 """
 
 from . import checkpoint, fused, multi_tensor, nn, optim

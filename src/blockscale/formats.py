@@ -123,10 +123,13 @@ _CHOICES = (
 class Format:
     """A block-scaled format. Get one from `get_format`, and vary it with `replace`."""
 
+    #: The type of the codes, with its `name` (such as "e4m3"), `bits` and `max`.
     element: Element
     #: Rows and columns of a rowwise block. A side of 0 spans the whole tensor.
     block: tuple[int, int]
+    #: `torch.float8_e8m0fnu` in MX, `torch.float8_e4m3fn` in NVFP4 and `torch.float32` in FP8.
     scale_dtype: torch.dtype
+    #: How a block's scale follows from its largest magnitude, such as "up" or "pow2".
     scale_rule: str
     #: Follows from the other fields, and `get_format` turns it back into this value.
     name: str = field(init=False, compare=False)
@@ -184,7 +187,7 @@ class Format:
         return torch.finfo(_FP32 if self.block_length == WHOLE else dtype).max
 
     def replace(self, **changes: Any) -> Format:
-        """A copy with some fields changed."""
+        """A copy with changes such as `scale_rule="floor"`. It must be a format with a name."""
         return dataclasses.replace(self, **changes)
 
     def __hash__(self) -> int:
@@ -209,7 +212,10 @@ _BY_NAME = VARIANTS | {
 
 
 def get_format(format: Format | str) -> Format:
-    """The format of this name. A `Format` is returned as it is."""
+    """The format of a name in docs/formats.md, such as "nvfp4". A `Format` is returned as it is.
+
+    An MX or FP8 name takes a scale rule after a colon, as in "mxfp4:floor" or "fp8:pow2".
+    """
     if isinstance(format, Format):
         return format
     if not isinstance(format, str):

@@ -240,7 +240,7 @@ def update_scales(
         histories: fp32 vectors of any lengths. Casts take `history[0]` as `amax_out=`.
         scales: one fp32 element each, which casts take as `scale=`.
         format: `fp8` or `fp8_e5m2`. A scale takes the amax to its largest value over `2**margin`.
-        algorithm: the amax is the history's maximum, skipping NaN, or its `h0`.
+        algorithm: the amax is the history's maximum, skipping NaN ("max"), or `h0` ("most_recent").
     """
     format = get_format(format)
     check_takes(format, "update_scales", lambda other: other.is_one_block)

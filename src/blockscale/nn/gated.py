@@ -34,7 +34,7 @@ class GatedMLP(torch.nn.Module):
         bias: whether both Linears have one.
         device, dtype: of the parameters.
         recipe: of both Linears, a `Recipe` or its name.
-        activation: the `act` above. "gelu_tanh" is GELU's approximation by tanh.
+        activation: the `act` above: "silu", "gelu", or "gelu_tanh", its approximation by tanh.
         eps: of the RMS norm.
     """
 

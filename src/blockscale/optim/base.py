@@ -121,7 +121,8 @@ class FusedOptimizer(WholeStepOptimizer):
         return super().__getstate__() | kept
 
     def state_dict(self) -> dict[str, Any]:
-        """As torch's. It holds only tensors and plain values, as a distributed checkpoint must."""
+        """torch's keys, and "master_param" for a master or a remainder. It loads into torch's
+        optimizer, and holds only tensors and plain values, as a distributed checkpoint must."""
         self._convert_state(self._complete_groups())
         state_dict = super().state_dict()
         for group in state_dict["param_groups"]:

@@ -76,8 +76,8 @@ class SGD(FusedOptimizer):
         return ["momentum_buffer"] * has_buffer + [STEP] * bool(has_count)
 
     def state_dict(self) -> dict[str, Any]:
-        """Without the counts that say no more than a buffer does. torch's SGD has none, and a
-        distributed checkpoint must hold every key of the state that it is read into."""
+        """As `Adam`'s. It leaves out "step" where a momentum buffer says as much, since torch's
+        SGD has none and a distributed checkpoint must hold every key of the state it loads into."""
         state_dict = super().state_dict()
         states = state_dict["state"]
         for group, packed in zip(self._complete_groups(), state_dict["param_groups"], strict=True):

@@ -115,7 +115,8 @@ class WholeStepOptimizer(torch.optim.Optimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """As torch's, which however would round all state to the parameters' dtype."""
+        """As torch's, but moments and masters are not rounded to the parameters' dtype. It does
+        not restore the parameters, so load the model too."""
         old_groups, old_states = self.param_groups, self.state
         states: dict[Any, Any] = {}
 

@@ -6,7 +6,9 @@ import torch
 
 __all__ = ["MXFP8_BLOCK_SCALING_SIZE", "NVFP4_BLOCK_SCALING_SIZE", "DType", "TE_DType"]
 
+#: The elements that share an MXFP8 scale.
 MXFP8_BLOCK_SCALING_SIZE = 32
+#: The elements that share an NVFP4 scale.
 NVFP4_BLOCK_SCALING_SIZE = 16
 
 

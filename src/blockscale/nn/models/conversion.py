@@ -34,7 +34,8 @@ def convert(
 
     Args:
         recipe: a `Recipe` or its name.
-        skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0".
+        skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0", or
+            "re:" and a regular expression that matches from the start of the name.
         include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
         filter: takes a layer's name and the layer, and returns `False` to leave it.
     """
