@@ -18,6 +18,7 @@ from torch.nn.modules import module as torch_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Sizes = tuple[int, ...]
+_Allocate = Callable[[_Sizes, _Sizes, torch.dtype], Tensor]
 
 
 def _missing_error(name: str | None) -> RuntimeError:
@@ -91,11 +92,9 @@ def register_pytree_node(kind: type, *functions: Any, **options: Any) -> None:
 # Memory. Inductor's generated code calls these. They take tuples of plain ints, and skip the
 # dispatcher, so no mode or tracer sees them.
 
-empty_strided_cpu: Callable[[_Sizes, _Sizes, torch.dtype], Tensor]
-empty_strided_cpu = _find("torch._C:_dynamo.guards._empty_strided_cpu")
+empty_strided_cpu: _Allocate = _find("torch._C:_dynamo.guards._empty_strided_cpu")
 #: Allocates on the current device.
-empty_strided_cuda: Callable[[_Sizes, _Sizes, torch.dtype], Tensor]
-empty_strided_cuda = _find("torch._C:_dynamo.guards._empty_strided_cuda")
+empty_strided_cuda: _Allocate = _find("torch._C:_dynamo.guards._empty_strided_cuda")
 #: `alias(tensor, shape, strides, offset)` is an unchecked `as_strided` that autograd does not see.
 #: The offset counts from the tensor's first element.
 alias: Callable[[Tensor, _Sizes, _Sizes, int], Tensor]

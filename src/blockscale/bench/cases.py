@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from ..formats import HADAMARD_POINTS, Format
-from ..layouts import Layout, round_up
+from ..layouts import Direction, Layout, round_up
 from ..ops.casts.requests import gemm_layout
 from ..ops.planning import backends
 from .timing import Call
@@ -58,6 +58,11 @@ class Case(NamedTuple):
     @property
     def rotation(self) -> int:
         return self.inputs or (2 if self.shape[0] * self.shape[1] >= _LARGE_ELEMENTS else 8)
+
+    @property
+    def direction(self) -> Direction:
+        """Of an operation with one result."""
+        return "columnwise" if "columnwise" in self.operation else "rowwise"
 
     @property
     def decodes(self) -> bool:

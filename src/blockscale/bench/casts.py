@@ -40,6 +40,14 @@ def host_calls(case: Case, device: torch.device) -> HostCalls:
     return HostCalls(tiny.call, tiny.allocating)
 
 
+def cast_of(case: Case) -> functools.partial[Any]:
+    """It takes the matrix, or for "transposed" its transpose, and then the format."""
+    if case.operation.startswith("both"):
+        transposed = case.operation == "both-transposed"
+        return functools.partial(quantize_both, transposed=transposed, layout=case.scale_layout)
+    return functools.partial(quantize, direction=case.direction, layout=case.scale_layout)
+
+
 class _Workload:
     """One random input of a case, and outputs for it."""
 
@@ -47,26 +55,14 @@ class _Workload:
         self.case, self.results = case, (CASTS | _DECODES)[case.operation]
         self.x = torch.randn(case.shape, dtype=case.dtype, device=device)
         self.options = self._options()
-        if len(self.results) == 2:
-            cast: Any = functools.partial(
-                quantize_both, self.x, transposed="transposed" in self.results
-            )
-        else:
-            source, direction = self._source(self.results[0])
-            cast = functools.partial(quantize, source, direction=direction)
-        self.allocating: functools.partial[Any] = functools.partial(
-            cast, case.format.name, layout=case.scale_layout, **self.options
-        )
+        source = self.x.T if case.operation == "transposed" else self.x
+        self.allocating = functools.partial(cast_of(case), source, case.format.name, **self.options)
         out = self.allocating()
         self.quantized: tuple[QuantizedTensor, ...] = out if isinstance(out, tuple) else (out,)
         self.nbytes = self.x.nbytes + sum(q.nbytes for q in self.quantized)
         if case.decodes:
             self.allocating, out = functools.partial(dequantize, out), self.x
         self.call: Call = functools.partial(self.allocating, out=out)
-
-    def _source(self, result: str) -> tuple[torch.Tensor, Direction]:
-        source = self.x.T if result == "transposed" else self.x
-        return source, "columnwise" if result == "columnwise" else "rowwise"
 
     def _options(self) -> dict[str, Any]:
         case, x = self.case, self.x
@@ -98,7 +94,7 @@ class _Workload:
         self.call()
         scale, seed = self.options.get("scale"), self.options.get("seed")
         for number, (q, result) in enumerate(zip(self.quantized, self.results, strict=True)):
-            verify.cast(q, self._source(result)[0], number, scale, seed)
+            verify.cast(q, self.x.T if result == "transposed" else self.x, number, scale, seed)
         if self.case.delayed:
             expected = verify.find_amax(self.x, axis=1, hadamard=False)
             assert_same_bytes(self.options["amax_out"], expected)

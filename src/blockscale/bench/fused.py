@@ -9,10 +9,10 @@ import torch.nn.functional as F
 
 from .. import fused
 from ..jobs.casts import LONGEST_BLOCK
-from ..ops import amax, quantize, quantize_both
+from ..ops import amax
 from . import peers, verify
 from .cases import Case, Contest, HostCalls, Rival, memory_roofs, rotating
-from .casts import CASTS
+from .casts import CASTS, cast_of
 from .timing import Call
 
 OPERATIONS = tuple(CASTS)
@@ -117,12 +117,9 @@ class Workload:
         return (values, values.sum(0, dtype=torch.float32)) if self.sums else (values,)
 
     def two_steps(self) -> object:
-        values, transposed = self.unfused(self.inputs)[0], "transposed" in self.results
-        options: Any = {"layout": self.case.scale_layout, "amax": self.amax, "out": self.out}
-        if len(self.results) == 2:
-            return quantize_both(values, self.case.format, transposed=transposed, **options)
-        source = values.T if transposed else values
-        return quantize(source, self.case.format, direction=self.out.direction, **options)
+        values = self.unfused(self.inputs)[0]
+        source = values.T if self.case.operation == "transposed" else values
+        return cast_of(self.case)(source, self.case.format, amax=self.amax, out=self.out)
 
     @property
     def read_bytes(self) -> int:

@@ -1,18 +1,16 @@
 """Casts of groups and of lists. The groups' sizes are uneven, with the case's rows on average."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 from typing import Any
 
 import torch
 
-from ..ops import dequantize, quantize, quantize_both, quantize_grouped
+from ..ops import dequantize, quantize, quantize_grouped
 from ..tensor import QuantizedTensor
 from ..testing import assert_same_bytes
 from .cases import Case, Contest, HostCalls, memory_roofs, rotating
-from .casts import CASTS
+from .casts import CASTS, cast_of
 from .timing import Call
 
 GROUP_OPERATIONS = ("rowwise", "columnwise", "dequantize", "dequantize-columnwise")
@@ -37,10 +35,6 @@ def contest(case: Case, device: torch.device) -> Contest:
 def host_calls(case: Case, device: torch.device) -> HostCalls:
     tiny = workload(case.tiny(device), device)
     return HostCalls(tiny.call, tiny.allocating, repeats=50)
-
-
-def workload(case: Case, device: torch.device) -> _Groups | _List:
-    return (_Groups if case.grouped else _List)(case, device)
 
 
 class _Workload:
@@ -71,8 +65,7 @@ class _Groups(_Workload):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
         self.sizes = uneven_sizes(self.count, len(self.x))
-        direction = "columnwise" if "columnwise" in case.operation else "rowwise"
-        self.options: dict[str, Any] = {"direction": direction, "layout": case.scale_layout}
+        self.options: dict[str, Any] = {"direction": case.direction, "layout": case.scale_layout}
         self.allocating = functools.partial(
             quantize_grouped, self.x, self.sizes.to(device), case.format, **self.options
         )
@@ -96,18 +89,12 @@ class _Groups(_Workload):
 class _List(_Workload):
     def __init__(self, case: Case, device: torch.device) -> None:
         super().__init__(case, device)
-        results = CASTS[case.operation]
-        self.outputs, self.xs = len(results), list(self.x.chunk(self.count))
-        if len(results) == 2:
-            cast: Any = functools.partial(quantize_both, transposed="transposed" in results)
-        elif results == ("transposed",):
-            cast, self.xs = quantize, [x.T for x in self.xs]
-        else:
-            cast = functools.partial(quantize, direction=results[0])
-        self.cast = functools.partial(cast, format=case.format, layout=case.scale_layout)
+        self.outputs = len(CASTS[case.operation])
+        self.xs = [x.T if case.operation == "transposed" else x for x in self.x.chunk(self.count)]
+        self.cast = functools.partial(cast_of(case), format=case.format)
         self.allocating = functools.partial(self.cast, self.xs)
         self.out = self.allocating()
-        self.quantized = [*itertools.chain(*self.out)] if len(results) == 2 else self.out
+        self.quantized = [*itertools.chain(*self.out)] if self.outputs == 2 else self.out
         self.call = functools.partial(self.allocating, out=self.out)
 
     def check(self) -> None:
@@ -115,3 +102,7 @@ class _List(_Workload):
         self.call()
         for x, out in zip(self.xs, self.out, strict=True):
             assert_same_bytes(out, self.cast(x))
+
+
+def workload(case: Case, device: torch.device) -> _Groups | _List:
+    return (_Groups if case.grouped else _List)(case, device)

@@ -5,15 +5,14 @@ import math
 
 import torch
 
-from ..layouts import Direction, block_axis
+from ..layouts import block_axis
 from ..ops import amax
 from ..testing import assert_same_bytes
 from . import verify
 from .cases import Case, Contest, HostCalls, Rival, memory_roofs, rotating
 from .timing import Call
 
-_DIRECTIONS: dict[str, Direction] = {"amax": "rowwise", "amax-columnwise": "columnwise"}
-OPERATIONS = tuple(_DIRECTIONS)
+OPERATIONS = ("amax", "amax-columnwise")
 TAKES_LISTS = TAKES_GROUPS = HAS_FORMAT = False
 OPTIONS = ("hadamard",)
 
@@ -21,11 +20,11 @@ OPTIONS = ("hadamard",)
 class _Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         self.x = torch.randn(case.shape, dtype=case.dtype, device=device)
-        self.case, self.direction, self.nbytes = case, _DIRECTIONS[case.operation], self.x.nbytes
-        self.call = functools.partial(amax, self.x, case.hadamard, self.direction)
+        self.case, self.nbytes = case, self.x.nbytes
+        self.call = functools.partial(amax, self.x, case.hadamard, case.direction)
 
     def check(self) -> None:
-        expected = verify.find_amax(self.x, block_axis(self.direction), self.case.hadamard)
+        expected = verify.find_amax(self.x, block_axis(self.case.direction), self.case.hadamard)
         assert_same_bytes(self.call(), expected)
 
     def roofs(self) -> tuple[list[Call], int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..layouts import Direction, block_axis, buffer_specs, check_layout
+from ..layouts import block_axis, buffer_specs, check_layout
 from ..ops import swizzle_scales, unswizzle_scales
 from ..testing import assert_same_bytes, use_backend
 from . import peers
@@ -20,9 +20,8 @@ _REPEATS = {"cuda": 200, "cpu": 8}
 class _Workload:
     def __init__(self, case: Case, device: torch.device) -> None:
         check_layout(case.format, "swizzled")
-        self.direction: Direction = "columnwise" if "columnwise" in case.operation else "rowwise"
         self.inverse = case.operation.startswith("un")
-        specs = buffer_specs(case.format, case.shape, block_axis(self.direction), "linear")
+        specs = buffer_specs(case.format, case.shape, block_axis(case.direction), "linear")
         rows, columns = specs["scales"].shape
         count, sizes = case.count or 1, None
         if case.grouped:
@@ -34,7 +33,7 @@ class _Workload:
             for _ in range(count)
         ]
         with use_backend("reference"):
-            flat = [swizzle_scales(scales, self.direction, sizes) for scales in self.linear]
+            flat = [swizzle_scales(scales, case.direction, sizes) for scales in self.linear]
         self.sources, self.expected = (flat, self.linear) if self.inverse else (self.linear, flat)
         self.outs = [torch.full_like(tensor, 255) for tensor in self.expected]
 
@@ -44,7 +43,7 @@ class _Workload:
         function: Any = unswizzle_scales if self.inverse else swizzle_scales
         shapes = [as_passed([self.shape] * count)] if self.inverse else []
         self.allocating = functools.partial(
-            function, as_passed(self.sources), *shapes, self.direction, sizes
+            function, as_passed(self.sources), *shapes, case.direction, sizes
         )
         self.call = functools.partial(self.allocating, as_passed(self.outs))
 
@@ -58,7 +57,7 @@ def contest(case: Case, device: torch.device) -> Contest:
     def peer() -> Rival | None:
         if case.grouped or not peers.installed():
             return None
-        one = peers.swizzle(workload.shape, workload.direction, workload.inverse, device)
+        one = peers.swizzle(workload.shape, case.direction, workload.inverse, device)
 
         def call() -> list[torch.Tensor]:
             return [one(source) for source in workload.sources]

@@ -1,5 +1,6 @@
 """Kernel time and host time, in microseconds. docs/performance.md states the method."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -19,8 +20,7 @@ def kernel_times(
     Contenders take turns, so that a change in the machine's state falls on them all.
     """
     measure = _replay_timer if device.type == "cuda" else _wall_timer
-    timers = {name: measure(calls) for name, calls in contenders.items()}
-    return _medians(timers)
+    return _medians({name: measure(calls) for name, calls in contenders.items()})
 
 
 def host_times(
@@ -28,19 +28,16 @@ def host_times(
 ) -> dict[str, float]:
     """Wall time of a warm call, without waiting for the device."""
 
-    def timer(call: Call) -> Callable[[], float]:
-        def measure() -> float:
+    def measure(call: Call) -> float:
+        call()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(repeats):
             call()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            start = time.perf_counter()
-            for _ in range(repeats):
-                call()
-            return (time.perf_counter() - start) * 1e6 / repeats
+        return (time.perf_counter() - start) * 1e6 / repeats
 
-        return measure
-
-    return _medians({name: timer(call) for name, call in contenders.items()})
+    return _medians({name: functools.partial(measure, call) for name, call in contenders.items()})
 
 
 def _medians(timers: Mapping[str, Callable[[], float]]) -> dict[str, float]:

@@ -5,6 +5,7 @@ import gc
 from typing import Annotated
 
 import typer
+from typer import Option
 
 from .. import __version__
 from . import bench, convert, inspect, selftest
@@ -31,10 +32,7 @@ def _print_version(asked: bool) -> None:
 @app.callback()
 def _options(
     version: Annotated[
-        bool,
-        typer.Option(
-            "--version", callback=_print_version, is_eager=True, help="Print the version."
-        ),
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Declares the options that come before a command."""

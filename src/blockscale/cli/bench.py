@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from ..bench import fused
 from ..bench.cases import Case
@@ -16,32 +17,28 @@ _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in FLOAT_DTYPES}
 
 def command(
     operations: Annotated[
-        list[str] | None,
-        typer.Option("--op", help=f"One of {', '.join(FAMILIES)}. Default: the casts."),
+        list[str] | None, Option("--op", help=f"One of {', '.join(FAMILIES)}. Default: the casts.")
     ] = None,
     shapes: Annotated[
-        list[str] | None,
-        typer.Option("--shape", help="ROWSxCOLUMNS of the data. Default: 4096x7168."),
+        list[str] | None, Option("--shape", help="ROWSxCOLUMNS of the data. Default: 4096x7168.")
     ] = None,
     formats: common.FormatsOption = None,
-    dtype: Annotated[str, typer.Option(help=f"One of {', '.join(_DTYPES)}.")] = "bfloat16",
+    dtype: Annotated[str, Option(help=f"One of {', '.join(_DTYPES)}.")] = "bfloat16",
     layout: Annotated[
         str | None,
-        typer.Option(help="Of the scales: linear, or swizzled (the default for one-byte scales)."),
+        Option(help="Of the scales: linear, or swizzled (the default for one-byte scales)."),
     ] = None,
-    amax_given: Annotated[bool, typer.Option("--amax-given", help="Cast with amax=.")] = False,
-    delayed: Annotated[
-        bool, typer.Option("--delayed", help="Cast with scale= and amax_out=.")
-    ] = False,
-    hadamard: Annotated[bool, typer.Option("--hadamard", help="Transform the blocks.")] = False,
-    stochastic: Annotated[bool, typer.Option("--stochastic", help="Round stochastically.")] = False,
+    amax_given: Annotated[bool, Option("--amax-given", help="Cast with amax=.")] = False,
+    delayed: Annotated[bool, Option("--delayed", help="Cast with scale= and amax_out=.")] = False,
+    hadamard: Annotated[bool, Option("--hadamard", help="Transform the blocks.")] = False,
+    stochastic: Annotated[bool, Option("--stochastic", help="Round stochastically.")] = False,
     functions: Annotated[
         list[str] | None,
-        typer.Option("--fuse", help=f"Fuse the cast with one of {', '.join(fused.FUNCTIONS)}."),
+        Option("--fuse", help=f"Fuse the cast with one of {', '.join(fused.FUNCTIONS)}."),
     ] = None,
-    count: Annotated[int | None, typer.Option(min=1, help="A list of so many tensors.")] = None,
-    groups: Annotated[int | None, typer.Option(min=1, help="So many groups of --shape.")] = None,
-    peer: Annotated[bool, typer.Option(help="Time the peer too, if it is installed.")] = True,
+    count: Annotated[int | None, Option(min=1, help="A list of so many tensors.")] = None,
+    groups: Annotated[int | None, Option(min=1, help="So many groups of --shape.")] = None,
+    peer: Annotated[bool, Option(help="Time the peer too, if it is installed.")] = True,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,
 ) -> None:

@@ -11,6 +11,7 @@ import typer
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import track
+from typer import Option
 
 from ..formats import FORMATS, Format, get_format
 
@@ -21,18 +22,16 @@ SourceArgument = Annotated[
     ),
 ]
 RevisionOption = Annotated[
-    str | None, typer.Option(metavar="REV", help="SRC's branch, tag or commit on Hugging Face.")
+    str | None, Option(metavar="REV", help="SRC's branch, tag or commit on Hugging Face.")
 ]
-SubfolderOption = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="Where in SRC the model is.")
-]
+SubfolderOption = Annotated[str | None, Option(metavar="FOLDER", help="Where in SRC the model is.")]
 DeviceOption = Annotated[
-    str | None, typer.Option("--device", help="cpu, cuda or cuda:N. Default: cuda if there is one.")
+    str | None, Option("--device", help="cpu, cuda or cuda:N. Default: cuda if there is one.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 FormatsOption = Annotated[
     list[str] | None,
-    typer.Option(
+    Option(
         "--format",
         help=f"One of {', '.join(FORMATS)}, maybe with a scale rule: mxfp4:floor. May be repeated.",
     ),

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 from rich import progress
 from rich.console import Console
+from typer import Option
 
 from ..checkpoint import ConversionWarning, convert
 from ..checkpoint.conversion.output import Progress
@@ -27,7 +28,7 @@ _DONE = {
 
 
 def _repeated(help: str, metavar: str = "PATTERN") -> Any:
-    return typer.Option(metavar=metavar, help=help + " May be repeated.")
+    return Option(metavar=metavar, help=help + " May be repeated.")
 
 
 def command(
@@ -35,13 +36,13 @@ def command(
     destination: Annotated[
         str, typer.Argument(metavar="DST", help="A new folder, or a .safetensors file.")
     ],
-    to: Annotated[str, typer.Option(metavar="F", help="A format, or bf16, fp16 or fp32.")],
+    to: Annotated[str, Option(metavar="F", help="A format, or bf16, fp16 or fp32.")],
     dialect: Annotated[
-        str | None, typer.Option(metavar="D", help=f"{', '.join(WRITTEN)}. Default: the first.")
+        str | None, Option(metavar="D", help=f"{', '.join(WRITTEN)}. Default: the first.")
     ] = None,
     loaders: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             "--for",
             metavar="LOADER",
             help=f"Who must read the output rightly: {', '.join(LOADERS)}. May be repeated. "
@@ -54,25 +55,24 @@ def command(
         list[str] | None, _repeated("More layers that share a scale, as in wq,wk,wv.", "NAMES")
     ] = None,
     scale_rule: Annotated[
-        str | None, typer.Option(metavar="RULE", help="up, floor, even; exact, pow2; 4over6.")
+        str | None, Option(metavar="RULE", help="up, floor, even; exact, pow2; 4over6.")
     ] = None,
     activations: Annotated[
-        bool, typer.Option("--activations", help="Declare that inputs are quantized at run time.")
+        bool, Option("--activations", help="Declare that inputs are quantized at run time.")
     ] = False,
     requantize: Annotated[
-        bool, typer.Option("--requantize", help="Cast anew what could be moved untouched.")
+        bool, Option("--requantize", help="Cast anew what could be moved untouched.")
     ] = False,
     allow_drop: Annotated[
-        bool,
-        typer.Option("--allow-drop", help="Drop calibrated scales or quantized inputs if need be."),
+        bool, Option("--allow-drop", help="Drop calibrated scales or quantized inputs if need be.")
     ] = False,
     revision: common.RevisionOption = None,
     subfolder: common.SubfolderOption = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List what would be done, and write nothing.")
+        bool, Option("--dry-run", help="List what would be done, and write nothing.")
     ] = False,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace the model that is at DST.")
+        bool, Option("--overwrite", help="Replace the model that is at DST.")
     ] = False,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,

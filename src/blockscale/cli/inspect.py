@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from ..checkpoint.inspection import survey
 from ..checkpoint.model import open_model
@@ -16,11 +17,10 @@ def command(
     formats: common.FormatsOption = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="ORIGINAL", help="Give each layer's error against it, worst first."),
+        Option(metavar="ORIGINAL", help="Give each layer's error against it, worst first."),
     ] = None,
     picture: Annotated[
-        Path | None,
-        typer.Option("--plot", metavar="FILE", help="Draw the error by layer and format."),
+        Path | None, Option("--plot", metavar="FILE", help="Draw the error by layer and format.")
     ] = None,
     revision: common.RevisionOption = None,
     subfolder: common.SubfolderOption = None,

@@ -3,6 +3,7 @@
 from typing import Annotated, Any
 
 import typer
+from typer import Option
 
 from ..formats import FORMATS
 from ..gpu.audit.report import audit
@@ -14,20 +15,17 @@ def command(
     formats: common.FormatsOption = None,
     resources: Annotated[
         bool,
-        typer.Option(
+        Option(
             "--resources",
             help="Instead, check offline that the kernels fit each GPU, sm_80 to sm_120.",
         ),
     ] = False,
     every_tile: Annotated[
-        bool,
-        typer.Option("--all", help="With --resources: cover the options of each tile on its own."),
+        bool, Option("--all", help="With --resources: cover the options of each tile on its own.")
     ] = False,
     archs: Annotated[
         list[int] | None,
-        typer.Option(
-            "--arch", help="With --resources: only this GPU, such as 90. May be repeated."
-        ),
+        Option("--arch", help="With --resources: only this GPU, such as 90. May be repeated."),
     ] = None,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,

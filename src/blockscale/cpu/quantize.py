@@ -22,18 +22,11 @@ def _address(place: int | None) -> Address | None:
     return None if place is None else Address.of_tensor(place)
 
 
-def _panel(job: QuantizeJob, matrix: Shape) -> Shape:
-    panel = panels.shape_for(matrix, job.dtype, job.results, job.format)
-    finds_maxima_of_rows = job.format.is_one_block_a_line and job.lacks_maxima
-    return panel._replace(columns=matrix.columns) if finds_maxima_of_rows else panel
-
-
 def _add_noise(program: Program, view: View, seed: Address, number: int, origin: int) -> Window:
     rows, columns = view.panel
     room = program.stage(Shape(rows, philox.LEAD + columns + philox.RUN), 16)
-    noise = room._replace(
-        address=room.address._replace(offset=room.address.offset + 2 * philox.LEAD)
-    )
+    start = room.address._replace(offset=room.address.offset + 2 * philox.LEAD)
+    noise = room._replace(address=start)
     program.add(
         philox.draw,
         panel=view.place,
@@ -80,7 +73,10 @@ def _has_padding(job: QuantizeJob, result: Blocking) -> bool:
 def plan_quantize(job: QuantizeJob) -> Kernel:
     job = job.in_memory_order()
     matrix = Shape(job.rows, job.columns)
-    program = Program(matrix, _panel(job, matrix))
+    panel = panels.shape_for(matrix, job.dtype, job.results, job.format)
+    if job.format.is_one_block_a_line and job.lacks_maxima:  # finding them takes whole rows
+        panel = panel._replace(columns=matrix.columns)
+    program = Program(matrix, panel)
     plain = panels.plain_view(program, job)
     for number, view in enumerate(panels.views(program, job, plain)):
         _add_result(program, job, number, view)

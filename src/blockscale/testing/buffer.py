@@ -1,10 +1,9 @@
 """Memory with guards and a host mirror. It knows no format."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch
+from typing_extensions import Self
 
 from ..layouts import span
 
@@ -37,12 +36,12 @@ class Buffer:
         """Where the allocation is. The mirror is always on the CPU."""
         return self._device.device
 
-    def to_host(self) -> Buffer:
+    def to_host(self) -> Self:
         """Copy the device's contents to the mirror."""
         self._host[self._inside] = self._device[self._inside]
         return self
 
-    def to_device(self) -> Buffer:
+    def to_device(self) -> Self:
         """Copy the mirror's contents to the device. Damage to a guard stays to be found."""
         self._device[self._inside] = self._host[self._inside]
         return self

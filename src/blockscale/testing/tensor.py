@@ -1,12 +1,11 @@
 """A quantized tensor in guarded buffers."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
+from typing_extensions import Self
 
 from .. import reference
 from ..checks import checked_shape
@@ -55,6 +54,8 @@ class TestTensor:
             prefix: Encoding.of(self._shape, format, block_axis(side), layout, dtype, transformed)
             for prefix, (side, transformed) in sides.items()
         }
+        takes = {"amax": self._format.takes_amax, "scale": self._format.is_one_block}
+        scalars = {name: _SCALAR for name in takes if takes[name]}
         self._specs: dict[str, BufferSpec] = {}
         self._buffers: dict[str, Buffer] = {}
         # One view of each, since torch.compile refuses to write two that alias.
@@ -62,8 +63,9 @@ class TestTensor:
         results = []
         for prefix, encoding in self._encodings.items():
             specs = encoding.specs(self._shape)
-            for name, spec in (specs | self._options()).items():
-                size, of_the_tensor = spec.dtype.itemsize, self._is_of_the_tensor(name)
+            for name, spec in (specs | scalars).items():
+                size = spec.dtype.itemsize
+                of_the_tensor = self._format.is_one_block if name == "scales" else name != "data"
                 self._specs[prefix + name] = spec
                 self._buffers[prefix + name] = (
                     self._buffers[name]
@@ -76,13 +78,6 @@ class TestTensor:
             results.append(QuantizedTensor(encoding, buffers))
         #: The device's buffers, to pass to an operation. For both directions, a pair.
         self.quantized: Any = tuple(results) if direction == "both" else results[0]
-
-    def _options(self) -> dict[str, BufferSpec]:
-        takes = {"amax": self._format.takes_amax, "scale": self._format.is_one_block}
-        return {name: _SCALAR for name in takes if takes[name]}
-
-    def _is_of_the_tensor(self, name: str) -> bool:
-        return self._format.is_one_block if name == "scales" else name != "data"
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -115,7 +110,7 @@ class TestTensor:
             )
         return buffer.device_view(torch.float32).item()
 
-    def fill_random(self, generator: torch.Generator | None = None) -> TestTensor:
+    def fill_random(self, generator: torch.Generator | None = None) -> Self:
         """Fill both sides with codes and scales that decode to finite values of its dtype."""
         for prefix, encoding in self._encodings.items():
             for name, values in _random_buffers(encoding, self._shape, generator).items():
@@ -123,13 +118,13 @@ class TestTensor:
                 target.copy_(values.view(target.shape))
         return self.to_device()
 
-    def to_host(self) -> TestTensor:
+    def to_host(self) -> Self:
         """Copy each buffer from the device to its mirror."""
         for buffer in self._buffers.values():
             buffer.to_host()
         return self
 
-    def to_device(self) -> TestTensor:
+    def to_device(self) -> Self:
         """Copy each buffer from its mirror to the device."""
         for buffer in self._buffers.values():
             buffer.to_device()

@@ -1,11 +1,10 @@
 """Block arithmetic on vectors: maxima to scales, and scales to factors. A lane is a block."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from typing_extensions import Self
 
 from ...formats import E4M3, TENSOR_RANGE, Element, Format
 from ..simd.control import Variable
@@ -30,11 +29,11 @@ class Ranking(NamedTuple):
     top: int
 
     @classmethod
-    def of_finite(cls, dtype: torch.dtype) -> Ranking:
+    def of_finite(cls, dtype: torch.dtype) -> Self:
         return cls(dtype, RAW_INF[dtype] - 1)
 
     @classmethod
-    def for_blocks(cls, format: Format, dtype: torch.dtype) -> Ranking:
+    def for_blocks(cls, format: Format, dtype: torch.dtype) -> Self:
         """A byte scale must record an Inf, and also a NaN if the element has no code for one."""
         if not format.has_byte_scales:
             return cls.of_finite(dtype)

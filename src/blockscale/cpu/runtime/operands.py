@@ -4,8 +4,6 @@ A plan states operands as integers and named tuples of them. In a step's code th
 `Value`s, and a tuple that has a `bind` method is replaced by what that returns.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,7 +77,7 @@ class Address(NamedTuple):
     offset: Any = 0
 
     @classmethod
-    def of_tensor(cls, number: int, offset: int = 0) -> Address:
+    def of_tensor(cls, number: int, offset: int = 0) -> "Address":
         return cls(TENSOR_WORDS + number, offset)
 
     def bind(self, frame: Value) -> Value:

@@ -4,8 +4,6 @@ A panel is small enough to stay in cache, so only its first step reads memory. S
 one by one and called by address, so a new mix of options costs only the steps that are new.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 
@@ -29,7 +27,7 @@ class Shape(NamedTuple):
     columns: int
 
     @property
-    def transposed(self) -> Shape:
+    def transposed(self) -> "Shape":
         return Shape(self.columns, self.rows)
 
 

@@ -79,9 +79,8 @@ _free_lock = types.ExternalFunction("PyThread_free_lock", types.void(types.intp)
 def _fetch_and_add(typing_context: Any, array: Any, index: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         first = context.make_array(array)(context, builder, arguments[0]).data
-        return builder.atomic_rmw(
-            "add", builder.gep(first, [arguments[1]]), arguments[2], "acq_rel"
-        )
+        word = builder.gep(first, [arguments[1]])
+        return builder.atomic_rmw("add", word, arguments[2], "acq_rel")
 
     return types.int64(array, types.int64, types.int64), generate
 

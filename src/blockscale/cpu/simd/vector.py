@@ -59,8 +59,7 @@ class Value:
     @property
     def bits(self) -> int:
         """The width of an integer lane."""
-        width: int = self.lane_type.width
-        return width
+        return int(self.lane_type.width)
 
     def __rsub__(self, other: int) -> Value:
         return self.like(other) - self

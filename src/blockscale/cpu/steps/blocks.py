@@ -3,8 +3,6 @@
 Steps keep each block's maximum, scale and factor in scratch arrays, with one entry for each block.
 """
 
-from __future__ import annotations
-
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -57,7 +55,7 @@ class Table(NamedTuple):
     array_bytes: Any
 
     @classmethod
-    def reserve(cls, program: Program, panel: Shape, axis: int, arrays: int) -> Table:
+    def reserve(cls, program: Program, panel: Shape, axis: int, arrays: int) -> "Table":
         along_rows = panel.rows * cdiv(panel.columns, LANES) * (LANES // _SHORTEST_BLOCK)
         entries = along_rows if axis == 1 else round_up(panel.columns, _LONGEST_BLOCK)
         array_bytes = 4 * (round_up(entries, LANES) + LANES)
@@ -187,10 +185,8 @@ class AlongRows(Blocks):
                     memory.prefetch(address + 64, 1)
                     body(entry + block, address, 4)
                 else:
-                    times = block.like(4) if count is None else count
-                    repeat(
-                        times, lambda i: body(entry + block + i, address + i * scales.inner_1, 1)
-                    )
+                    times, step = block.like(4) if count is None else count, scales.inner_1
+                    repeat(times, lambda i: body(entry + block + i, address + i * step, 1))
 
             for_vectors(self.blocks, each_four, 4)
 

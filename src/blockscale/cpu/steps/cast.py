@@ -98,16 +98,7 @@ def cast(
             for_vectors(blocks.entries, fill)
 
     def store_scales(blocks: Blocks) -> None:
-        def store() -> None:
-            blocks.for_scales(
-                scales, size, lambda e, to, n: memory.copy(to, stored.at(e), n * size)
-            )
-
-        if format.block_length != WHOLE:
-            store()
-        else:  # of the panels that share a scale, the first one writes it
-            along = scales.place.column if axis == 1 else scales.place.row
-            when(is_first if format.is_one_block else along.equals(0), store)
+        blocks.for_scales(scales, size, lambda e, to, n: memory.copy(to, stored.at(e), n * size))
 
     def encode(blocks: Blocks, row: Value, column: Value, count: Count) -> None:
         def lanes(array: Array) -> Value:
@@ -138,7 +129,11 @@ def cast(
                 lambda row, column, elements: data.prefetch(row, column, element.bits, elements),
             )
         find_scalings(blocks)
-        store_scales(blocks)
+        if format.block_length != WHOLE:
+            store_scales(blocks)
+        else:  # of the panels that share a scale, the first one writes it
+            along = scales.place.column if axis == 1 else scales.place.row
+            when(is_first if format.is_one_block else along.equals(0), lambda: store_scales(blocks))
         blocks.for_each_vector(lambda row, column, count: encode(blocks, row, column, count))
 
     if tensor_scale is not None:

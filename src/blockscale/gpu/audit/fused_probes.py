@@ -7,17 +7,8 @@ from itertools import product
 import torch
 
 from ...formats import FLOAT_DTYPES, FORMATS
-from ...jobs.casts import (
-    LONGEST_BLOCK,
-    Blocking,
-    DelayedScaleJob,
-    Function,
-    FunctionName,
-    FusedJob,
-    Inputs,
-    Options,
-    Rows,
-)
+from ...jobs import casts
+from ...jobs.casts import Blocking, DelayedScaleJob, Function, FusedJob, Inputs, Options, Rows
 from .. import stream
 from ..casts import delayed, fused, fused_tile_rules
 from ..runtime.launch import Launch
@@ -29,7 +20,7 @@ _ROWS = (1, *(4096 - less for less in _SHORT_BY))
 _COLUMNS = [2**power - less for power in range(5, 16) for less in _SHORT_BY]
 _ACTIVATION = ((), ("up",), ("grad",), ("up", "grad"))
 #: The sets of further `Inputs` that each takes.
-_FUNCTIONS: dict[FunctionName, tuple[tuple[str, ...], ...]] = {
+_FUNCTIONS: dict[casts.FunctionName, tuple[tuple[str, ...], ...]] = {
     "identity": ((),),
     "silu": _ACTIVATION,
     "gelu": _ACTIVATION,
@@ -92,7 +83,7 @@ def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:
     if format.is_one_block and results:
         options = draw.choice((maxima, Options(scale=fp32), Options(scale=fp32, amax_out=fp32)))
     elif format.is_one_block_a_line:
-        in_rows = results == (row,) and columns <= LONGEST_BLOCK and not function.sums
+        in_rows = results == (row,) and columns <= casts.LONGEST_BLOCK and not function.sums
         options = maxima if not in_rows or maybe() else options
     elif format.takes_amax:
         options = maxima

@@ -13,26 +13,9 @@ from itertools import compress, product
 import torch
 
 from ...formats import FLOAT_DTYPES, FORMATS, VARIANTS, Format
-from ...jobs import Groups
-from ...jobs.casts import (
-    Blocking,
-    DequantizeJob,
-    GroupedDequantizeJob,
-    GroupedJob,
-    Options,
-    QuantizeJob,
-    QuantizeListJob,
-)
+from ...jobs import Groups, casts, multi_tensor
+from ...jobs.casts import Blocking, DequantizeJob, Options, QuantizeJob
 from ...jobs.gemm import BlockProductJob, Operand
-from ...jobs.multi_tensor import (
-    AdamSettings,
-    AnyJob,
-    HistorySettings,
-    Lists,
-    MultiTensorJob,
-    NormSettings,
-    SgdSettings,
-)
 from ...jobs.swizzles import ScaleLines, SwizzleJob, SwizzleListJob
 from .. import stream
 from ..casts import amax, dequantize, grouped, lists, quantize
@@ -55,10 +38,11 @@ _DECODE_COLUMNS = [size - less for size in (32, 128, 512, 8192) for less in _SHO
 
 def launches(arch: int) -> Iterator[Launch]:
     for aligned in _FLAGS:
-        draw = random.Random(2 + aligned)
-        for job in _casts(random.Random(aligned)):
+        cast_draw, group_draw = random.Random(aligned), random.Random(2 + aligned)
+        for _ in range(_DRAWS):
+            job = cast_of(_matrix(cast_draw), cast_draw)
             yield from of_cast(job, arch, aligned)
-            yield from of_list_and_groups(job, arch, aligned, draw)
+            yield from of_list_and_groups(job, arch, aligned, group_draw)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
         for single in _swizzles():
             yield swizzle.describe(single, arch, aligned)
@@ -91,7 +75,7 @@ def of_list_and_groups(
     if format.is_one_block_a_line:
         job = replace(job, options=job.options._replace(amax=None, second_amax=None))
     if not job.has_noise_or_hadamard:
-        for batch in lists.describe(QuantizeListJob((job, job)), arch, [aligned] * 2):
+        for batch in lists.describe(casts.QuantizeListJob((job, job)), arch, [aligned] * 2):
             yield from batch.launches
     if len(job.results) > 1 or (first.hadamard and first.axis == 0):
         return
@@ -101,8 +85,10 @@ def of_list_and_groups(
     # Without its maxima, the same cast follows a pass for them.
     options = job.options._replace(amax=None, group_sizes=groups.dtype)
     cast = replace(job, options=options, scale_strides=(strides,))
-    yield from grouped.describe(GroupedJob(**vars(cast), groups=groups), arch, aligned)
-    decode = GroupedDequantizeJob(format, job.dtype, job.rows, job.columns, first, strides, groups)
+    yield from grouped.describe(casts.GroupedJob(**vars(cast), groups=groups), arch, aligned)
+    decode = casts.GroupedDequantizeJob(
+        format, job.dtype, job.rows, job.columns, first, strides, groups
+    )
     yield from grouped.describe_decode(decode, arch, aligned)
 
 
@@ -136,10 +122,6 @@ def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJ
         options = options._replace(seed=torch.int64)
     strides = ((0, 0),) * len(results)
     return QuantizeJob(draw.choice(FLOAT_DTYPES), *matrix, tuple(results), format, strides, options)
-
-
-def _casts(draw: random.Random) -> Iterator[QuantizeJob]:
-    return (cast_of(_matrix(draw), draw) for _ in range(_DRAWS))
 
 
 def _layouts(format: Format) -> tuple[str, ...]:
@@ -176,21 +158,21 @@ def _swizzles() -> Iterator[SwizzleJob]:
 def _multi_tensor(arch: int) -> Iterator[Launch]:
     """Sizes, dtypes, alignments and scalars are run-time values of these kernels."""
 
-    def jobs(settings: object, *optional: str) -> Iterator[AnyJob]:
+    def jobs(settings: object, *optional: str) -> Iterator[multi_tensor.AnyJob]:
         for present in product(_FLAGS, repeat=len(optional)):
             lists = dict.fromkeys(compress(optional, present), (torch.float32,))
-            yield MultiTensorJob((1,), Lists(**lists), {}, (), settings)
+            yield multi_tensor.MultiTensorJob((1,), multi_tensor.Lists(**lists), {}, (), settings)
 
     for job in jobs(None, "out"):
         yield from scale.describe(job, arch)
     for flags in product(_FLAGS, repeat=2):
-        yield from norms.describe(next(jobs(NormSettings(*flags))), arch)
+        yield from norms.describe(next(jobs(multi_tensor.NormSettings(*flags))), arch)
     for most_recent in _FLAGS:
-        yield histories.describe(next(jobs(HistorySettings(most_recent))), arch)
+        yield histories.describe(next(jobs(multi_tensor.HistorySettings(most_recent))), arch)
     for flags in product(_FLAGS, repeat=6):
-        for job in jobs(AdamSettings(*flags), "masters", "max_exp_avg_sqs", "steps"):
+        for job in jobs(multi_tensor.AdamSettings(*flags), "masters", "max_exp_avg_sqs", "steps"):
             yield from adam.describe(job, arch)
-        for job in jobs(SgdSettings(*flags), "masters", "momentum_buffers", "steps"):
+        for job in jobs(multi_tensor.SgdSettings(*flags), "masters", "momentum_buffers", "steps"):
             yield from sgd.describe(job, arch)
 
 
