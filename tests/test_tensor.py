@@ -233,7 +233,8 @@ def test_names_of_scale_rules():
     floor = bs.get_format("mxfp4").replace(scale_rule="floor")
     assert floor == bs.get_format("mxfp4:floor") and floor.name == "mxfp4:floor"
     assert bs.get_format("mxfp4:up").name == "mxfp4"
-    assert len(VARIANTS) == 6 * 3 + 3 + 5 * 2
+    rules = {"mx": 3, "nv": 1, "fp": 2}
+    assert len(VARIANTS) == sum(rules[name[:2]] for name in bs.formats.FORMATS)
     assert all(pickle.loads(pickle.dumps(format)) == format for format in VARIANTS.values())
     for name in ("nvfp4:floor", "mxfp4:pow2", "fp8:even"):
         with pytest.raises(ValueError, match=f"unknown format '{name}'.* up, floor or even"):

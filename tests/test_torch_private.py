@@ -52,6 +52,17 @@ def test_guards_compare_all_but_addresses():
 
 
 @pytest.mark.slow
+def test_export_is_told_from_compilation():
+    class Adds(torch.nn.Module):
+        def forward(self, x):
+            return x + private.is_exporting()
+
+    x = torch.zeros(())
+    assert Adds()(x) == torch.compile(Adds(), backend="eager", fullgraph=True)(x) == 0
+    assert all(torch.export.export(Adds(), (x,), strict=s).module()(x) == 1 for s in (False, True))
+
+
+@pytest.mark.slow
 def test_dynamo_skips_a_disabled_function_and_wraps_a_module():
     is_traced = private.disable_dynamo(lambda: torch.compiler.is_dynamo_compiling())
     assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(())) == 0

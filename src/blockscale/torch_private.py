@@ -66,6 +66,14 @@ def disable_dynamo(function: _Function) -> _Function:
     return disabled
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
+    try:
+        return torch.compiler._is_exporting_flag
+    except AttributeError:
+        raise _missing_error("torch.compiler._is_exporting_flag") from None
+
+
 def without_compile_wrapper(model: torch.nn.Module) -> torch.nn.Module:
     """The module that `torch.compile` wrapped, or `model` if it is no such wrapper."""
     return getattr(model, "_orig_mod", model)

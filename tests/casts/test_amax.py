@@ -14,7 +14,7 @@ from tests.support.helpers import (
     DTYPES,
     RAGGED,
     TURNS,
-    WHOLE,
+    WHOLE_TILES,
     cast,
     check_cast,
     check_results,
@@ -28,7 +28,7 @@ from tests.support.helpers import (
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_amax_is_over_finite_elements(device, dtype):
-    x = sample(WHOLE, dtype)
+    x = sample(WHOLE_TILES, dtype)
     x[5, 6:9] = torch.tensor([torch.nan, torch.inf, -torch.inf])
     assert_same_bytes(bs.amax(x.to(device)), x[x.isfinite()].abs().max().float())
     info = torch.finfo(dtype)
@@ -65,12 +65,12 @@ def test_amax_after_the_transform(shape_device, direction):
 
 
 def test_amax_carries_no_gradient(native):
-    assert not bs.amax(torch.nn.Parameter(sample(WHOLE, device=native))).requires_grad
+    assert not bs.amax(torch.nn.Parameter(sample(WHOLE_TILES, device=native))).requires_grad
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8"])
 def test_its_own_amax_changes_nothing_and_a_pair_is_kept_apart(device, format):
-    x = sample(WHOLE, device=device)
+    x = sample(WHOLE_TILES, device=device)
     check_results(cast("both", x, format, amax=bs.amax(x).view(1)), "both", x, format)
     check_cast("both", x, format, amax=(scalar(100.0, device), scalar(3000.0, device)))
 
@@ -92,7 +92,7 @@ def test_the_sign_of_an_amax_is_ignored(device, format):
     check_results(results, "both", x, format, amax=scalar(300.0))
 
 
-DELAYED = [("fp8", "rowwise", WHOLE), ("fp8_e5m2", "both_transposed", RAGGED)]
+DELAYED = [("fp8", "rowwise", WHOLE_TILES), ("fp8_e5m2", "both_transposed", RAGGED)]
 
 
 @pytest.mark.interpreted
@@ -126,14 +126,14 @@ def test_a_delayed_scale_is_the_stored_one_or_else_that_of_the_values(shape_devi
 @kernels_only
 @pytest.mark.parametrize("scale", [3.0, 0.0, 2.0**-140, 3e38, torch.inf, torch.nan])
 def test_any_scale_without_amax_out(device, scale):
-    x = sample(WHOLE)
+    x = sample(WHOLE_TILES)
     x[0, :3] = torch.tensor([0.0, torch.nan, torch.inf])
     (q,) = check_cast("rowwise", x.to(device), "fp8", scale=scalar(scale, device))
     assert not reference_dequantize(q.to("cpu"))[0, 1:3].isfinite().any()
 
 
 def test_skip_leaves_amax_out_too(shape_device):
-    x = sample(WHOLE, device=shape_device)
+    x = sample(WHOLE_TILES, device=shape_device)
     outs = [out.quantized for out in guarded_results("rowwise", x, "fp8")]
     scale, amax_out, skip = (scalar(value, shape_device) for value in (2.0, 0.0, 1.0))
     assert untouched(cast("rowwise", x, "fp8", out=outs, scale=scale, amax_out=amax_out, skip=skip))
@@ -144,7 +144,7 @@ def test_skip_leaves_amax_out_too(shape_device):
 
 
 def test_round_trips_with_given_scales(shape_device):
-    x = sample(WHOLE, device=shape_device)
+    x = sample(WHOLE_TILES, device=shape_device)
     check_round_trip(x, "nvfp4", amax=scalar(100.0, shape_device))
     scale, amax_out = scalar(3.0, shape_device), scalar(0.0, shape_device)
     y = bs.fake_quantize(x, "fp8", scale=scale, amax_out=amax_out)

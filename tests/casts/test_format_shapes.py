@@ -14,7 +14,7 @@ from tests.support.helpers import (
     DIRECTIONS,
     RAGGED,
     TURNS,
-    WHOLE,
+    WHOLE_TILES,
     as_bytes,
     cast,
     check_cast,
@@ -72,7 +72,7 @@ def test_ragged_cast_into_odd_offsets(device, format, call):
 @pytest.mark.parametrize("call", ["rowwise", "both_transposed"])
 @every_format
 def test_cast_of_whole_tiles(device, format, call):
-    x = sample_of(format, WHOLE, device)
+    x = sample_of(format, WHOLE_TILES, device)
     check_results(
         cast(call, x, format, TURNS[format].layout), call, x, format, TURNS[format].layout
     )
@@ -82,7 +82,7 @@ def test_cast_of_whole_tiles(device, format, call):
 @every_format
 def test_cast_of_a_transposed_view(device, format):
     _, layout, direction = TURNS[format]
-    shape = in_turn([WHOLE, RAGGED, RAGGED], format)
+    shape = in_turn([WHOLE_TILES, RAGGED, RAGGED], format)
     check_cast(direction, sample_of(format, shape, device).T, format, layout)
 
 
@@ -132,17 +132,20 @@ def test_empty_tensor(native, format, shape):
     list(zip(VIEWS, ["fp8", "nvfp4", "mxfp6", "fp8_row", "mxfp4", "fp8_1x128"], strict=True)),
 )
 def test_cast_of_view(device, view, format):
-    x = VIEWS[view](sample_of(format, WHOLE, device))
+    x = VIEWS[view](sample_of(format, WHOLE_TILES, device))
     check_cast("both", x, format)
 
 
 @kernels_only
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_1x128"])
 def test_misaligned_input_or_output_right_after_an_aligned_call(device, format):
-    flat, layout = sample_of(format, (WHOLE[0] * WHOLE[1] + 1,), device), TURNS[format].layout
-    check_cast("rowwise", flat[:-1].view(WHOLE), format, layout)
-    check_cast("rowwise", flat[1:].view(WHOLE), format, layout)
-    check_cast("rowwise", flat[:-1].view(WHOLE), format, layout, offset=3)
+    flat, layout = (
+        sample_of(format, (WHOLE_TILES[0] * WHOLE_TILES[1] + 1,), device),
+        TURNS[format].layout,
+    )
+    check_cast("rowwise", flat[:-1].view(WHOLE_TILES), format, layout)
+    check_cast("rowwise", flat[1:].view(WHOLE_TILES), format, layout)
+    check_cast("rowwise", flat[:-1].view(WHOLE_TILES), format, layout, offset=3)
 
 
 @kernels_only

@@ -10,7 +10,7 @@ from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     TURNS,
-    WHOLE,
+    WHOLE_TILES,
     as_bytes,
     check_cast,
     check_decode,
@@ -65,7 +65,7 @@ def test_values_near_their_blocks_largest(device, in_interpreter, format):
 @every_format
 def test_round_trip(device, format):
     dtype, _, direction = TURNS[format]
-    for x in (patterns(dtype)[::3].contiguous(), torch.randn(WHOLE).to(dtype)):
+    for x in (patterns(dtype)[::3].contiguous(), torch.randn(WHOLE_TILES).to(dtype)):
         check_round_trip(x.to(device), format, direction)
 
 
@@ -132,7 +132,7 @@ def decoded(x, format):
 
 @every_rule
 def test_nan_and_inf_never_decode_to_finite_numbers(device, in_interpreter, format):
-    x = torch.ones((32, 160) if in_interpreter else WHOLE, dtype=DTYPE_OF[format])
+    x = torch.ones((32, 160) if in_interpreter else WHOLE_TILES, dtype=DTYPE_OF[format])
     x[3, 5], x[10, 37], x[20, 70] = torch.nan, torch.inf, -torch.inf
     x[29, 98:100] = torch.tensor([torch.inf, -torch.nan])
     for y in decoded(x.to(device), format):

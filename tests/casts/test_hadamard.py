@@ -8,7 +8,7 @@ from blockscale.testing import assert_same_bytes, reference_dequantize, referenc
 from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
-    WHOLE,
+    WHOLE_TILES,
     check_cast,
     check_decode,
     check_round_trip,
@@ -48,7 +48,7 @@ def test_values(device, format, call, dtype):
     special = every_value(torch.float16 if dtype == torch.float16 else torch.bfloat16)[::2]
     x = torch.cat([sample((96, 256), dtype), torch.zeros(32, 256, dtype=dtype)])
     x[96:112] = -0.0
-    for source in (x, special.view(WHOLE).to(dtype)):
+    for source in (x, special.view(WHOLE_TILES).to(dtype)):
         q = check_cast(call, source.to(device), format, hadamard=True)[-1]
         assert q.hadamard
         check_decode(q)
@@ -86,7 +86,7 @@ def test_round_trip_undoes_it(shape_device, format, direction):
 
 def test_with_stochastic_rounding_and_given_maxima(device):
     """The cast of a gradient in NVFP4 training."""
-    x = torch.randn(WHOLE).bfloat16().to(device)
+    x = torch.randn(WHOLE_TILES).bfloat16().to(device)
     options = {"amax": (scalar(4.5, device), scalar(3.25, device)), "seed": scalar(7, device)}
     check_cast("both_transposed", x, "nvfp4", "swizzled", hadamard=True, **options)
 

@@ -6,12 +6,16 @@ import torch
 import blockscale as bs
 from blockscale import formats
 from blockscale.testing import assert_same_bytes, reference_dequantize
-from tests.support.helpers import RAGGED, check_cast, sample
+from tests.support.helpers import MXFP8_FORMATS, RAGGED, TURNS, check_cast, sample
 
 DEFINITIONS = {
     "mxfp4_1x16": (formats.E2M1, (1, 16), torch.float8_e8m0fnu, "up"),
     "fp8_e5m2_1x128": (formats.E5M2, (1, 128), torch.float32, "pow2"),
 }
+
+
+def test_the_tests_of_formats_take_every_format():
+    assert {*MXFP8_FORMATS, *TURNS} == set(formats.FORMATS), "add the new format to TURNS"
 
 
 @pytest.mark.parametrize("name", DEFINITIONS)

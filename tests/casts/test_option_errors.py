@@ -12,8 +12,8 @@ from tests.support.helpers import guarded, scalar, untouched
 X = torch.ones(16, 64, dtype=torch.bfloat16)
 ONE = scalar(1.0)
 CASTS = [bs.quantize, bs.quantize_both, bs.fake_quantize]
-MX = ["mxfp8", "mxfp8_e5m2", "mxfp8_32x32", "mxfp6", "mxfp6_e3m2", "mxfp4"]
-NV = ["nvfp4", "nvfp4_16x16", "nvfp4_4over6"]
+MX = [name for name in FORMATS if name.startswith("mx")]
+NV = [name for name in FORMATS if name.startswith("nv")]
 NOT_SEARCHED = [format for format in FORMATS if format != "nvfp4_4over6"]
 
 
@@ -23,7 +23,7 @@ NOT_SEARCHED = [format for format in FORMATS if format != "nvfp4_4over6"]
         ({"amax": 1.0}, [*NV, "fp8", "fp8_e5m2", "fp8_row"]),
         ({"scale": 1.0}, ["fp8", "fp8_e5m2"]),
         ({"scale": 1.0, "amax_out": 0.0}, ["fp8", "fp8_e5m2"]),
-        ({"layout": "swizzled"}, MX + NV),
+        ({"layout": "swizzled"}, [name for name in FORMATS if name in MX + NV]),
         ({"hadamard": True}, NOT_SEARCHED),
         ({"rounding": "stochastic"}, NOT_SEARCHED),
     ],

@@ -12,8 +12,8 @@ from tests.support.helpers import (
     CALLS,
     DIRECTIONS,
     DTYPES,
-    FORMATS,
     LAYOUTS,
+    MXFP8_FORMATS,
     as_bytes,
     cast,
     check_cast,
@@ -154,7 +154,7 @@ def test_small_view_with_a_huge_row_stride(shape_device):
     call=st.sampled_from(CALLS),
     layout=st.sampled_from(LAYOUTS),
     dtype=st.sampled_from(DTYPES),
-    format=st.sampled_from(FORMATS),
+    format=st.sampled_from(MXFP8_FORMATS),
     offset=st.sampled_from([0, 0, 3]),
 )
 def test_any_matrix(device, shape, steps, transposed, call, layout, dtype, format, offset):

@@ -10,7 +10,7 @@ from blockscale.testing import assert_same_bytes, reference_dequantize
 from tests.support.cases import kernels_only
 from tests.support.helpers import (
     RAGGED,
-    WHOLE,
+    WHOLE_TILES,
     as_bytes,
     check_cast,
     check_round_trip,
@@ -70,7 +70,7 @@ def test_unbiased(device, format):
 @every_element
 def test_exact_values_are_left_alone(device, format):
     grid = torch.cat([grid_of(format), -grid_of(format)])
-    x, y = rounded(grid[torch.randint(len(grid), WHOLE)], format, device)
+    x, y = rounded(grid[torch.randint(len(grid), WHOLE_TILES)], format, device)
     assert_same_bytes(y, x)
 
 
@@ -90,12 +90,12 @@ def test_every_value(device, format):
         ("mxfp8", "columnwise", (64, 100), False),
         ("mxfp8_32x32", "both", RAGGED, False),
         ("mxfp6", "rowwise", RAGGED, True),
-        ("nvfp4", "both_transposed", WHOLE, False),
+        ("nvfp4", "both_transposed", WHOLE_TILES, False),
         ("nvfp4", "both_transposed", RAGGED, False),
-        ("nvfp4_16x16", "both", WHOLE, True),
+        ("nvfp4_16x16", "both", WHOLE_TILES, True),
         ("fp8", "both_transposed", (36, 44), True),
         ("fp8_row", "rowwise", RAGGED, False),
-        ("fp8_1x128", "columnwise", WHOLE, False),
+        ("fp8_1x128", "columnwise", WHOLE_TILES, False),
     ],
     ids=str,
 )
@@ -118,7 +118,7 @@ def test_the_two_results_draw_other_bits(native):
 
 
 def test_calls_differ_and_repeat_under_a_seed(native):
-    x = torch.randn(WHOLE).bfloat16().to(native)
+    x = torch.randn(WHOLE_TILES).bfloat16().to(native)
 
     def two_calls(**options):
         casts = [bs.quantize(x, "mxfp4", rounding="stochastic", **options) for _ in range(2)]

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 import blockscale as bs
 from blockscale.reference import codec
 from blockscale.testing import assert_same_bytes
-from tests.support.helpers import DATA, DIRECTIONS, FORMATS, LAYOUTS, as_bytes, scalar
+from tests.support.helpers import DATA, DIRECTIONS, LAYOUTS, MXFP8_FORMATS, as_bytes, scalar
 
 GOLDEN = load_file(DATA / "transformer_engine.safetensors")
 CASES = sorted(key.removesuffix(".input") for key in GOLDEN if key.endswith(".input"))
@@ -26,11 +26,11 @@ def golden(case, format, direction, layout):
 
 def test_every_stored_key_is_compared():
     assert len(CASES) == 9
-    assert len(GOLDEN) == len(CASES) * (1 + len(FORMATS) * len(DIRECTIONS) * 3)
+    assert len(GOLDEN) == len(CASES) * (1 + len(MXFP8_FORMATS) * len(DIRECTIONS) * 3)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MXFP8_FORMATS)
 @pytest.mark.parametrize("case", CASES)
 def test_golden_bytes(device, case, format, layout):
     x = GOLDEN[f"{case}.input"].to(device)

@@ -9,7 +9,7 @@ from tests.support.cases import kernels_only
 from tests.support.helpers import (
     DIRECTIONS,
     DTYPES,
-    FORMATS,
+    MXFP8_FORMATS,
     as_bytes,
     check_cast,
     check_round_trip,
@@ -17,7 +17,7 @@ from tests.support.helpers import (
 )
 
 every_16_bit_dtype = pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
-every_format = pytest.mark.parametrize("format", FORMATS)
+every_format = pytest.mark.parametrize("format", MXFP8_FORMATS)
 
 
 @kernels_only

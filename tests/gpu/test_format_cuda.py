@@ -15,7 +15,7 @@ from blockscale.testing import (
 from tests.support.helpers import (
     RAGGED,
     TURNS,
-    WHOLE,
+    WHOLE_TILES,
     as_bytes,
     cast,
     check_cast,
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.cuda
 
 
 def test_each_replay_rounds_with_new_bits_and_repeats_under_a_seed():
-    x, graph = torch.randn(WHOLE).bfloat16().cuda(), torch.cuda.CUDAGraph()
+    x, graph = torch.randn(WHOLE_TILES).bfloat16().cuda(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         q = bs.quantize(x, "mxfp4", rounding="stochastic")
 
@@ -48,23 +48,23 @@ def test_each_replay_rounds_with_new_bits_and_repeats_under_a_seed():
 @pytest.mark.parametrize("format", ["nvfp4", "fp8", "fp8_row"])
 def test_each_replay_finds_its_own_amax(format):
     """The input shrinks, so a maximum that is left over would show."""
-    x, graph = sample(WHOLE, device="cuda"), torch.cuda.CUDAGraph()
+    x, graph = sample(WHOLE_TILES, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = cast("both", x, format)
     for step in range(3):
-        x.copy_(sample(WHOLE) / 5**step)
+        x.copy_(sample(WHOLE_TILES) / 5**step)
         graph.replay()
         check_results(results, "both", x, format)
         check_results(cast("both", x * 3, format), "both", x * 3, format)
 
 
 def test_replays_follow_a_delayed_scale():
-    x, graph = sample(WHOLE, device="cuda"), torch.cuda.CUDAGraph()
+    x, graph = sample(WHOLE_TILES, device="cuda"), torch.cuda.CUDAGraph()
     scale, amax_out = scalar(1.0, "cuda"), scalar(0.0, "cuda")
     with torch.cuda.graph(graph):
         results = cast("rowwise", x, "fp8", scale=scale, amax_out=amax_out)
     for value in (0.5, 3.0):
-        x.copy_(sample(WHOLE))
+        x.copy_(sample(WHOLE_TILES))
         scale.fill_(value)
         amax_out.zero_()
         graph.replay()
@@ -97,7 +97,7 @@ def no_sync():
         torch.cuda.set_sync_debug_mode("default")
 
 
-@pytest.mark.parametrize("shape", [WHOLE, (0, 32), (16, 0)], ids=str)
+@pytest.mark.parametrize("shape", [WHOLE_TILES, (0, 32), (16, 0)], ids=str)
 def test_no_sync(shape):
     inputs = {format: sample(shape, turn.dtype, "cuda") for format, turn in TURNS.items()}
     scale, amax_out = scalar(1.0, "cuda"), scalar(0.0, "cuda")

@@ -15,7 +15,7 @@ from tests.support.helpers import (
     CALLS,
     LAYOUTS,
     TURNS,
-    WHOLE,
+    WHOLE_TILES,
     cast,
     check_results,
     expected_of,
@@ -202,7 +202,7 @@ def test_compiled_delayed_scaling_into_a_slot_of_a_history(native):
     def function(x, scale, history):
         return bs.quantize(x, "fp8", scale=scale, amax_out=history[1]), history + 1
 
-    x, scale = sample(WHOLE, device=native), scalar(0.5, native)
+    x, scale = sample(WHOLE_TILES, device=native), scalar(0.5, native)
     history = torch.zeros(3, device=native)
     q, later = function(x, scale, history)
     check_results([q], "rowwise", x, "fp8", scale=scale)
@@ -216,7 +216,7 @@ def test_compiled_stochastic_casts_are_neither_merged_nor_frozen(native):
         casts = [bs.quantize(x, "mxfp4", rounding="stochastic") for _ in range(2)]
         return [pytree.tree_leaves(q)[0] for q in casts]
 
-    x = sample(WHOLE, device=native)
+    x = sample(WHOLE_TILES, device=native)
     torch.manual_seed(1)
     first, second = function(x), function(x)
     assert not (torch.equal(*first) or torch.equal(first[0], second[0]))

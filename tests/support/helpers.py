@@ -17,7 +17,7 @@ from blockscale.testing import (
 )
 
 DATA = Path(__file__).parents[1] / "data"
-FORMATS = ("mxfp8", "mxfp8_e5m2")
+MXFP8_FORMATS = ("mxfp8", "mxfp8_e5m2")
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 DIRECTIONS = ("rowwise", "columnwise")
 LAYOUTS = ("linear", "swizzled")
@@ -30,8 +30,8 @@ class Turn(NamedTuple):
     direction: str
 
 
-#: The formats beyond `FORMATS`. Each mix of a format with a dtype, a layout, a call and a class of
-#: shape is a compilation, so these take turns, and tests keep to a format's own where they can.
+#: The formats beyond `MXFP8_FORMATS`. Each mix of a format with a dtype, a layout, a call and a
+#: class of shape is a compilation, so each format has one mix that tests keep to where they can.
 TURNS = {
     "mxfp8_32x32": Turn(torch.float16, "swizzled", "columnwise"),
     "mxfp6": Turn(torch.float32, "linear", "rowwise"),
@@ -47,7 +47,7 @@ TURNS = {
     "fp8_128x128": Turn(torch.float32, "linear", "columnwise"),
 }
 #: A shape of whole tiles, and one in which tiles, blocks and packed bytes all end early.
-WHOLE, RAGGED = (128, 256), (131, 149)
+WHOLE_TILES, RAGGED = (128, 256), (131, 149)
 
 
 def as_bytes(tensor):

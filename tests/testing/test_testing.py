@@ -15,7 +15,7 @@ from blockscale.testing import (
     reference_quantize,
     use_backend,
 )
-from tests.support.helpers import DIRECTIONS, DTYPES, FORMATS, TURNS, as_bytes, sample
+from tests.support.helpers import DIRECTIONS, DTYPES, MXFP8_FORMATS, TURNS, as_bytes, sample
 
 
 def test_buffer_is_poisoned_and_its_sides_are_apart(native):
@@ -58,7 +58,7 @@ def test_accessors_refuse():
         tensor.scalar("scales")  # four bytes, but not an fp32
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", MXFP8_FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_random_fill_is_valid_varied_and_seeded(dtype, format):
     def fill():

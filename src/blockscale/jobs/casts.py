@@ -18,14 +18,15 @@ _T = TypeVar("_T")
 
 
 class Options(NamedTuple, Generic[_T]):
-    """The optional tensors of a cast. A call holds the tensors, a job their dtypes, and a kernel
-    their places among its tensors, which come in this order. What is absent is `None`."""
+    """The optional tensors of a cast. A call has `Options[Tensor]`, a job `Options[dtype]`, and a
+    kernel `Options[int]`: indices into its tensors, in this order. What is absent is `None`."""
 
     #: For delayed scaling: what the elements are multiplied by, and the maximum to raise.
     scale: _T | None = None
     amax_out: _T | None = None
     #: For stochastic rounding.
     seed: _T | None = None
+    #: A flag that leaves the results as they were, and the rows of each group of a `GroupedJob`.
     skip: _T | None = None
     group_sizes: _T | None = None
     #: Of the tensor or of each line. The second result has the first one's, unless it has its own.

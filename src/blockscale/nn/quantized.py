@@ -14,6 +14,7 @@ from ..formats import Format, get_format
 from ..ops import dequantize, quantize, swizzle
 from ..ops.casts.requests import gemm_layout
 from ..ops.gemm.product import multiply
+from ..ops.planning import exported
 from ..tensor import QuantizedTensor
 from .layer import as_matrix
 
@@ -155,7 +156,7 @@ class QuantizedLinear(torch.nn.Module):
         bias = None if bias is None else bias.to(dtype)
         trains = matrix.requires_grad or (bias is not None and bias.requires_grad)
         if trains and torch.is_grad_enabled():
-            y: torch.Tensor = _Frozen.apply(matrix, bias, weight, self.activations, dtype)
+            y = exported.apply(_Frozen, matrix, bias, weight, self.activations, dtype)
         else:
             y = _forward(matrix, bias, weight, self.activations, dtype)
         return y if input.dim() == 2 else y.view(*input.shape[:-1], self.out_features)

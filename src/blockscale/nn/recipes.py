@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 
 from .. import multi_tensor
 from ..checks import check_not_searched
-from ..formats import FORMATS, Format, get_format
+from ..formats import FORMATS, Format, check_takes, get_format
 
 
 class _Changes(TypedDict, total=False):
@@ -58,10 +58,10 @@ class Recipe:
         if self.history:
             if self.hadamard:
                 raise ValueError("delayed scaling (history=) cannot go with hadamard=True")
-            for format in self.formats:  # an update of nothing checks its arguments
-                multi_tensor.update_scales(
-                    [], [], format, margin=self.margin, algorithm=self.algorithm
-                )
+            for format in self.formats:
+                check_takes(format, "delayed scaling (history=)", lambda other: other.is_one_block)
+            # An update of nothing checks the other two.
+            multi_tensor.update_scales([], [], format, margin=self.margin, algorithm=self.algorithm)
         elif (self.margin, self.algorithm) != (0, "max"):
             raise ValueError("margin and algorithm belong to delayed scaling, and need history=")
 

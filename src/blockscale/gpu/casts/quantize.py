@@ -130,7 +130,7 @@ def write_result(
 
 @triton.jit
 def _prefetch_scalar(pointer: tl.tensor, place: Place) -> None:
-    """The whole first wave would wait for one that has left the cache."""
+    """If a scalar that every program reads has left L2, the whole first wave waits for it."""
     if pointer is not None:
         if tiles.is_first(place):
             ptx.prefetch_to_l2(pointer)
@@ -234,6 +234,7 @@ def _describe(job: QuantizeJob, numbers: Numbers, arch: int, aligned: bool) -> L
 
 
 def option_arguments(job: QuantizeJob) -> dict[str, Any]:
+    """The options that `result_arguments` leaves out, since the fused kernel does not take them."""
     return {
         "seed_ptr": optional(job.places.seed, torch.int64),
         "skip_ptr": optional(job.places.skip, job.options.skip),

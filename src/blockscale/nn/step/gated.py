@@ -10,6 +10,7 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import Function, FunctionName, Inputs
+from ...ops.planning import exported
 from ...torch_private import rms_norm_backward
 from . import linear
 from .casts import HeldInputs, cast_fused
@@ -40,8 +41,7 @@ class Operands(NamedTuple):
 
 def gated_mlp(operands: Operands, options: Options) -> torch.Tensor:
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-        y: torch.Tensor = _GatedMLP.apply(*operands, options)
-        return y
+        return exported.apply(_GatedMLP, *operands, options)
     return _forward(operands, options, (False,) * len(operands))[0]
 
 

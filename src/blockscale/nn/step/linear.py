@@ -14,6 +14,7 @@ from ...distributed.maxima import Split
 from ...jobs.casts import Function, FunctionName, Inputs
 from ...ops.casts.options import Rounding
 from ...ops.gemm.product import multiply
+from ...ops.planning import exported
 from ...tensor import Encoding, QuantizedTensor
 from ..delayed import Scaling
 from ..recipes import Recipe
@@ -64,8 +65,7 @@ def linear(
 ) -> torch.Tensor:
     trains = x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if trains and torch.is_grad_enabled():
-        y: torch.Tensor = _Linear.apply(x, weight, bias, dtype, setting)
-        return y
+        return exported.apply(_Linear, x, weight, bias, dtype, setting)
     a = cast(x, setting.operand(INPUT), True, False).rowwise
     b = setting.cast_weight(weight, True, False).rowwise
     return _product(a, b, dtype, None if bias is None else bias.to(dtype))

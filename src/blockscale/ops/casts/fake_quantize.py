@@ -10,7 +10,7 @@ from ...formats import Format, get_format
 from ...jobs.casts import Blocking, Options, QuantizeJob, mapped, named, present
 from ...layouts import Direction, block_axis
 from ...torch_private import is_in_dual_level
-from ..planning import plans
+from ..planning import exported, plans
 from ..planning.registered import Written, register
 from . import kernels, requests
 from .matrix import matrix_view, needs_copy
@@ -45,7 +45,7 @@ def fake_quantize(
     if is_in_dual_level():
         result = _WithTangent.apply(x, result)
     elif x.requires_grad and torch.is_grad_enabled():
-        result = _StraightThrough.apply(x, result)
+        result = exported.apply(_StraightThrough, x, result)
     return result
 
 

@@ -57,12 +57,12 @@ def gather(
     elif amax is None and scale is None and amax_out is None and skip is None:
         return NO_OPTIONS
     if amax is None or isinstance(amax, torch.Tensor) or not isinstance(amax, SEQUENCES):
-        return Options(scale, amax_out, seed, skip, None, amax)  # type: ignore[arg-type]
+        return Options(scale, amax_out, seed, skip, amax=amax)  # type: ignore[arg-type]
     if len(amax) != 2:
         raise TypeError(f"amax must be a tensor or a pair of them, got {len(amax)} items")
     check_dense("amax", amax[0])
     check_dense("amax[1]", amax[1])
-    return Options(scale, amax_out, seed, skip, None, *amax)
+    return Options(scale, amax_out, seed, skip, amax=amax[0], second_amax=amax[1])
 
 
 def _seed(
@@ -142,7 +142,7 @@ def check(
     if options.seed is not None:
         check_not_searched(format, "rounding='stochastic'")
 
-    # With each, the axis of the matrix that has a maximum for each line.
+    # Each with the axis of the matrix that gives its length, if it has an element for each line.
     for name, tensor, axis in (
         ("amax", options.amax, 1 - encodings[0].axis),
         ("amax[1]", options.second_amax, 1),

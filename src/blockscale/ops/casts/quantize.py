@@ -63,7 +63,7 @@ def quantize(  # type: ignore[misc]
 ) -> Any:
     """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
 
-    `skip`, `amax`, `scale`, `amax_out` and `seed` are one element each, on x's device.
+    `skip`, `amax`, `scale`, `amax_out` and `seed` are tensors of one element, on x's device.
 
     A list gives a list, as a rule from one launch. Then `out` is a list, and `amax`, `scale`
     and `amax_out` are vectors with an element for each tensor, as `seed` may be.
@@ -128,12 +128,12 @@ def quantize_both(
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
 ) -> Any:
-    """The rowwise and the columnwise cast of `x`, from one read of it.
+    """The rowwise and the columnwise cast of `x`, as a rule from one read of it.
 
     With `transposed=True` the second result is the rowwise cast of the `[K, M]` transpose, which
     has the same blocks, in the order that a GEMM wants. `out` is a pair. One-byte scales are
-    swizzled by default. `hadamard` applies to the second result only, and `amax` may be a pair,
-    which it must be then. A list gives a list of pairs. The rest is as in `quantize`.
+    swizzled by default. `hadamard` applies to the second result only, and then `amax` must be a
+    pair, with the maximum of each. A list gives a list of pairs. The rest is as in `quantize`.
     """
     if layout is None:
         layout = requests.gemm_layout(format)
