@@ -42,7 +42,7 @@ def resolve(
     weights: list[PackedWeight] = []
     faults: dict[str, str] = {}
     taken: set[str] = set()
-    storages = dialect.readable
+    storages = dialect.also_read + dialect.storages
     matcher, seen = _Matcher(tensors, storages), set()
 
     def add(names: Iterable[str]) -> None:

@@ -1,13 +1,12 @@
 """A checkpoint as weights under their unquantized names, whatever its dialect."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import warnings
 from dataclasses import dataclass
 
 import torch
+from typing_extensions import Self
 
 from ..tensor import QuantizedTensor
 from . import native, roles
@@ -47,7 +46,7 @@ class Model:
                 sizes[weight.dtype] += weight.nbytes  # type: ignore[index]
         return sizes.most_common(1)[0][0]
 
-    def check(self) -> Model:
+    def check(self) -> Self:
         if self.faults:
             more = f" (and {len(self.faults) - 1} more faults)" if len(self.faults) > 1 else ""
             raise CheckpointError(self.faults[0] + more)

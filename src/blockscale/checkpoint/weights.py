@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -69,10 +68,6 @@ class Weight:
     def dtype(self) -> torch.dtype | None:
         """What it is stored in, unless it is quantized."""
         return None if self.format else DTYPES[self.parts["data"].dtype]
-
-    @property
-    def path(self) -> Path:
-        return self.parts["data"].path
 
     @property
     def nbytes(self) -> int:

@@ -1,7 +1,7 @@
 """Finds the options under which a refused conversion would work, by planning it with them."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 
 from ...formats import FORMATS
 from ...names import is_expert
@@ -19,7 +19,7 @@ _FORMATS = "mxfp4", "nvfp4", "mxfp6", "fp8_row", "fp8_128x128", "mxfp8", "fp8"
 
 _Planner = Callable[[Model, Target, Request], object]
 #: Options as the command spells them, with the target and the request that they give.
-_Alternatives = Iterator[tuple[str, Target, Request]]
+_Alternatives = Iterable[tuple[str, Target, Request]]
 
 
 def advice(model: Model, target: Target, request: Request, plan: _Planner) -> str:
@@ -34,28 +34,23 @@ def advice(model: Model, target: Target, request: Request, plan: _Planner) -> st
             return [text]
         return []
 
+    ours = dataclasses.replace(request, loaders=[BLOCKSCALE])
     found = first(_other_loaders(model, target, request))
     found += first(_other_targets(model, target, request))
     found = found or first(_without_experts(model, target, request))
-    found = found or first(_for(BLOCKSCALE.name, target, request))
+    found = found or first([("--for blockscale", target, ours)])
     if not found:
-        ours = dataclasses.replace(request, loaders=[BLOCKSCALE])
         found = [f"{text} --for blockscale" for text in first(_other_targets(model, target, ours))]
     return f"; {' or '.join(found)} would work" if found else ""
 
 
-def _for(name: str, target: Target, request: Request) -> _Alternatives:
-    known = {loader.name: loader for loader in (*loaders_of(request, target), VLLM, BLOCKSCALE)}
-    yield f"--for {name.lower()}", target, dataclasses.replace(request, loaders=[known[name]])
-
-
 def _other_loaders(model: Model, target: Target, request: Request) -> _Alternatives:
-    names = dict.fromkeys([*(loader.name for loader in loaders_of(request, target)), VLLM.name])
+    loaders = {loader.name: loader for loader in (*loaders_of(request, target), VLLM)}
     classes = (model.config or {}).get("architectures")
     if isinstance(classes, list) and not has_architecture(map(str, classes)):
-        del names[VLLM.name]
-    for name in names:
-        yield from _for(name, target, request)
+        del loaders[VLLM.name]
+    for name, loader in loaders.items():
+        yield f"--for {name.lower()}", target, dataclasses.replace(request, loaders=[loader])
 
 
 def _other_targets(model: Model, target: Target, request: Request) -> _Alternatives:

@@ -28,7 +28,7 @@ def split_experts(model: Model, target: Target, readers: Sequence[Reader]) -> Sp
     for name, weight in model.weights.items():
         parts = {}
         is_stack = len(weight.shape) == 3 and weight.is_matrix
-        if is_stack and not (target.storage("experts") and roles.is_stored_whole(weight, types)):
+        if is_stack and not ("experts" in target.storages and roles.is_stored_whole(weight, types)):
             parts = experts.split(name, model.weights, layers or experts.LAYERS)
         if parts.keys() & model.weights.keys():
             parts = {}

@@ -103,7 +103,7 @@ class Limits(NamedTuple):
         strict = [r for r in self.readers if r.needs.merges_experts and not r.scheme.mixes_experts]
         for name in left if strict else ():
             role = self.roles[name]
-            could_be = role.kind == "linear" or (role.kind and self.target.storage(role.kind))
+            could_be = role.kind == "linear" or role.kind in self.target.storages
             if role.is_experts and could_be and role.tower != MTP:
                 if name in refused:
                     raise Misread(refused[name].reason)

@@ -157,7 +157,7 @@ def _shards(plan: Plan, is_folder: bool) -> dict[str, _Shard]:
     )
     by_source: dict[Path, list[Step]] = collections.defaultdict(list)
     for step in plan.steps.values():
-        by_source[step.weight.path].append(step)
+        by_source[step.weight.parts["data"].path].append(step)
     shards: dict[str, _Shard] = {}
     names: set[str] = set()
     for path in sorted(by_source):
@@ -170,7 +170,7 @@ def _shards(plan: Plan, is_folder: bool) -> dict[str, _Shard]:
             names.add(name)
             shard.specs[name] = spec
     if isinstance(plan.target, Target):
-        scalar = Spec("F32", plan.target.dialect.scalar_shape)
+        scalar = Spec("F32", max(storage.scalar_shape for storage in plan.target.dialect.storages))
         next(iter(shards.values())).specs.update(dict.fromkeys(plan.cache_scales, scalar))
     check_count(len(names), "the output")
     return shards

@@ -185,8 +185,8 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
     selection = select(split, target, request, readers)
     model, stacks = stack_experts(split, selection.chosen, readers)
     reasons = selection.reasons | {s.name: selection.reasons[name] for name, s in stacks.items()}
-    storage = target.storage(next(iter(selection.chosen.values())))
-    assert storage is not None and target.dialect.write is not None
+    storage = target.storages[next(iter(selection.chosen.values()))]
+    assert target.dialect.write is not None
 
     shared = selection.fused if target.format.takes_amax else []
     groups = [[name for name in group if name in selection.chosen] for group in shared]
@@ -199,8 +199,7 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
     def step(name: str, weight: Weight) -> Step:
         if not (kind := selection.chosen.get(name)):
             return _plain_step(weight, model_dtype if weight.format else None, reasons.get(name))
-        storage, transposed, moves = target.storage(kind), kind != "linear", name in moved
-        assert storage is not None
+        storage, transposed, moves = target.storages[kind], kind != "linear", name in moved
         scale_dtype = _scale_dtype(model_dtype, weight, target, storage, moves)
         if (key := (kind, weight.shape, scale_dtype)) not in known:
             specs = known[key] = storage.specs(swapped(weight.shape, transposed))

@@ -142,7 +142,7 @@ def _obstacle(
     dialect = target.dialect.name
     if dialect == "gpt-oss" and not (role.kind == "experts" and "gpt_oss" in types):
         return "gpt-oss stores only the experts of a gpt-oss model"
-    if target.storage(role.kind) is None:
+    if role.kind not in target.storages:
         if role.kind == "experts":
             return f"3-D experts that cannot be split, and that {dialect} cannot store whole"
         return f"a Conv1D, which {dialect} cannot block along the reduced axis"

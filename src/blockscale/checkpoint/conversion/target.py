@@ -4,7 +4,6 @@ import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import get_args
 
 import torch
 
@@ -31,12 +30,6 @@ def spelled_as(text: str, names: Iterable[str]) -> str:
     return next((name for name in names if plain(name) == plain(text)), text)
 
 
-def format_name(text: str) -> str:
-    """As `get_format` spells it."""
-    name, colon, rule = text.partition(":")
-    return spelled_as(name, FORMATS) + colon + rule.strip().lower()
-
-
 @functools.cache
 def decodes_as(format: Format) -> Format:
     """The plainest format with the same buffers: a one-byte scale is stored for each row."""
@@ -61,22 +54,18 @@ class Target:
     def has_buffers_of(self, format: Format | None) -> bool:
         return format is not None and decodes_as(format) == decodes_as(self.format)
 
-    def storage(self, kind: Kind) -> Storage | None:
-        """How the dialect stores a layer of this kind, if it can."""
-        return self._by_kind[kind]
-
     @functools.cached_property
-    def _by_kind(self) -> dict[Kind, Storage | None]:
-        return {kind: self._find_storage(kind) for kind in get_args(Kind)}
-
-    def _find_storage(self, kind: Kind) -> Storage | None:
-        if kind == "conv1d" and self.dialect.name != "modelopt":
-            return None  # no other's loaders know that it was transposed
-        storages = _storages(self.dialect, self.format)
-        name = "experts.down_proj" if kind == "experts" else "layer.weight"
-        return next(
-            (s for s in storages if s.holds(name) and s.transposed == (kind == "experts")), None
-        )
+    def storages(self) -> dict[Kind, Storage]:
+        """How the dialect stores each kind of layer that it can hold."""
+        found: dict[Kind, Storage] = {}
+        for storage in _storages(self.dialect, self.format):
+            if storage.transposed and storage.holds("experts.down_proj"):
+                found.setdefault("experts", storage)
+            elif not storage.transposed and storage.holds("layer.weight"):
+                found.setdefault("linear", storage)
+        if self.dialect.name == "modelopt":  # no other's loaders know that it was transposed
+            found["conv1d"] = found["linear"]
+        return found
 
 
 def _storages(dialect: Dialect, format: Format) -> list[Storage]:
@@ -87,7 +76,9 @@ def parse_target(
     to: Format | torch.dtype | str, dialect: str | None, scale_rule: str | None
 ) -> Target | torch.dtype:
     if isinstance(to, str):
-        to = spelled_as(format_name(to.removeprefix("torch.")), [*_FLOATS, *_SYNONYMS])
+        name, colon, rule = to.removeprefix("torch.").partition(":")
+        to = spelled_as(name, FORMATS) + colon + rule.strip().lower()
+        to = spelled_as(to, [*_FLOATS, *_SYNONYMS])
         to = _SYNONYMS.get(to, to)
     dialect = dialect and spelled_as(dialect, WRITTEN)
     scale_rule = scale_rule and spelled_as(scale_rule, {f.scale_rule for f in VARIANTS.values()})

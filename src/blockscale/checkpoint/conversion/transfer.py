@@ -45,7 +45,8 @@ class Transfer:
             return
         if "input_scale" in step.specs:
             yield "input_scale", self._input_scale(step)
-        slabs = self._moved(step) if step.action == "move" else self._cast(step)
+        whole = step.storage.order == "columns"
+        slabs = self._moved(step, whole) if step.action == "move" else self._cast(step, whole)
         for number, q in enumerate(slabs):
             data, scales = step.storage.pack(q, step.specs["scales"].dtype)
             yield "data", data
@@ -74,22 +75,19 @@ class Transfer:
                 self.errors[weight.name] = error
             yield "data", result
 
-    def _whole(self, step: Step) -> bool:
-        return step.storage is not None and step.storage.order == "columns"
-
-    def _moved(self, step: Step) -> Iterator[QuantizedTensor]:
-        for q in step.weight.slabs(self._device, self._whole(step)):
+    def _moved(self, step: Step, whole: bool) -> Iterator[QuantizedTensor]:
+        for q in step.weight.slabs(self._device, whole):
             assert isinstance(q, QuantizedTensor)
             if not math.isfinite(energy(dequantize(q, torch.float32))):
                 raise _not_finite(step.weight)
             yield q
 
-    def _cast(self, step: Step) -> Iterator[QuantizedTensor]:
+    def _cast(self, step: Step, whole: bool) -> Iterator[QuantizedTensor]:
         assert isinstance(self._plan.target, Target)
         format, weight = self._plan.target.format, step.weight
         maximum = self._maximum(weight.name) if format.takes_amax else None
         error = self.errors[weight.name] = Snr()
-        for values in weight.values(self._device, step.transposed, self._whole(step)):
+        for values in weight.values(self._device, step.transposed, whole):
             q = quantize(values, format, amax=maximum)
             error.add(values, dequantize(q, torch.float32))
             if not error.is_finite:

@@ -104,14 +104,6 @@ class Dialect:
     #: Other values of `quant_method`.
     aliases: tuple[str, ...] = ()
 
-    @property
-    def readable(self) -> tuple[Storage, ...]:
-        return self.also_read + self.storages
-
-    @property
-    def scalar_shape(self) -> tuple[int, ...]:
-        return max(storage.scalar_shape for storage in self.storages)
-
 
 class Unsupported(Exception):
     """A config asks for something that cannot be decoded. The message says what."""

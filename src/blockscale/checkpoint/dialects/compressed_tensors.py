@@ -1,8 +1,8 @@
 """compressed-tensors, as llm-compressor writes it and vLLM and transformers read it."""
 
-import dataclasses
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ...formats import WHOLE, Format
 from ...names import is_expert, is_numbered, leaf_of, module_of
@@ -11,40 +11,27 @@ from .base import Activations, Claim, Context, Declaration, Dialect, Json, Outco
 from .grids import FLOAT_SCALES, fp8_in_blocks
 from .patterns import matcher
 
-_STORAGES = (
-    Storage("mxfp8", "mxfp8-quantized", "{}", "{}_scale", ("U8",)),
-    Storage("mxfp6", "mxfp6-pack-quantized", "{}_packed", "{}_scale", ("U8",)),
-    Storage("mxfp4", "mxfp4-pack-quantized", "{}_packed", "{}_scale", ("U8",)),
-    Storage(
-        "nvfp4",
-        "nvfp4-pack-quantized",
-        "{}_packed",
-        "{}_scale",
-        ("F8_E4M3",),
-        tensor_scale="{}_global_scale",
-        input_scale="input_global_scale",
-        divides=True,
-        scalar_shape=(1,),  # with rank 0, transformers decodes at bf16 precision or refuses
-    ),
-    Storage("fp8_128x128", "float-quantized", "{}", "{}_scale", FLOAT_SCALES),
-    Storage("fp8_row", "float-quantized", "{}", "{}_scale", FLOAT_SCALES),
-    Storage(
-        "fp8",
-        "float-quantized",
-        "{}",
-        "{}_scale",
-        FLOAT_SCALES,
-        input_scale="input_scale",
-        scalar_shape=(1,),
-    ),
+MXFP8 = Storage("mxfp8", "mxfp8-quantized", "{}", "{}_scale", ("U8",))
+_MXFP6 = Storage("mxfp6", "mxfp6-pack-quantized", "{}_packed", "{}_scale", ("U8",))
+MXFP4 = Storage("mxfp4", "mxfp4-pack-quantized", "{}_packed", "{}_scale", ("U8",))
+NVFP4 = Storage(
+    "nvfp4",
+    "nvfp4-pack-quantized",
+    "{}_packed",
+    "{}_scale",
+    ("F8_E4M3",),
+    tensor_scale="{}_global_scale",
+    input_scale="input_global_scale",
+    divides=True,
+    scalar_shape=(1,),  # with rank 0, transformers decodes at bf16 precision or refuses
 )
-MXFP8, _MXFP6, MXFP4, NVFP4 = _STORAGES[:4]
+_FP8_BLOCKS = Storage("fp8_128x128", "float-quantized", "{}", "{}_scale", FLOAT_SCALES)
+_FP8_ROW = Storage("fp8_row", "float-quantized", "{}", "{}_scale", FLOAT_SCALES)
+_FP8_TENSOR = replace(_FP8_ROW, format_name="fp8", input_scale="input_scale", scalar_shape=(1,))
 #: The second names are Mistral's.
-_FP8 = dataclasses.replace(
-    _STORAGES[-1], scales="{}_scale|qscale_weight", input_scale="input_scale|qscale_act"
-)
+_FP8 = replace(_FP8_TENSOR, scales="{}_scale|qscale_weight", input_scale="input_scale|qscale_act")
 #: Inkling's 3-D experts are stored as if each parameter were a layer.
-_NVFP4_STACK = dataclasses.replace(
+_NVFP4_STACK = replace(
     NVFP4,
     data="{}.weight_packed",
     scales="{}.weight_scale",
@@ -53,7 +40,7 @@ _NVFP4_STACK = dataclasses.replace(
     parameters="w13_weight|w2_weight",
 )
 _NARROW = (
-    *(dataclasses.replace(storage, input_scale="input_scale") for storage in (_MXFP6, MXFP4)),
+    *(replace(storage, input_scale="input_scale") for storage in (_MXFP6, MXFP4)),
     NVFP4,
     _NVFP4_STACK,
 )
@@ -216,7 +203,7 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
 COMPRESSED_TENSORS = Dialect(
     "compressed-tensors",
     "compressed-tensors",
-    _STORAGES,
+    (MXFP8, _MXFP6, MXFP4, NVFP4, _FP8_BLOCKS, _FP8_ROW, _FP8_TENSOR),
     _read,
     _write,
     cache_scale="{}_scale",

@@ -1,7 +1,7 @@
 """The method "fp8": DeepSeek's 128x128 blocks, and what others have published under its name."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...formats import WHOLE
 from ...names import is_expert, module_of
@@ -13,10 +13,8 @@ from .mimo import MimoRanks
 from .patterns import matcher
 
 # Despite its name, this scale multiplies.
-_STORAGES = (
-    Storage(
-        "fp8_128x128", "fp8", "{}", "{}_scale_inv", FLOAT_SCALES, parameters=r"(?![^.]*scale)[^.]+"
-    ),
+_WRITTEN = Storage(
+    "fp8_128x128", "fp8", "{}", "{}_scale_inv", FLOAT_SCALES, parameters=r"(?![^.]*scale)[^.]+"
 )
 _FIELDS = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 
@@ -31,16 +29,16 @@ _PER_TENSOR = Storage(
     parameters=MATRICES,
 )
 #: Without blocks, transformers gives the gate and the up half of an expert a scale each.
-_PER_HALF = dataclasses.replace(
+_PER_HALF = replace(
     _PER_TENSOR, format_name="fp8_row", parameters="gate_up_proj", block=(WHOLE, WHOLE), runs=2
 )
 _UNBLOCKED = (_PER_TENSOR, *fp8_in_blocks(_PER_TENSOR, 1, WHOLE), _PER_HALF)
 _BLOCKED = (
     *fp8_in_blocks(_PER_TENSOR, 128, 128),
-    dataclasses.replace(_STORAGES[0], input_scale=_PER_TENSOR.input_scale),
+    replace(_WRITTEN, input_scale=_PER_TENSOR.input_scale),
 )
 _MXFP8 = fp8_in_blocks(_PER_TENSOR, 1, 32)
-_MXFP4 = dataclasses.replace(
+_MXFP4 = replace(
     _PER_TENSOR, format_name="mxfp4", scale_dtypes=E8M0, other_data_dtypes=("I8", "F4")
 )
 _NVFP4 = (modelopt.NVFP4, compressed_tensors.NVFP4)
@@ -74,9 +72,7 @@ def _read(config: Json, context: Context) -> Declaration:
     ranks = MimoRanks(context.config) if context.model_type.startswith("mimo_v2") else None
     ranked = dense
     if ranks:  # each rank's rows may start new blocks
-        by_rank = dataclasses.replace(
-            _PER_TENSOR, format_name="fp8_1x128", block=(128, 128), runs=ranks.count
-        )
+        by_rank = replace(_PER_TENSOR, format_name="fp8_1x128", block=(128, 128), runs=ranks.count)
         ranked = (Claim((by_rank, *dense[0].storages), activations),)
 
     def of(weight: str) -> Sequence[Claim]:
@@ -96,7 +92,7 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
 DEEPSEEK = Dialect(
     "deepseek",
     "fp8",
-    _STORAGES,
+    (_WRITTEN,),
     _read,
     _write,
     also_read=(*_BLOCKED, *_UNBLOCKED, *_MXFP8, _MXFP4, *_NVFP4),

@@ -1,6 +1,6 @@
 """FBGEMM's FP8, with a scale for each row. It is read and not written."""
 
-import dataclasses
+from dataclasses import replace
 
 from ..storage import Companion, Storage
 from .base import Claim, Context, Declaration, Dialect, Json
@@ -11,12 +11,8 @@ from .patterns import unless_ignored
 _LINEAR = Storage(
     "fp8_row", "fp8", "{}", "{}_scale", FLOAT_SCALES, companions=(Companion("input_scale_ub"),)
 )
-_STORAGES = (
-    _LINEAR,
-    dataclasses.replace(
-        _LINEAR, parameters="gate_up_proj|down_proj", order="columns", transposed=True
-    ),
-)
+_EXPERTS = replace(_LINEAR, parameters="gate_up_proj|down_proj", order="columns", transposed=True)
+_STORAGES = _LINEAR, _EXPERTS
 
 
 def _read(config: Json, context: Context) -> Declaration:

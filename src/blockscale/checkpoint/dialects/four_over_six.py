@@ -1,7 +1,7 @@
 """The NVFP4 and MXFP4 of the fouroversix library. They are read and not written."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...names import is_expert, module_of
 from ..files.container import StoredTensor
@@ -37,7 +37,7 @@ _NVFP4 = Storage(
     order="swizzled",
     companions=(_METADATA,),
 )
-_MXFP4 = dataclasses.replace(
+_MXFP4 = replace(
     _NVFP4,
     format_name="mxfp4",
     scale_dtypes=("F8_E8M0", "U8"),
@@ -51,7 +51,7 @@ def _claims(config: Json) -> Sequence[Claim]:
     rule = config.get("weight_scale_rule") or config.get("scale_rule", "mse")
     if kind not in ("nvfp4", "mxfp4") or rule not in _RANGES:
         raise Unsupported(f"weights of dtype {kind!r} under the scale rule {rule!r}")
-    storage = dataclasses.replace(_NVFP4, tensor_divisor=_RANGES[rule])
+    storage = replace(_NVFP4, tensor_divisor=_RANGES[rule])
     return (Claim((storage if kind == "nvfp4" else _MXFP4,), "dynamic"),)
 
 

@@ -1,6 +1,6 @@
 """FP-Quant, as far as its weights are not rotated. It is read and not written."""
 
-import dataclasses
+from dataclasses import replace
 
 import torch
 
@@ -29,7 +29,7 @@ _NVFP4 = Storage(
     companions=_ROTATIONS,
 )
 # Its MXFP4 has a global scale too. That of the inputs is a constant, and nothing was calibrated.
-_MXFP4 = dataclasses.replace(
+_MXFP4 = replace(
     _NVFP4,
     format_name="mxfp4",
     scale_dtypes=("U8", "F8_E8M0"),

@@ -1,31 +1,26 @@
 """The MXFP4 experts of gpt-oss."""
 
+from dataclasses import replace
+
 from ..storage import Storage
 from .base import Claim, Context, Declaration, Dialect, Json, Outcome
 from .patterns import unless_ignored
 
-_STORAGES = (
-    Storage(
-        "mxfp4",
-        "mxfp4",
-        "{}_blocks",
-        "{}_scales",
-        ("U8",),
-        parameters="gate_up_proj|down_proj",
-        order="blocks",
-        transposed=True,
-    ),
-    # The names in the reference implementation, whose parameters are not transposed.
-    Storage(
-        "mxfp4",
-        "mxfp4",
-        "{}.blocks",
-        "{}.scales",
-        ("U8",),
-        parameters="mlp[12]_weight",
-        order="blocks",
-    ),
+_EXPERTS = Storage(
+    "mxfp4",
+    "mxfp4",
+    "{}_blocks",
+    "{}_scales",
+    ("U8",),
+    parameters="gate_up_proj|down_proj",
+    order="blocks",
+    transposed=True,
 )
+#: The names in the reference implementation, whose parameters are not transposed.
+_REFERENCE = replace(
+    _EXPERTS, data="{}.blocks", scales="{}.scales", parameters="mlp[12]_weight", transposed=False
+)
+_STORAGES = _EXPERTS, _REFERENCE
 #: Other models have a layer for each expert under the same method.
 _LAYERS = (
     Storage("mxfp4", "mxfp4", "{}", "{}_scale", ("U8", "F8_E8M0"), other_data_dtypes=("I8", "F4")),

@@ -1,6 +1,6 @@
 """FP8 under a grid of scales of any size, in terms of the formats that blockscale has."""
 
-import dataclasses
+from dataclasses import replace
 
 from ...formats import FORMATS, WHOLE
 from ..storage import Storage
@@ -24,7 +24,7 @@ def fp8_in_blocks(names: Storage, *block: int) -> tuple[Storage, ...]:
 
     def like(format: str, scale_dtypes: tuple[str, ...]) -> Storage:
         grid = None if FORMATS[format].block == block else (rows, columns)
-        return dataclasses.replace(names, format_name=format, scale_dtypes=scale_dtypes, block=grid)
+        return replace(names, format_name=format, scale_dtypes=scale_dtypes, block=grid)
 
     if block == (128, 128) or columns == WHOLE:
         return (like("fp8_128x128" if columns else "fp8_row", FLOAT_SCALES + E8M0),)

@@ -1,7 +1,7 @@
 """The Hugging Face export of NVIDIA's ModelOpt."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...formats import E4M3, TENSOR_RANGE, WHOLE
 from ...names import module_of
@@ -18,22 +18,19 @@ _PRODUCER = {"name": "modelopt", "version": "0.49.0"}
 NVFP4 = Storage(
     "nvfp4", "NVFP4", "{}", "{}_scale", ("F8_E4M3",), "{}_scale_2", input_scale="input_scale"
 )
-_STORAGES = (
+_NVFP4_EXPERTS = replace(
     NVFP4,
-    dataclasses.replace(
-        NVFP4,
-        scales="{}_weight_scale",
-        tensor_scale="{}_weight_scale_2",
-        input_scale="{}_input_scale",
-        parameters="gate_up_proj|down_proj",
-        order="columns",
-        transposed=True,
-    ),
-    Storage("mxfp8", "MXFP8", "{}", "{}_scale", ("U8",)),
-    Storage("mxfp4", "MXFP4", "{}", "{}_scale", ("U8",)),
-    Storage("fp8", "FP8", "{}", "{}_scale", ("F32",), input_scale="input_scale"),
-    Storage("fp8_128x128", "FP8_PB_WO", "{}", "{}_scale", ("F32",), order="grid"),
+    scales="{}_weight_scale",
+    tensor_scale="{}_weight_scale_2",
+    input_scale="{}_input_scale",
+    parameters="gate_up_proj|down_proj",
+    order="columns",
+    transposed=True,
 )
+_MXFP8 = Storage("mxfp8", "MXFP8", "{}", "{}_scale", ("U8",))
+_MXFP4 = Storage("mxfp4", "MXFP4", "{}", "{}_scale", ("U8",))
+_FP8_WRITTEN = Storage("fp8", "FP8", "{}", "{}_scale", ("F32",), input_scale="input_scale")
+_GRID = Storage("fp8_128x128", "FP8_PB_WO", "{}", "{}_scale", ("F32",), order="grid")
 _ACTIVATIONS: dict[str, Activations] = {
     "NVFP4": "static",
     "W4A16_NVFP4": "none",
@@ -49,15 +46,14 @@ _ACTIVATIONS: dict[str, Activations] = {
     "W4A8_NVFP4_FP8": "static",
 }
 
-_NVFP4_EXPERTS, _MXFP8, _MXFP4, _FP8_WRITTEN, _GRID = _STORAGES[1:]
-_FP8 = dataclasses.replace(_FP8_WRITTEN, scale_dtypes=FLOAT_SCALES)
-_FP8_EXPERTS = dataclasses.replace(
+_FP8 = replace(_FP8_WRITTEN, scale_dtypes=FLOAT_SCALES)
+_FP8_EXPERTS = replace(
     _FP8,
     scales="{}_weight_scale",
     input_scale="{}_input_scale",
     parameters="gate_up_proj|down_proj",
 )
-_INKLING_EXPERTS = dataclasses.replace(
+_INKLING_EXPERTS = replace(
     NVFP4,
     scales="{}.scale",
     tensor_scale="{}.scale2",
@@ -66,26 +62,23 @@ _INKLING_EXPERTS = dataclasses.replace(
     parameters="w13_weight|w2_weight",
     companions=(Companion("{}.original_shape"),),
 )
-_BLOCKS = (
-    _GRID,
-    *fp8_in_blocks(dataclasses.replace(_FP8, scales="{}_scale|{}_scale_inv"), 128, 128),
-)
+_BLOCKS = (_GRID, *fp8_in_blocks(replace(_FP8, scales="{}_scale|{}_scale_inv"), 128, 128))
 #: Its input scale is that of FP8.
-_NVFP4_WITH_FP8 = dataclasses.replace(NVFP4, input_divisor=TENSOR_RANGE / E4M3.max)
+_NVFP4_WITH_FP8 = replace(NVFP4, input_divisor=TENSOR_RANGE / E4M3.max)
 #: By the `quant_algo`, without the prefix that says that inputs are not quantized.
 _READ: dict[str, tuple[Storage, ...]] = {
     "NVFP4": (NVFP4, _NVFP4_EXPERTS, _INKLING_EXPERTS),
-    "MXFP8": (dataclasses.replace(_MXFP8, scales="{}_scale|{}_scale_inv"),),
+    "MXFP8": (replace(_MXFP8, scales="{}_scale|{}_scale_inv"),),
     "MXFP4": (_MXFP4,),
     "FP8": (_FP8, _FP8_EXPERTS),
     "FP8_PB_WO": _BLOCKS,
     "FP8_BLOCK_SCALES": _BLOCKS,
     "FP8_PER_CHANNEL_PER_TOKEN": (
         *fp8_in_blocks(_FP8, 1, WHOLE),
-        dataclasses.replace(_FP8_EXPERTS, format_name="fp8_row", order="columns", transposed=True),
+        replace(_FP8_EXPERTS, format_name="fp8_row", order="columns", transposed=True),
     ),
-    "W4A8_MXFP4_FP8": (dataclasses.replace(_MXFP4, input_scale="input_scale"),),
-    "W4A8_NVFP4_FP8": (_NVFP4_WITH_FP8, dataclasses.replace(_NVFP4_WITH_FP8, block=(1, 32))),
+    "W4A8_MXFP4_FP8": (replace(_MXFP4, input_scale="input_scale"),),
+    "W4A8_NVFP4_FP8": (_NVFP4_WITH_FP8, replace(_NVFP4_WITH_FP8, block=(1, 32))),
 }
 #: transformers has renamed the text model of multimodal ones, and configs have either name.
 _TEXT_MODEL = "language_model.model.", "model.language_model."
@@ -179,7 +172,7 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
 MODELOPT = Dialect(
     "modelopt",
     "modelopt",
-    _STORAGES,
+    (NVFP4, _NVFP4_EXPERTS, _MXFP8, _MXFP4, _FP8_WRITTEN, _GRID),
     _read,
     _write,
     cache_scale="{0}_proj.{0}_scale",

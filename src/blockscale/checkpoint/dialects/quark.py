@@ -1,7 +1,7 @@
 """The float formats of AMD's Quark. They are read and not written."""
 
-import dataclasses
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...formats import WHOLE
 from ...names import is_expert, module_of, split_expert_name
@@ -15,7 +15,7 @@ _FP8 = Storage(
     "fp8", "fp8_e4m3", "{}", "{}_scale|{}_scale_inv|scale", FLOAT_SCALES, input_scale="input_scale"
 )
 _MX = {
-    dtype: dataclasses.replace(_FP8, format_name=format, label=dtype, scale_dtypes=E8M0)
+    dtype: replace(_FP8, format_name=format, label=dtype, scale_dtypes=E8M0)
     for dtype, format in {
         "fp4": "mxfp4",
         "fp6_e2m3": "mxfp6",
@@ -24,7 +24,7 @@ _MX = {
         "fp8_e5m2": "mxfp8_e5m2",
     }.items()
 }
-_E5M2 = dataclasses.replace(_FP8, format_name="fp8_e5m2", label="fp8_e5m2")
+_E5M2 = replace(_FP8, format_name="fp8_e5m2", label="fp8_e5m2")
 _NVFP4 = Storage(
     "nvfp4", "fp4", "{}", "{}_scale", ("F8_E4M3",), "{}_scale_2", input_scale="input_scale_2"
 )
@@ -32,7 +32,7 @@ _NVFP4 = Storage(
 
 def _as_gpt_oss_experts(storage: Storage) -> Storage:
     """Under the names that `_stack_gpt_oss_experts` gives."""
-    return dataclasses.replace(
+    return replace(
         storage,
         scales="{}_weight_scale",
         tensor_scale=storage.tensor_scale and "{}_weight_scale_2",

@@ -1,8 +1,8 @@
 """torchao's safetensors, whose headers describe each tensor. They are read and not written."""
 
-import dataclasses
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..storage import Storage
 from .base import Activations, Claim, Context, Declaration, Dialect, Json, Unsupported
@@ -17,14 +17,12 @@ def _storage(format: str, label: str, *scale_dtypes: str) -> Storage:
 _UNSCALED = _storage("nvfp4", "NVFP4Tensor", "F8_E4M3")
 _LINEAR = (
     *(_storage(format, "MXTensor", "F8_E8M0", "U8") for format in _MX.values()),
-    dataclasses.replace(
-        _UNSCALED, tensor_scale="_{}_per_tensor_scale", input_scale="_{}_act_per_tensor_scale"
-    ),
+    replace(_UNSCALED, tensor_scale="_{}_per_tensor_scale", input_scale="_{}_act_per_tensor_scale"),
     _UNSCALED,
 )
 _STORAGES = (
     *_LINEAR,
-    *(dataclasses.replace(storage, order="swizzled") for storage in _LINEAR),
+    *(replace(storage, order="swizzled") for storage in _LINEAR),
     *(
         _storage(format, "Float8Tensor", "F32")
         for format in ("fp8_row", "fp8_1x128", "fp8_128x128", "fp8")

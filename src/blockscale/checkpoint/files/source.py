@@ -83,8 +83,10 @@ def open_source(
     folder, named = _locate(name, revision, subfolder)
     if named is None:
         files = _choose(folder)
+    elif named.endswith(".index.json") or file_names.is_index(named):
+        files = _indexed(folder, named)
     else:
-        files = _indexed(folder, named) if _names_index(named) else _Files([named])
+        files = _Files([named])
     paths = dict(zip(folder.fetch(files.names), files.names, strict=True))
     tensors: dict[str, StoredTensor] = {}
     metadata = {}
@@ -121,10 +123,6 @@ def natural_order(name: str) -> str:
 @functools.lru_cache(maxsize=1 << 14)  # a million names are made of a few thousand parts
 def _lengths_first(part: str) -> str:
     return _DIGITS.sub(lambda digits: f"\0{chr(len(digits[0]))}{digits[0]}", part)
-
-
-def _names_index(name: str) -> bool:
-    return name.endswith(".index.json") or file_names.is_index(name)
 
 
 def _locate(source: str, revision: str | None, subfolder: str | None) -> tuple[Folder, str | None]:

@@ -14,10 +14,6 @@ from .source import PathLike
 Replaceable = Callable[[str], bool]
 
 
-def _nothing(name: str) -> bool:
-    return False
-
-
 def resolve(destination: PathLike) -> Path:
     if not os.fspath(destination):
         raise CheckpointError("the destination is empty; give a path")
@@ -60,7 +56,7 @@ def _check_contents(folder: Path, called: Path, replaceable: Replaceable) -> Non
 
 @contextlib.contextmanager
 def staged(
-    destination: PathLike, overwrite: bool, folder: bool, replaceable: Replaceable = _nothing
+    destination: PathLike, overwrite: bool, folder: bool, replaceable: Replaceable = lambda _: False
 ) -> Iterator[Path]:
     """Yields where to write, which is in a hidden folder beside `destination`.
 

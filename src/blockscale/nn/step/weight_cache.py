@@ -1,7 +1,5 @@
 """The casts that a layer keeps of its weight, and the check that they still are that weight's."""
 
-from __future__ import annotations
-
 import weakref
 
 import torch
@@ -9,9 +7,6 @@ import torch
 from ...checks import is_dtensor
 from ...torch_private import version_of
 from .casts import Casts
-
-#: By the address of the rowwise scales, which is all that a compiled graph hands to its check.
-_caches: weakref.WeakValueDictionary[int, WeightCache] = weakref.WeakValueDictionary()
 
 
 class WeightCache:
@@ -44,6 +39,10 @@ class WeightCache:
         q = casts.rowwise
         checked = q._with_scales(_if_fresh(q._raw_scales), q._encoding)
         return Casts(checked, casts.transposed, casts.seen)
+
+
+#: By the address of the rowwise scales, which is all that a compiled graph hands to its check.
+_caches: weakref.WeakValueDictionary[int, WeightCache] = weakref.WeakValueDictionary()
 
 
 @torch.library.custom_op("blockscale::if_fresh", mutates_args=())
