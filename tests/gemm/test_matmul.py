@@ -71,7 +71,7 @@ def wrapped(q):
     [
         (("fp8_128x128", "fp8_128x128"), (1, 1, 1)),
         (("fp8_128x128", "fp8_128x128"), (70, 200, 384)),
-        pytest.param(("fp8_1x128", "fp8_128x128"), (5, 3, 133), marks=pytest.mark.interpreted),
+        pytest.param(("fp8_128x128", "fp8_128x128"), (5, 3, 133), marks=pytest.mark.interpreted),
         (("fp8_1x128", "mxfp8"), (70, 40, 256)),
         (("nvfp4", "fp8_1x128"), (3, 130, 144)),
         (("fp8_128x128:exact", "fp8_128x128"), (130, 3, 133)),
@@ -79,7 +79,10 @@ def wrapped(q):
     ids=lambda value: "-".join(map(str, value)),
 )
 def test_wrapped_scales_need_not_be_powers_of_two(shape_device, pair, sizes):
-    """The same plan serves both kinds. Rounded to bf16, an operand would be off by 2^-9."""
+    """The same plan serves both kinds. Rounded to bf16, an operand would be off by 2^-9.
+
+    All these pairs are emulated. A native FP8 GEMM adds with less precision than this asks.
+    """
     a, b = operands(pair, sizes, shape_device)
     for left, right in ((a, b), (wrapped(a), b), (a, wrapped(b)), (wrapped(a), wrapped(b))):
         y = bs.matmul(left, right, out_dtype=torch.float32)

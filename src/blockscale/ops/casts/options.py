@@ -97,7 +97,8 @@ def signature(record: Sequence[torch.Tensor | None]) -> tuple[Any, ...]:
     for t in record:
         place += 1  # noqa: SIM113
         if t is not None:
-            key += (place, t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+            shape = t.shape  # most have rank 0, and so no strides to read
+            key += (place, shape, shape and t.stride(), t.dtype, t.device, t.is_neg())
     return key
 
 
