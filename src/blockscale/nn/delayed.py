@@ -9,7 +9,9 @@ import torch
 
 from .. import multi_tensor
 from ..distributed.maxima import largest_of_ranks
+from ..formats import Format
 from ..ops.planning import plans
+from ..ops.planning.registered import Written, register
 from ..torch_private import foreach_copy
 from .recipes import Recipe
 
@@ -50,32 +52,30 @@ class Scaling:
         """Sets the next step's scales from the maxima of this one."""
         if group is not None:
             seen = largest_of_ranks(torch.stack(list(seen)), group).unbind()
-        update = _update if plans.is_eager(seen[-1]) else _update_op
-        formats = f"{recipe.input.name} {recipe.weight.name} {recipe.gradient.name}"
-        update(self.scales, self.histories, list(seen), formats, recipe.margin, recipe.algorithm)
+        state = self.scales, self.histories
+        settings = seen, recipe.formats, recipe.margin, recipe.algorithm
+        if plans.is_eager(seen[-1]):
+            _update(state, *settings)
+        else:
+            _update_op(Written(state), *settings)
 
 
 def _update(
-    scales: torch.Tensor,
-    histories: torch.Tensor,
-    seen: list[torch.Tensor],
-    formats: str,
+    state: tuple[torch.Tensor, torch.Tensor],
+    seen: Sequence[torch.Tensor],
+    formats: Sequence[Format],
     margin: int,
-    algorithm: str,
+    algorithm: Any,
 ) -> None:
-    foreach_copy(histories[:, 0].unbind(), seen)
-    names, each_scale, each_history = formats.split(), scales.unbind(), histories.unbind()
-    options: dict[str, Any] = {"margin": margin, "algorithm": algorithm}
+    scales, histories = state[0].unbind(), state[1].unbind()
+    foreach_copy(state[1][:, 0].unbind(), seen)
     # The input and the weight share a launch if they share a format.
-    alike = 2 if names[0] == names[1] else 1
-    for first, end in ((0, alike), *((n, n + 1) for n in range(alike, 3))):
+    parts = ((0, 2), (2, 3)) if formats[0].name == formats[1].name else ((0, 1), (1, 2), (2, 3))
+    for i, end in parts:
         multi_tensor.update_scales(
-            each_history[first:end], each_scale[first:end], names[first], **options
+            histories[i:end], scales[i:end], formats[i], margin=margin, algorithm=algorithm
         )
 
 
 # One op, since compilers handle writes to several views of one storage poorly.
-_update_op = torch.library.custom_op(
-    "blockscale::update_scaling", _update, mutates_args=("scales", "histories")
-)
-_update_op.register_fake(lambda *arguments: None)
+_update_op = register("update_scaling", _update)
