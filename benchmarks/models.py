@@ -1,0 +1,138 @@
+"""A training step of whole transformers models, with the GPU's time split by kind of kernel.
+
+python benchmarks/models.py MODEL [VARIANT]...
+
+MODEL is llama-8b (4 of its layers), llama-1b, qwen3-moe (2 layers of Qwen3-30B-A3B), or tiny, which
+also runs on a CPU. A variant is bf16, torchao or a recipe, and with the suffix `+compile` each
+decoder layer is compiled. The default is bf16 and the FP8 recipes.
+
+The weights are random bf16, and the head stays in bf16. A step is forward with the loss, and
+backward, without an optimizer.
+"""
+
+import collections
+import gc
+import re
+import statistics
+import sys
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import blockscale as bs
+from blockscale.nn.recipes import RECIPES
+
+
+def _config(kind, layers, hidden, heads, key_heads, vocabulary, **fields):
+    return AutoConfig.for_model(
+        kind,
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=heads,
+        num_key_value_heads=key_heads,
+        vocab_size=vocabulary,
+        use_cache=False,
+        **fields,
+    )
+
+
+_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+#: Each with the shape of its batch of tokens.
+MODELS = {
+    "llama-8b": (_config("llama", 4, 4096, 32, 8, 16032, intermediate_size=14336), (2, 4096)),
+    "llama-1b": (
+        _config("llama", 16, 2048, 32, 8, 128256, intermediate_size=8192, tie_word_embeddings=True),
+        (2, 2048),
+    ),
+    "qwen3-moe": (_config("qwen3_moe", 2, 2048, 32, 4, 6336, head_dim=128, **_EXPERTS), (4, 4096)),
+    "tiny": (_config("llama", 2, 128, 4, 2, 256, intermediate_size=256), (2, 64)),
+}
+DEFAULT_VARIANTS = "bf16", "fp8", "fp8_delayed", "fp8_row", "fp8_block"
+#: The first pattern that a kernel's name matches gives its kind.
+KINDS = {
+    "attention": r"flash|fmha|sdpa|attention",
+    "GEMMs": r"nvjet|gemm|cutlass|cublas",
+    "compiled": r"^triton_",
+    "torch": r"at::|^Mem(cpy|set)|softmax",
+    "blockscale": r"^[a-z_]+_kernel$",
+    "other": r"",
+}
+ROUNDS = 7
+
+
+def build(config, variant, device):
+    method, _, compiled = variant.partition("+")
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).train()
+    if method == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
+    elif method != "bf16":
+        bs.nn.convert(model, method)
+    if compiled:
+        for layer in model.model.layers:
+            layer.compile()
+    return model
+
+
+def step(model, tokens):
+    """The loss, and the wall time in ms."""
+    model.zero_grad()
+    torch.get_device_module(tokens.device).synchronize()
+    start = time.perf_counter()
+    loss = model(tokens, labels=tokens).loss
+    loss.backward()
+    return loss.item(), (time.perf_counter() - start) * 1e3  # `item` waits for backward too
+
+
+def kernel_milliseconds(model, tokens):
+    """By kind. A dependent launch's time includes its wait for the previous kernel."""
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        step(model, tokens)
+    times = collections.Counter()
+    for event in trace.key_averages():
+        kind = next(kind for kind, pattern in KINDS.items() if re.search(pattern, event.key))
+        times[kind] += event.self_device_time_total / 1e3
+    return times
+
+
+def measure(config, variant, tokens):
+    """One variant at a time is on the device, so that the peak memory is its own."""
+    gc.collect()
+    torch.compiler.reset()
+    model = build(config, variant, tokens.device)
+    for _ in range(2):  # the first compiles, and the second fills the allocator's cache
+        step(model, tokens)
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    losses, times = zip(*(step(model, tokens) for _ in range(ROUNDS)), strict=True)
+    row = {"loss": losses[-1], "step ms": statistics.median(times)}
+    if tokens.is_cuda:
+        row["peak GB"] = torch.cuda.max_memory_allocated() / 1e9
+        kernels = kernel_milliseconds(model, tokens)
+        row |= {"kernels ms": kernels.total()} | {kind: kernels[kind] for kind in KINDS}
+    return row
+
+
+def main(name=None, *variants):
+    methods = "bf16", "torchao", *RECIPES
+    known = {method + suffix for method in methods for suffix in ("", "+compile")}
+    has_gpu = torch.cuda.is_available()
+    if name not in MODELS or set(variants) - known or not (has_gpu or name == "tiny"):
+        sys.exit(__doc__)
+    print(f"{torch.cuda.get_device_name() if has_gpu else 'CPU'}, torch {torch.__version__}")
+    config, shape = MODELS[name]
+    tokens = torch.randint(config.vocab_size, shape, device="cuda" if has_gpu else "cpu")
+    for number, variant in enumerate(variants or DEFAULT_VARIANTS):
+        row = measure(config, variant, tokens)
+        if number == 0:
+            print(f"{name:20}", *(f"{column:>10}" for column in row))
+        print(f"{variant:20}", *(f"{value:10.2f}" for value in row.values()), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
