@@ -23,7 +23,7 @@ from ..gemm import block_product
 from ..multi_tensor import adam, histories, norms, scale, sgd
 from ..runtime.launch import Launch
 from ..swizzles import swizzle
-from . import fused_probes
+from . import block_probes, fused_probes
 
 _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
@@ -50,6 +50,7 @@ def launches(arch: int) -> Iterator[Launch]:
                 items = SwizzleListJob((single.lines,), single.axis, single.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
     yield from fused_probes.launches(arch)
+    yield from block_probes.launches(arch)
     yield from (block_product.describe(job, arch) for job in _block_products())
     yield from _multi_tensor(arch)
     for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):

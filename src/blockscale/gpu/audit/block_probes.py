@@ -1,0 +1,44 @@
+"""Norms' gradients and rotations of every kind, for the launch audit."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+
+from ...formats import FLOAT_DTYPES
+from ...jobs.blocks import Heads, NormGradientJob, RotationJob, Table
+from ..blocks import norm, rotary
+from ..runtime.launch import Launch
+
+_FLAGS = (False, True)
+_MULTIPROCESSORS = 132
+_COLUMNS = [2**power - less for power in range(6, 15) for less in (0, 8, 1)]
+#: A head's features, and how many of them are rotated. Each pair is a compilation of its own.
+_HEADS = (2, 2), (80, 20), (128, 96), (128, 128), (1024, 1024)
+
+
+def launches(arch: int) -> Iterator[Launch]:
+    for job in _norms():
+        yield from norm.describe(job, _MULTIPROCESSORS, arch, True)
+    for rotation, aligned in product(_rotations(), _FLAGS):
+        yield rotary.describe(rotation, arch, aligned)
+
+
+def _norms() -> Iterator[NormGradientJob]:
+    for dtype, columns in product(FLOAT_DTYPES, _COLUMNS):
+        matrix = dtype, 4096, columns, columns, columns
+        yield NormGradientJob(*matrix, None, True, False)
+        for weight, needs in product(FLOAT_DTYPES, ((True, True), (True, False), (False, True))):
+            yield NormGradientJob(*matrix, weight, *needs)
+
+
+def _rotations() -> Iterator[RotationJob]:
+    for (features, rotated), dtype, table_dtype, interleaved, transposed in product(
+        _HEADS, FLOAT_DTYPES, FLOAT_DTYPES, _FLAGS, _FLAGS
+    ):
+        promoted = torch.promote_types(dtype, table_dtype)
+        source, target = (promoted, dtype) if transposed else (dtype, promoted)
+        strides = 4096 * features, features, 8 * features
+        heads, table = Heads(8, source, strides, target, strides), Table(table_dtype, 0, rotated)
+        tensors = heads, heads, table, table
+        yield RotationJob(2, 512, features, rotated, *tensors, interleaved, transposed)

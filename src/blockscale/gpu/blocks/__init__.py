@@ -1,0 +1,1 @@
+"""The kernels of a transformer block that are neither casts nor products."""

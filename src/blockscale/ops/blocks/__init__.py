@@ -1,0 +1,1 @@
+"""The norm and the rotary embedding of a transformer block, for eager calls of the layers."""
