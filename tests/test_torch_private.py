@@ -180,13 +180,16 @@ def test_scaled_mm_takes_the_numbers_of_enums():
     assert (product.shape, product.dtype) == ((16, 16), torch.bfloat16)
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_rms_norm_backward_gives_both_gradients(device):
-    x, grad = torch.randn(2, 4, 8, device=device)
-    weight, rstd = torch.randn(8, device=device), x.square().mean(1, keepdim=True).rsqrt()
-    found = private.rms_norm_backward(grad, x, [8], rstd, weight, [True, True])
-    y = F.rms_norm(x.requires_grad_(), [8], weight.requires_grad_(), eps=0.0)
-    torch.testing.assert_close(found, torch.autograd.grad(y, (x, weight), grad))
+def test_a_callback_runs_when_its_backward_pass_ends():
+    def hook(_):
+        tasks.append(private.current_graph_task())
+        private.after_backward(lambda: gradients.append(x.grad.item()))
+
+    x, tasks, gradients = torch.ones((), requires_grad=True), [], []
+    x.register_hook(hook)
+    for _ in range(2):
+        (2 * x).backward()
+    assert (gradients, len(set(tasks))) == ([2, 4], 2)
 
 
 def test_all_reduce_takes_the_name_of_a_group(one_rank):

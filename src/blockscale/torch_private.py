@@ -144,6 +144,11 @@ mark_written: Callable[[Sequence[Tensor]], None] = _find("torch._C:_increment_ve
 version_of: Callable[[Tensor], int] = _find("torch:Tensor._version.__get__")
 #: The node whose backward is running, or `None`.
 current_autograd_node: Callable[[], object] = _find("torch._C:_current_autograd_node")
+#: The number of the backward pass that is running.
+current_graph_task: Callable[[], int] = _find("torch._C:_current_graph_task_id")
+#: Has a function called when that pass ends, on the streams of its caller.
+after_backward: Callable[[Callable[[], None]], None]
+after_backward = _find("torch.autograd:Variable._execution_engine.queue_callback")
 #: False in the forward of an `autograd.Function`, and in inference mode.
 is_forward_grad_enabled: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled")
 _top_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
@@ -181,9 +186,6 @@ def checkpoint_frames() -> Iterator[object]:
 
 #: `F.scaled_mm` only turns enums into numbers before this, and takes longer than a launch.
 scaled_mm: Callable[..., Tensor] = _find("torch:_scaled_mm_v2")
-#: `(grad, x, normalized_shape, rstd, weight, [needs_dx, needs_dw])` gives `dx, dw`, on CUDA only.
-rms_norm_backward: Callable[..., tuple[Tensor, Tensor]]
-rms_norm_backward = _find("torch:ops.aten._fused_rms_norm_backward.default")
 #: `wait_tensor(all_reduce(tensor, "max", group_name))` is the form that compilers trace.
 all_reduce: Callable[[Tensor, str, str], Tensor] = _find("torch:ops._c10d_functional.all_reduce")
 wait_tensor: Callable[[Tensor], Tensor] = _find("torch:ops._c10d_functional.wait_tensor")

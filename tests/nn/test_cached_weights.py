@@ -6,15 +6,16 @@ import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
 from blockscale.nn import Linear
-from blockscale.nn.step import casts
 from tests.support.nn import (
     assert_all_equal,
     each_recipe,
     mlp,
     randn,
+    recorded_jobs,
     step,
 )
 
@@ -75,24 +76,17 @@ def test_a_compiled_model_refuses_a_weight_written_within_cached_weights(native)
 
 
 @each_recipe
-def test_each_operand_is_cast_once_and_cached_weights_not_at_all(native, recipe, monkeypatch):
-    def counted(function):
-        return lambda t, *a, **k: shapes.append(tuple(t.shape)) or function(t, *a, **k)
-
-    shapes, x = [], randn(16, 64, device=native)
-    monkeypatch.setattr(casts, "run_cast", counted(casts.run_cast))
-    run = casts.fused.cast  # the bias's gradient comes with the cast of dY
-    monkeypatch.setattr(
-        casts.fused, "cast", lambda f, t, *a: shapes.append(tuple(t.x.shape)) or run(f, t, *a)
-    )
+def test_cached_weights_are_not_cast_again(native, recipe, monkeypatch):
+    jobs, x = recorded_jobs(monkeypatch), randn(16, 64, device=native)
     plain, cached = mlp(recipe, native)[0], mlp(recipe, native)[0]
     expected = step(plain, x)
-    assert shapes == [(16, 64), (96, 64), (16, 96)]
+    casts = [(job.rows, job.columns, len(job.results)) for job in jobs]
+    assert casts == [(16, 64, 2), (96, 64, 1), (16, 96, 2), (96, 64, 1)]
     with bs.nn.cached_weights(cached), bs.nn.cached_weights(cached):
-        shapes.clear()
+        jobs.clear()
         assert_all_equal(step(cached, x), expected)
         step(cached, x)
-        assert shapes == [(16, 64), (16, 96)] * 2
+        assert [(job.rows, job.columns) for job in jobs] == [(16, 64), (16, 96)] * 2
         with torch.no_grad():
             cached.weight.zero_()
         assert torch.equal(cached(x), cached.bias.expand(16, 96))
@@ -145,3 +139,12 @@ def test_cached_weights_when_compiled(native):
         with bs.nn.cached_weights(model):
             assert_all_equal(step(compiled, x)[:3], expected[:3])
         model[0].weight.data.mul_(2)
+
+
+@pytest.mark.parametrize("recipe", ["fp8", "fp8_delayed"])
+def test_a_checkpoint_may_be_recomputed_after_the_context(native, recipe):
+    model, x = mlp(recipe, native), randn(16, 64, device=native).requires_grad_()
+    with bs.nn.cached_weights(model):
+        y = checkpoint(model, x, use_reentrant=False)
+    y.backward(y.detach())
+    assert torch.equal(x.grad, step(mlp(recipe, native), x)[1])

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
 from blockscale.nn import GatedMLP
-from blockscale.nn.step import casts, linear
+from blockscale.ops.gemm import kernels
+from blockscale.ops.planning import plans
 from tests.support.nn import (
     DISTINCT_RECIPES,
     assert_all_equal,
@@ -18,6 +19,7 @@ from tests.support.nn import (
     gated,
     nearest,
     randn,
+    recorded_jobs,
     step,
 )
 
@@ -146,38 +148,39 @@ def test_a_retained_graph_serves_twice(native):
 @each_recipe
 def test_what_is_saved_and_when_it_is_freed(recipe, monkeypatch):
     def pack(tensor):
-        saved.append((tensor.nbytes, weakref.ref(tensor.untyped_storage())))
+        if not isinstance(tensor, torch.nn.Parameter):
+            saved.append((tensor.nbytes, weakref.ref(tensor.untyped_storage())))
         return tensor.detach()
 
-    def multiply(*arguments, original=linear.multiply):
-        alive.append(sum(size for size, storage in saved if storage() is not None))
-        return original(*arguments)
+    def plan_matmul(*arguments, original=kernels.plan_matmul):
+        def multiply(*operands):
+            alive.append(sum(size for size, storage in saved if storage() is not None))
+            return original(*arguments)(*operands)
+
+        return multiply
 
     layer, x = gated(recipe, sizes=(128, 512)), randn(1024, 128).requires_grad_()
     saved, alive, activation = [], [], 1024 * 512 * 2
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         y = layer(x)
-    monkeypatch.setattr(linear, "multiply", multiply)
+    plans.cache.clear()
+    monkeypatch.setattr(kernels, "plan_matmul", plan_matmul)
     y.backward(y.detach())
+    plans.cache.clear()
     # The gate and up, and no copy of the activation but the quantized one.
     assert 2 * activation < alive[0] < 3.15 * activation
-    assert alive[2] < 0.55 * activation
+    assert alive[2] < 0.4 * activation
 
 
-@pytest.mark.parametrize(
-    ("recipe", "plain_casts"), [("mxfp8", 0), ("fp8_block", 0), ("fp8_delayed", 0), ("fp8", 3)]
-)
-def test_which_casts_are_fused(recipe, plain_casts, monkeypatch):
-    def counted(*arguments, original=casts.run_cast, **options):
-        calls.append(1)
-        return original(*arguments, **options)
-
-    layer, x, calls = gated(recipe), randn(16, 64), []
-    expected = step(gated(recipe), x)
+@pytest.mark.parametrize("recipe", ["mxfp8", "fp8_block", "fp8_delayed", "fp8", "fp8_row"])
+def test_the_8_bit_recipes_fuse_each_function_with_its_cast(recipe, monkeypatch):
+    layer, x = gated(recipe, bias=False), randn(16, 64)
+    expected = step(gated(recipe, bias=False), x)
     with bs.nn.cached_weights(layer):
-        monkeypatch.setattr(casts, "run_cast", counted)
+        jobs = recorded_jobs(monkeypatch)
         assert_all_equal(step(layer, x), expected)
-    assert len(calls) == plain_casts
+    functions = [job.function.name if hasattr(job, "function") else None for job in jobs]
+    assert functions == ["rms_norm", "silu", None, "silu"]
 
 
 @pytest.mark.slow

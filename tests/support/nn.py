@@ -3,7 +3,9 @@ import torch
 import torch.nn.functional as F
 
 import blockscale as bs
+from blockscale.jobs.casts import QuantizeJob
 from blockscale.nn.layer import RecipeLayer
+from blockscale.ops.planning import plans
 from blockscale.testing import reference_dequantize, reference_quantize
 
 RECIPES = ("mxfp8", "nvfp4", "mxfp4", "fp8", "fp8_row", "fp8_block", "fp8_delayed")
@@ -94,3 +96,22 @@ def converted(model):
 
 def relative_error(actual, expected):
     return ((actual - expected).norm() / expected.norm()).item()
+
+
+def recorded_jobs(monkeypatch):
+    """The list gets the job of each cast that runs from now on."""
+
+    class Recording(plans.Plan):
+        def __init__(self, planner, job, *arguments, **options):
+            super().__init__(planner, job, *arguments, **options)
+            self.job = job
+
+        def run(self, tensors):
+            if isinstance(self.job, QuantizeJob) and self.job.results:
+                jobs.append(self.job)
+            super().run(tensors)
+
+    jobs = []
+    plans.cache.clear()
+    monkeypatch.setattr(plans, "Plan", Recording)
+    return jobs

@@ -51,9 +51,10 @@ def delayed_scale(
     format: Format,
     stored: torch.Tensor,
     split: Split | None,
+    below: Sequence[torch.Tensor] = (),
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`choose_scale`, with the maximum of all ranks where there is no history."""
-    scale, seen = choose_scale(function, inputs, format, stored)
+    scale, seen = choose_scale(function, inputs, format, stored, below)
     if split is None:
         return scale, seen
     shared = largest_of_ranks(seen, split.group).to(inputs.x.dtype)

@@ -100,6 +100,11 @@ class Blocking:
         return (self.axis == 1) != self.transposed
 
 
+#: Each matrix of a stack has a multiple of this many rows, so that no tile lies in two.
+STACKED_ROWS = 128
+LONGEST_STACK = 3
+
+
 @dataclass(frozen=True)
 class MatrixJob:
     """A job that reads a matrix of floats, its first tensor."""
@@ -110,6 +115,9 @@ class MatrixJob:
     row_stride: int
     column_stride: int
     results: tuple[Blocking, ...]
+    #: For Triton alone. The matrix is a stack of two or three contiguous ones, and these are the
+    #: rows at which the further ones start. Their tensors follow all others.
+    starts: tuple[int, ...] = field(default=(), kw_only=True)
 
     @property
     def is_empty(self) -> bool:
@@ -230,11 +238,15 @@ class QuantizeJob(MatrixJob):
         matrix = self.dtype, self.rows, self.columns, self.row_stride, self.column_stride
         if self.format.takes_amax:
             differ = len({result.hadamard for result in self.results}) > 1
-            return AmaxJob(*matrix, self.results if differ else self.results[:1])
-        job = self.in_memory_order()
-        if job.is_along_rows and job.columns <= LONGEST_BLOCK and not self.has_noise_or_hadamard:
+            return AmaxJob(*matrix, self.results[: 1 + differ], starts=self.starts)
+        if self.tiles_may_hold_rows:
             return None
-        return AmaxJob(*matrix, self.results, per_line=True)
+        return AmaxJob(*matrix, self.results, per_line=True, starts=self.starts)
+
+    @property
+    def tiles_may_hold_rows(self) -> bool:
+        job = self.in_memory_order()
+        return job.is_along_rows and job.columns <= LONGEST_BLOCK and not self.has_noise_or_hadamard
 
     def with_maxima(self, count: int = 1) -> Self:
         """The job with the maxima of one or two results as its last options."""
@@ -326,6 +338,10 @@ class FusedJob(QuantizeJob):
         return bool(self.inputs.grad and self.inputs.up)
 
     @property
+    def tiles_may_hold_rows(self) -> bool:
+        return super().tiles_may_hold_rows and not self.function.sums
+
+    @property
     def inputs_end(self) -> int:
         return self.options_end + len(present(self.inputs)) - 1
 
@@ -338,6 +354,10 @@ class FusedJob(QuantizeJob):
     def output_places(self) -> Outputs[int]:
         places: Outputs[int] = filled(self.function.outputs, itertools.count(self.inputs_end))
         return places
+
+    @property
+    def outputs_end(self) -> int:
+        return self.inputs_end + len(present(self.function.outputs))
 
     def without_cast(self) -> FusedJob:
         """The first of two steps. It writes the values, unless they are the input."""

@@ -22,6 +22,17 @@ Product = Callable[[Buffers, Buffers, Bias], torch.Tensor]
 COARSE_SCALE_BITS = -1 << 20
 
 
+class Direct(NamedTuple):
+    """A product whose buffers are allocated as the GEMM takes them, which saves a call its views.
+
+    They have the bytes of the usual buffers, and the shapes, strides and dtypes of these models.
+    """
+
+    a: Buffers
+    b: Buffers
+    multiply: Product
+
+
 class Operand(NamedTuple):
     """A quantized matrix `[rows, depth]` whose blocks run along its rows."""
 

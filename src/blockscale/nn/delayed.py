@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
-from .. import multi_tensor
+from .. import multi_tensor, torch_private
 from ..distributed.maxima import largest_of_ranks
-from ..formats import Format
 from ..ops.planning import plans
 from ..ops.planning.registered import Written, register
-from ..torch_private import foreach_copy
 from .recipes import Recipe
 
 
@@ -22,10 +22,15 @@ class Scaling:
     Rows are of the input, the weight and the gradient. A scale is zero while its history is empty.
     """
 
+    _rows: list[tuple[torch.Tensor, ...]] | None = None
+
     def __init__(self, steps: int, device: torch.device) -> None:
         with torch.inference_mode(False):
             self.scales = torch.zeros(3, dtype=torch.float32, device=device)
             self.histories = torch.zeros(3, steps, dtype=torch.float32, device=device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"scales": self.scales, "histories": self.histories}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.scales, self.histories = state["scales"], state["histories"]
@@ -48,33 +53,105 @@ class Scaling:
         self.scales.zero_()
         self.histories.zero_()
 
-    def update(self, seen: Sequence[torch.Tensor], recipe: Recipe, group: str | None) -> None:
-        """Sets the next step's scales from the maxima of this one."""
-        if group is not None:
-            seen = largest_of_ranks(torch.stack(list(seen)), group).unbind()
-        state = self.scales, self.histories
-        settings = seen, recipe.formats, recipe.margin, recipe.algorithm
+    def rows(self) -> list[tuple[torch.Tensor, ...]]:
+        """For each operand: its history, that history's newest slot, and its scale."""
+        if self._rows is None:
+            with torch.inference_mode(False):
+                self._rows = _rows(self.scales, self.histories)
+        return self._rows
+
+
+def _rows(scales: torch.Tensor, histories: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    return list(zip(histories, histories[:, 0], scales, strict=True))
+
+
+def joint_scales(scales: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Of layers that are cast as one: the smallest clips none of them, and no history wins."""
+    joint = scales[0]
+    for other in scales[1:]:
+        joint = torch.minimum(joint, other)
+    return joint
+
+
+class Group(NamedTuple):
+    """The states of layers that share their casts. Each gets the same maxima."""
+
+    scalings: Sequence[Scaling]
+    recipe: Recipe
+
+    def scales(self) -> torch.Tensor:
+        return joint_scales([scaling.scales for scaling in self.scalings])
+
+    def update(self, seen: Sequence[torch.Tensor], ranks: str | None) -> None:
+        """Called in backward, with this step's maxima. They set the next step's scales."""
+        if ranks is not None:
+            seen = largest_of_ranks(torch.stack(list(seen)), ranks).unbind()
+        recipe = self.recipe
+        rules = [(format.name, recipe.margin, recipe.algorithm) for format in recipe.formats]
         if plans.is_eager(seen[-1]):
-            _update(state, *settings)
+            pending = _Updates.of_this_backward()
+            for scaling in self.scalings:
+                pending.add(scaling.rows(), seen, rules)
         else:
-            _update_op(Written(state), *settings)
+            states = [(scaling.scales, scaling.histories) for scaling in self.scalings]
+            _update_op(Written(states), seen, rules)
+
+
+#: The format's name, the margin and the algorithm.
+_Rule = tuple[str, int, Any]
+
+
+class _Updates:
+    """Gathers updates, so that all which follow one rule share their launches."""
+
+    #: By backward pass. Only that pass's callback holds them, so a failed one leaves nothing.
+    _pending: ClassVar[WeakValueDictionary[int, _Updates]] = WeakValueDictionary()
+
+    def __init__(self) -> None:
+        self._uses: Counter[int] = Counter()
+        self._batches: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
+
+    @classmethod
+    def of_this_backward(cls) -> _Updates:
+        """They are applied when it ends."""
+        task = torch_private.current_graph_task()
+        updates = cls._pending.get(task)
+        if updates is None:
+            updates = cls._pending[task] = cls()
+            torch_private.after_backward(updates.apply)
+        return updates
+
+    def add(
+        self,
+        rows: Sequence[tuple[torch.Tensor, ...]],
+        seen: Sequence[torch.Tensor],
+        rules: Sequence[_Rule],
+    ) -> None:
+        # A layer that ran several times gets its updates in turn.
+        self._uses[id(rows)] += 1
+        turn, device = self._uses[id(rows)], seen[0].device
+        for row, maximum, rule in zip(rows, seen, rules, strict=True):
+            self._batches[turn, device, rule].append((*row, maximum))
+
+    def apply(self) -> None:
+        for key in sorted(self._batches, key=lambda key: key[0]):
+            histories, slots, scales, seen = zip(*self._batches[key], strict=True)
+            format, margin, algorithm = key[2]
+            torch_private.foreach_copy(slots, seen)
+            multi_tensor.update_scales(
+                histories, scales, format, margin=margin, algorithm=algorithm
+            )
 
 
 def _update(
-    state: tuple[torch.Tensor, torch.Tensor],
+    states: Sequence[tuple[torch.Tensor, torch.Tensor]],
     seen: Sequence[torch.Tensor],
-    formats: Sequence[Format],
-    margin: int,
-    algorithm: Any,
+    rules: Sequence[_Rule],
 ) -> None:
-    scales, histories = state[0].unbind(), state[1].unbind()
-    foreach_copy(state[1][:, 0].unbind(), seen)
-    # The input and the weight share a launch if they share a format.
-    parts = ((0, 2), (2, 3)) if formats[0].name == formats[1].name else ((0, 1), (1, 2), (2, 3))
-    for i, end in parts:
-        multi_tensor.update_scales(
-            histories[i:end], scales[i:end], formats[i], margin=margin, algorithm=algorithm
-        )
+    updates = _Updates()
+    for rows in [_rows(*state) for state in states]:
+        updates.add(rows, seen, rules)
+    updates.apply()
 
 
 # One op, since compilers handle writes to several views of one storage poorly.

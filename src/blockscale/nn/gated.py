@@ -7,13 +7,11 @@ from typing import Literal
 import torch
 import torch.nn.functional as F
 
-from ..checks import check_device, is_dtensor
-from ..formats import HADAMARD_POINTS
+from ..checks import is_dtensor
 from ..torch_private import has_hooks
-from .layer import as_matrix
 from .linear import Linear
+from .projections import Norm, feed_forward, is_plain
 from .recipes import Recipe, get_recipe
-from .step.gated import Operands, Options, gated_mlp
 
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 _NOT_PARALLEL = (
@@ -80,31 +78,13 @@ class GatedMLP(torch.nn.Module):
         _check_options(self.activation, eps)
         if is_dtensor(input):
             raise TypeError(_NOT_PARALLEL)
-        is_plain = _is_plain(gate_up, Linear) and _is_plain(down, Linear)
-        if not (is_plain and _is_plain(norm, torch.nn.RMSNorm)) or has_hooks(norm, gate_up, down):
+        are_plain = is_plain(gate_up, Linear) and is_plain(down, Linear)
+        if not (are_plain and is_plain(norm, torch.nn.RMSNorm)) or has_hooks(norm, gate_up, down):
             return self._call_submodules(input)
-
-        up_weight, down_weight = gate_up.weight, down.weight
-        parameters = norm.weight, up_weight, gate_up.bias, down_weight, down.bias
-        if any(p is not None and is_dtensor(p) for p in parameters):
+        if any(is_dtensor(module.weight) for module in (norm, gate_up, down)):
             raise TypeError(_NOT_PARALLEL)
-        matrix, dtype = as_matrix(input, up_weight.shape[1], up_weight.device)
-        _check_fit(norm, up_weight, down_weight)
-        # As in a Linear, the weights' gradients reduce over rows, and zeros add nothing to them.
-        rows, padding = matrix.shape[0], 0
-        if torch.is_grad_enabled() and (_transforms_rows(gate_up) or _transforms_rows(down)):
-            padding = -rows % HADAMARD_POINTS
-        if padding:
-            matrix = F.pad(matrix, (0, 0, 0, padding))
-        settings = (
-            gate_up._setting(up_weight, None, input, norm.weight),
-            down._setting(down_weight, None, input, *parameters),
-        )
-        options = Options(*settings, self.activation, eps, dtype, padding)
-        y = gated_mlp(Operands(matrix, *parameters), options)
-        if padding:
-            y = y[:rows]
-        return y if input.dim() == 2 else y.view(*input.shape[:-1], down_weight.shape[0])
+        _check_fit(norm, gate_up.weight, down.weight)
+        return feed_forward(input, (gate_up,), down, self.activation, Norm(norm.weight, eps))
 
     def _call_submodules(self, x: torch.Tensor) -> torch.Tensor:
         hidden = self.gate_up(self.norm(x))
@@ -138,8 +118,7 @@ def _check_options(activation: str, eps: float) -> None:
 
 
 def _check_fit(norm: torch.nn.RMSNorm, up_weight: torch.Tensor, down_weight: torch.Tensor) -> None:
-    """A submodule may have been replaced by another of its class, and the GEMMs check nothing."""
-    check_device("down.weight", down_weight, up_weight.device)
+    """A submodule may have been replaced by another of its class."""
     fitting = 2 * down_weight.shape[1], *norm.normalized_shape
     if tuple(up_weight.shape) != fitting:
         raise ValueError(
@@ -148,14 +127,5 @@ def _check_fit(norm: torch.nn.RMSNorm, up_weight: torch.Tensor, down_weight: tor
         )
 
 
-def _transforms_rows(layer: Linear) -> bool:
-    return layer.recipe.hadamard and layer.weight.requires_grad
-
-
 def _has_dtensors(module: torch.nn.Module) -> bool:
     return any(is_dtensor(parameter) for parameter in module.parameters())
-
-
-def _is_plain(module: torch.nn.Module, kind: type) -> bool:
-    """Whether the module's `forward` is that of `kind`."""
-    return type(module) is kind and "forward" not in module.__dict__

@@ -1,20 +1,25 @@
 """What makes a layer with a weight and a bias run its three GEMMs in a recipe's formats."""
 
-from collections.abc import Callable
-from typing import Any
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
-from ..checks import check_device, check_input, is_dtensor
+from ..checks import check_input, is_dtensor
 from ..distributed.maxima import Split
 from ..formats import HADAMARD_POINTS
+from ..jobs.casts import FunctionName
 from ..layouts import matrix_shape
 from ..torch_private import FSDP_MARK
-from .delayed import Scaling
+from .delayed import Group, Scaling, joint_scales
 from .recipes import Recipe, get_recipe
 from .step import tensor_parallel
-from .step.linear import Setting, linear
+from .step.description import Projection, Step
+from .step.forward import State
+from .step.function import Call, run_step
 from .step.recomputation import as_in_first_run
 from .step.weight_cache import WeightCache
 
@@ -41,32 +46,19 @@ class RecipeLayer(torch.nn.Module):
         self._scaling = Scaling(steps, self.weight.device) if steps else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        parameter = self.weight
-        weight = self._out_by_in(parameter)
+        stack = Stack.of((self,))
+        weight = stack.weights[0]
         if not is_dtensor(weight):
-            return _compute(input, weight, self.bias, self._setting(parameter, None, input))
-        setting = self._setting(parameter, tensor_parallel.split_of(weight, self._recipe), input)
-        return tensor_parallel.on_shards(
-            lambda x, w, b: _compute(x, w, b, setting), input, weight, self.bias, setting.split
-        )
+            return run_layers(input, [stack])
+        split = tensor_parallel.split_of(weight, self._recipe)
+
+        def on_shard(x: torch.Tensor, shard: torch.Tensor, bias: Any) -> torch.Tensor:
+            return run_layers(x, [Stack((self,), [shard], [] if bias is None else [bias], split)])
+
+        return tensor_parallel.on_shards(on_shard, input, weight, self.bias, split)
 
     def _out_by_in(self, weight: torch.Tensor) -> torch.Tensor:
         return weight
-
-    def _setting(
-        self, weight: torch.Tensor, split: Split | None, *upstream: torch.Tensor | None
-    ) -> Setting:
-        """For a call whose input is computed from the tensors `upstream`."""
-        scaling = scales = casts = None
-        # Evaluation updates no history, so there an outlier would be clipped for good.
-        if self._scaling is not None and self.training:
-            scaling = self._scaling_on(weight.device)
-            leaves = weight, self.bias, *upstream
-            requires_grad = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
-            scales = as_in_first_run(scaling.scales, requires_grad)
-        if self._cached is not None:
-            casts = self._cached.casts_of(weight, is_delayed=scaling is not None)
-        return Setting(self._recipe, scaling, scales, split, casts, self._is_sharded)
 
     def _scaling_on(self, device: torch.device) -> Scaling:
         """FSDP2 and accelerate move parameters without `_apply`."""
@@ -77,7 +69,7 @@ class RecipeLayer(torch.nn.Module):
 
     @property
     def _is_sharded(self) -> bool:
-        """FSDP frees the whole weight after forward, and a copy would undo that saving."""
+        """FSDP frees the whole weight after forward, and a cached cast would undo that saving."""
         return bool(getattr(self, FSDP_MARK, False))
 
     def _forget_weight(self) -> None:
@@ -102,30 +94,98 @@ class RecipeLayer(torch.nn.Module):
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
 
-def _compute(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, setting: Setting
+class Stack(NamedTuple):
+    """Layers that read one input, and the matrices `[N, K]` that they multiply it by."""
+
+    layers: Sequence[RecipeLayer]
+    weights: list[torch.Tensor]
+    #: All, or none.
+    biases: Sequence[torch.Tensor]
+    split: Split | None = None
+
+    @classmethod
+    def of(cls, layers: Sequence[RecipeLayer]) -> Stack:
+        weights, biases = [], []
+        for layer in layers:
+            weights.append(layer._out_by_in(layer.weight))
+            if (bias := layer.bias) is not None:
+                biases.append(bias)
+        return cls(layers, weights, biases)
+
+    def projection(self, is_delayed: bool, is_cached: bool) -> Projection:
+        recipe, first = self.layers[0]._recipe, self.weights[0]
+        return Projection(
+            (recipe.input.name, recipe.weight.name, recipe.gradient.name),
+            recipe.hadamard,
+            recipe.stochastic,
+            is_delayed,
+            tuple([weight.shape[0] for weight in self.weights]),
+            first.shape[1],
+            first.dtype,
+            self.biases[0].dtype if self.biases else None,
+            self.split,
+            is_cached,
+        )
+
+    def delayed_group(self) -> Group | None:
+        first = self.layers[0]
+        # Evaluation updates no history, so there an outlier would be clipped for good.
+        if first._scaling is None or not first.training:
+            return None
+        device = self.weights[0].device
+        return Group([layer._scaling_on(device) for layer in self.layers], first._recipe)
+
+
+class Norm(NamedTuple):
+    """An RMS norm before the layers."""
+
+    weight: torch.Tensor | None
+    eps: float
+
+
+def run_layers(
+    x: torch.Tensor,
+    stacks: Sequence[Stack],
+    norm: Norm | None = None,
+    activation: FunctionName | None = None,
 ) -> torch.Tensor:
-    matrix, dtype = as_matrix(x, weight.shape[1], weight.device)
-    # The weight's gradient reduces over the rows, and zeros add nothing to it.
-    rows = matrix.shape[0]
-    is_padded = setting.recipe.hadamard and weight.requires_grad and torch.is_grad_enabled()
-    is_padded = is_padded and rows % HADAMARD_POINTS != 0
-    if is_padded:
-        matrix = F.pad(matrix, (0, 0, 0, -rows % HADAMARD_POINTS))
-    y = linear(matrix, weight, bias, dtype, setting)
-    if is_padded:
-        y = y[:rows]
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], weight.shape[0])
+    """One stack's results side by side, or the result of a second after a gated `activation`."""
+    if type(x) is not torch.Tensor or x.is_nested:  # the step's plan checks the rest
+        check_input(x)
+    norm_weight, eps = norm or (None, None)
+    tensors = [x, norm_weight]
+    projections, states, groups, transforms_rows = [], [], [], False
+    for stack in stacks:
+        tensors += stack.weights
+        tensors += stack.biases
+        first, group, scales, cached = stack.layers[0], stack.delayed_group(), None, None
+        if group is not None:
+            trains = any(tensor is not None and tensor.requires_grad for tensor in tensors)
+            scales = joint_scales([as_in_first_run(one.scales, trains) for one in group.scalings])
+        if first._cached is not None:
+            cached = first._cached.casts_of(stack.layers, is_delayed=group is not None)
+        if first._recipe.hadamard:
+            transforms_rows |= any(weight.requires_grad for weight in stack.weights)
+        projections.append(stack.projection(group is not None, cached is not None))
+        states.append(State(scales, cached))
+        groups.append(group)
+
+    shape, padding = x.shape, 0
+    if transforms_rows and torch.is_grad_enabled():
+        check_input(x)
+        rows, columns = matrix_shape(shape)
+        # A weight's gradient reduces over the rows, and zeros add nothing to it.
+        if rows % HADAMARD_POINTS != 0:
+            padding = -rows % HADAMARD_POINTS
+            x = tensors[0] = F.pad(x.reshape(rows, columns), (0, 0, 0, padding))
+    norm_dtype = None if norm_weight is None else norm_weight.dtype
+    facts = x.shape, x.dtype, result_dtype(x), tuple(projections)
+    step = Step(*facts, eps, norm_dtype, activation, padding)
+    y = run_step(Call(step, states, groups), tensors)
+    return y[:rows].view(*shape[:-1], y.shape[1]) if padding else y
 
 
-def as_matrix(
-    x: torch.Tensor, features: int, device: torch.device
-) -> tuple[torch.Tensor, torch.dtype]:
-    """Checks a layer's input, and gives it as `[M, K]`, with the dtype of the output."""
-    check_input(x)
-    check_device("the input", x, device)
-    if x.shape[-1] != features:
-        raise ValueError(f"the input must have {features} features, got shape {tuple(x.shape)}")
-    is_autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    dtype = torch.get_autocast_dtype(device.type) if is_autocast else x.dtype
-    return x if x.dim() == 2 else x.reshape(matrix_shape(x.shape)), dtype
+def result_dtype(x: torch.Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_autocast else x.dtype

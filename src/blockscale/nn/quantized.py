@@ -11,12 +11,14 @@ from torch.autograd.function import once_differentiable
 
 from ..checks import check_dense, check_device
 from ..formats import Format, get_format
+from ..layouts import matrix_shape
 from ..ops import dequantize, quantize, swizzle
 from ..ops.casts.requests import gemm_layout
 from ..ops.gemm.product import multiply
 from ..ops.planning import exported
 from ..tensor import QuantizedTensor
-from .layer import as_matrix
+from .layer import result_dtype
+from .step.description import check_features
 
 #: The state dict names the format in a key. A value would just be overwritten by a load in place.
 _FORMAT = "weight_format_"
@@ -151,7 +153,9 @@ class QuantizedLinear(torch.nn.Module):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
-        matrix, dtype = as_matrix(input, self.in_features, weight.device)
+        check_features(input, self.in_features, weight.device)
+        matrix = input if input.dim() == 2 else input.reshape(matrix_shape(input.shape))
+        dtype = result_dtype(input)
         bias: Any = self.bias
         bias = None if bias is None else bias.to(dtype)
         trains = matrix.requires_grad or (bias is not None and bias.requires_grad)

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -54,11 +55,14 @@ def _delayed_scales() -> Iterator[DelayedScaleJob]:
             for step, weight in product((1, 2), (dtype, torch.float32)):
                 rows = {n: Rows(weight if n == "weight" else dtype, columns) for n in inputs}
                 matrix = 4096, columns, columns * step, step if function == "identity" else 1
-                yield DelayedScaleJob(
+                job = DelayedScaleJob(
                     *(dtype, *matrix, (), FORMATS[name], ()),
                     function=Function(function),
                     inputs=Inputs(Rows(dtype, columns * step), **rows),
                 )
+                yield job
+                if function == "identity" and step == 1:
+                    yield replace(job, starts=(2048, 3072))
 
 
 def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:
@@ -81,12 +85,10 @@ def job_of(rows: int, columns: int, draw: random.Random) -> FusedJob:
     fp32, options = torch.float32, Options[torch.dtype]()
     maxima = Options(amax=fp32 if results else None, second_amax=fp32 if results[1:] else None)
     if format.is_one_block and results:
-        options = draw.choice((maxima, Options(scale=fp32), Options(scale=fp32, amax_out=fp32)))
-    elif format.is_one_block_a_line:
-        in_rows = results == (row,) and columns <= casts.LONGEST_BLOCK and not function.sums
-        options = maxima if not in_rows or maybe() else options
-    elif format.takes_amax:
-        options = maxima
+        delayed = Options(scale=fp32), Options(scale=fp32, amax_out=fp32)
+        options = draw.choice((options, maxima, *delayed))
+    elif format.takes_amax or format.is_one_block_a_line:
+        options = draw.choice((options, maxima))
     matrix, strides = (rows, columns, columns, 1), ((0, 0),) * len(results)
     inputs = Inputs(Rows(dtype, columns), **others)
     return FusedJob(

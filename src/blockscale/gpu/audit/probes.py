@@ -43,6 +43,8 @@ def launches(arch: int) -> Iterator[Launch]:
             job = cast_of(_matrix(cast_draw), cast_draw)
             yield from of_cast(job, arch, aligned)
             yield from of_list_and_groups(job, arch, aligned, group_draw)
+        for job in _stacks():
+            yield from of_cast(job, arch, aligned)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
         for single in _swizzles():
             yield swizzle.describe(single, arch, aligned)
@@ -127,6 +129,13 @@ def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJ
 
 def _layouts(format: Format) -> tuple[str, ...]:
     return ("linear", "swizzled") if format.has_byte_scales else ("linear",)
+
+
+def _stacks() -> Iterator[QuantizeJob]:
+    """The weights of layers that share a GEMM, as forward and as backward cast them."""
+    for format, dtype, less, axis in product(FORMATS.values(), FLOAT_DTYPES, _SHORT_BY, (0, 1)):
+        result, matrix = Blocking(axis, _layouts(format)[-1], not axis), (4096 - less,) * 2
+        yield QuantizeJob(dtype, 4096, *matrix, 1, (result,), format, ((0, 0),), starts=(128, 256))
 
 
 def _decodes() -> Iterator[DequantizeJob]:

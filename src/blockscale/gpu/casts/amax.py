@@ -16,7 +16,7 @@ from ...layouts import cdiv
 from .. import ptx
 from ..math import codec, hadamard, scaling
 from ..memory import tiles
-from ..memory.tiles import Place, Tile
+from ..memory.tiles import Place, Stack, Tile
 from ..runtime.launch import Launch, Pointer, bind
 
 _CLEAR = Tile(1, 1024, warps=4)
@@ -100,6 +100,10 @@ def amax_kernel(
     columns: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    middle_ptr: tl.tensor,
+    middle_row: tl.tensor,
+    bottom_ptr: tl.tensor,
+    bottom_row: tl.tensor,
     second_start: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
@@ -109,6 +113,8 @@ def amax_kernel(
 ) -> None:
     # Backwards, so that the cast that follows finds its first tiles still in L2.
     place = tiles.locate(rows, columns, BACKWARDS=True)
+    stack = Stack(middle_ptr, middle_row, bottom_ptr, bottom_row)
+    x_ptr = tiles.in_stack(x_ptr, stack, place.down * TILE.rows, row_stride)
     if ARCH >= 90:
         if column_stride is None:
             tiles.prefetch(x_ptr, place, row_stride, TILE.columns, TILE)
@@ -137,7 +143,7 @@ def _simplified(job: AmaxJob) -> AmaxJob:
         Blocking(r.axis if r.hadamard or job.per_line else 1, None, hadamard=r.hadamard)
         for r in job.results
     )
-    dense = job.column_stride == 1 and job.row_stride == job.columns
+    dense = job.column_stride == 1 and job.row_stride == job.columns and not job.starts
     if dense and not job.per_line and all(result.axis == 1 for result in results):
         job = replace(job, rows=1, columns=job.rows * job.columns, row_stride=0)
     return replace(job, results=results)
@@ -147,6 +153,7 @@ def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
     job = _simplified(job)
     tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns)
     arguments = tiles.input_arguments(job, aligned) | {
+        **tiles.stack_arguments(job, 2, aligned),
         "out_ptr": Pointer(1, torch.int32),
         "second_start": job.sizes[0],
         "FIRST": job.results[0],

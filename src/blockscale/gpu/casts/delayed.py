@@ -16,7 +16,7 @@ from ...layouts import cdiv
 from .. import ptx
 from ..math import activations, codec, scaling
 from ..memory import tiles
-from ..memory.tiles import Place, Tile
+from ..memory.tiles import Place, Stack, Tile
 from ..runtime.launch import Launch, Pointer, bind, with_scratch
 from . import fused, fused_tile_rules, reductions
 
@@ -55,6 +55,10 @@ def search_kernel(
     columns: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    middle_ptr: tl.tensor,
+    middle_row: tl.tensor,
+    bottom_ptr: tl.tensor,
+    bottom_row: tl.tensor,
     up_ptr: tl.tensor,
     up_stride: tl.tensor,
     grad_ptr: tl.tensor,
@@ -74,14 +78,16 @@ def search_kernel(
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     maxima = tl.full((TILE.rows, TILE.columns), 0, tl.int32)
+    stack = Stack(middle_ptr, middle_row, bottom_ptr, bottom_row)
     down = tl.program_id(0).to(tl.int64)
     while down * TILE.rows < rows:
+        base = tiles.in_stack(x_ptr, stack, down * TILE.rows, row_stride)
         across = tl.zeros((), tl.int64)
         if FUNCTION == "rms_norm":
             rstd = _rstd(x_ptr, Place(down, across, rows, columns), row_stride, eps, TILE)
         while across * TILE.columns < columns:
             place = Place(down, across, rows, columns)
-            tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
+            tile = tiles.read(base, place, row_stride, column_stride, TILE)
             if FUNCTION == "rms_norm":
                 tile *= rstd
                 if weight_ptr is not None:
@@ -128,11 +134,13 @@ def describe(job: DelayedScaleJob, arch: int, aligned: bool) -> list[Launch]:
     job = job.in_memory_order()
     aligned = aligned and fused_tile_rules.has_wide_inputs(job)
     programs = min(max(1, cdiv(job.rows, _TILE.rows)), _PROGRAMS)
-    stored, scale, amax, parts = range(job.inputs_end, job.inputs_end + 4)
+    stored, scale, amax, end = range(job.inputs_end, job.inputs_end + 4)
+    parts = end + len(job.starts)
     stored_ptr, parts_ptr = Pointer(stored, torch.float32), Pointer(parts, torch.int32)
     shared = {"stored_ptr": stored_ptr, "parts_ptr": parts_ptr}
     search = tiles.input_arguments(job, aligned) | fused.input_arguments(job, aligned)
     search |= shared | {
+        **tiles.stack_arguments(job, end, aligned),
         "eps": reductions.eps_bits(job) if job.function.is_norm else None,
         "FUNCTION": job.function.name,
     }

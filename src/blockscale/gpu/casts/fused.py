@@ -1,4 +1,8 @@
-"""The fused cast: an activation, its gradient or a norm, in place of the plain cast's read."""
+"""The fused cast: an activation, its gradient or a norm, in place of the plain cast's read.
+
+Where the scales need maxima, the kernel runs twice: it computes the values to find them, and again
+to cast. That moves no more bytes than writing the values and reading them back, and needs no room.
+"""
 
 import functools
 from dataclasses import replace
@@ -9,12 +13,12 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.casts import FusedJob, Inputs
+from ...jobs.casts import AmaxJob, FusedJob, Inputs
 from ...layouts import cdiv
 from .. import ptx
 from ..math import activations, codec
 from ..memory import tiles
-from ..memory.tiles import Place
+from ..memory.tiles import Place, Tile
 from ..runtime.launch import Hinted, Launch, Pointer, bind, with_scratch
 from . import amax, fused_tile_rules, quantize, reductions, tile_rules
 from .quantize import Buffers, optional, write_result
@@ -38,6 +42,8 @@ class Outputs(NamedTuple):
     parts_ptr: tl.tensor
     scale_ptr: tl.tensor
     amax_out_ptr: tl.tensor
+    row_maxima_ptr: tl.tensor
+    column_maxima_ptr: tl.tensor
 
 
 @triton.jit
@@ -120,6 +126,10 @@ def _write(
         write_result(tile, place, second, scale, None, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
     if out.amax_out_ptr is not None:
         amax.raise_to(out.amax_out_ptr, tile, place, 1, False, TILE, ARCH)
+    if out.row_maxima_ptr is not None:
+        amax.raise_to(out.row_maxima_ptr, tile, place, 1, True, TILE, ARCH)
+    if out.column_maxima_ptr is not None:
+        amax.raise_to(out.column_maxima_ptr, tile, place, 0, True, TILE, ARCH)
     if out.parts_ptr is not None:
         _, column = tiles.indices(place, 1, TILE.columns)
         inside = (place.down * TILE.rows < place.rows) & (column < place.columns)
@@ -161,8 +171,11 @@ def fused_kernel(
     second_amax_ptr: tl.tensor,
     scale_ptr: tl.tensor,
     amax_out_ptr: tl.tensor,
+    row_maxima_ptr: tl.tensor,
+    column_maxima_ptr: tl.tensor,
     FUNCTION: tl.constexpr,
     BOTH_HALVES: tl.constexpr,
+    BACKWARDS: tl.constexpr,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -170,7 +183,7 @@ def fused_kernel(
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    place = tiles.locate(rows, columns)
+    place = tiles.locate(rows, columns, BACKWARDS)
     if ARCH >= 90:
         source = Place(place.down, place.across, rows, columns if half is None else half)
         # Whole tiles are not cut off at the input's edge, and one may straddle the middle.
@@ -186,7 +199,7 @@ def fused_kernel(
     ptx.follow_previous_kernel(ARCH >= 90)
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    out = Outputs(values_ptr, parts_ptr, scale_ptr, amax_out_ptr)
+    out = Outputs(values_ptr, parts_ptr, scale_ptr, amax_out_ptr, row_maxima_ptr, column_maxima_ptr)
     first = Buffers(
         first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
         first_tensor_scale_ptr, first_amax_ptr,
@@ -227,16 +240,18 @@ def fused_kernel(
 
 def _needs_statistics(job: FusedJob) -> bool:
     """Whether a norm's statistics may pass between launches, and the caller brings no room."""
-    function = job.function
-    return function.is_norm and not (function.statistics or fused_tile_rules.holds_rows(job, False))
+    is_one_launch = fused_tile_rules.holds_rows(job, False) and not job.amax_pass()
+    return job.function.is_norm and not (job.function.statistics or is_one_launch)
 
 
 def scratch(job: FusedJob) -> list[int]:
-    """The sizes of the fp32 vectors that pass between the launches: statistics, or partial sums."""
+    """The sizes of the fp32 vectors that pass between the launches: statistics or partial sums, and
+    then maxima."""
+    maxima = first.sizes if (first := job.amax_pass()) else []
     if _needs_statistics(job):
-        return [job.rows] * (1 + (job.function.name == "layer_norm"))
+        return [job.rows] * (1 + (job.function.name == "layer_norm")) + maxima
     parts = cdiv(job.rows, fused_tile_rules.LEAST_SUMMED_ROWS) * job.columns
-    return [parts] if job.function.sums else []
+    return [parts, *maxima] if job.function.sums else maxima
 
 
 def input_arguments(job: FusedJob, aligned: bool) -> dict[str, Any]:
@@ -252,26 +267,73 @@ def input_arguments(job: FusedJob, aligned: bool) -> dict[str, Any]:
 
 def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
     """For the job's tensors, followed by its `scratch`."""
+    end, first = job.outputs_end + len(scratch(job)), job.amax_pass()
+    maxima = range(end - len(first.sizes) if first else end, end)
     if _needs_statistics(job):
         job = replace(job, function=job.function._replace(statistics=True))
     aligned = aligned and fused_tile_rules.has_wide_inputs(job)
-    parts = tile_rules.results_by_launch(job, arch, aligned) or [()]
-    in_rows = fused_tile_rules.holds_rows(job, tile_rules.fits_64_elements(job, arch, aligned))
-    launches = [_describe(job, part, part == parts[0], in_rows, arch, aligned) for part in parts]
+    fits_64 = tile_rules.fits_64_elements(job, arch, aligned)
+    # Whether the first launch of this kernel finds a norm's statistics.
+    in_rows = fused_tile_rules.holds_rows(job if not first else _as_read(job, first), fits_64)
+    launches = []
     if job.function.is_norm and not in_rows:
-        launches.insert(0, reductions.describe_statistics(job, arch, aligned))
+        launches.append(reductions.describe_statistics(job, arch, aligned))
+    if first:
+        for place, size in zip(maxima, first.sizes, strict=True):
+            launches.insert(0, amax.describe_clear(place, size, arch))
+        launches.append(_describe_maxima(job, first, maxima, in_rows, arch, aligned))
+    parts = tile_rules.results_by_launch(job, arch, aligned) or [()]
+    casts = [_describe_cast(job, n, maxima, in_rows and not first, arch, aligned) for n in parts]
+    launches += casts
     if sums := job.output_places.sums:
-        rows = cdiv(job.rows, launches[0].arguments["TILE"].rows)
+        rows = cdiv(job.rows, casts[0].arguments["TILE"].rows)
         launches.append(reductions.describe_column_sums(sums + 1, sums, rows, job.columns, arch))
     return launches
 
 
-def _describe(
-    job: FusedJob, numbers: Numbers, is_first: bool, in_rows: bool, arch: int, aligned: bool
+def _as_read(job: FusedJob, first: AmaxJob) -> FusedJob:
+    """The job with only those results whose direction matters to the maxima."""
+    return job if first.per_line else job.with_results(())
+
+
+def _describe_maxima(
+    job: FusedJob, first: AmaxJob, places: range, in_rows: bool, arch: int, aligned: bool
+) -> Launch:
+    tile = fused_tile_rules.for_maxima(job, first.per_line, in_rows, arch, aligned)
+    # Backwards, so that the cast finds its first tiles still in L2. Whole rows prefetch forwards.
+    arguments: dict[str, Any] = {"BACKWARDS": not in_rows}
+    for result, place in zip(first.results, places, strict=True):
+        name = ("column_maxima", "row_maxima")[result.axis] if first.per_line else "amax_out"
+        arguments[f"{name}_ptr"] = Pointer(place, torch.int32)
+    return _launch(job, (), tile, arguments, in_rows, arch, aligned)
+
+
+def _describe_cast(
+    job: FusedJob, numbers: Numbers, maxima: range, in_rows: bool, arch: int, aligned: bool
 ) -> Launch:
     """The launch that writes the results of these `numbers`. The first writes the rest too."""
-    part = job.with_results(numbers)
-    tile = fused_tile_rules.choose(part, in_rows, arch, aligned)
+    part, outputs = job.with_results(numbers), job.output_places
+    tile = fused_tile_rules.choose(part.with_maxima() if maxima else part, in_rows, arch, aligned)
+    arguments = quantize.result_arguments(job, numbers, aligned) if numbers else {}
+    for name, number in zip(("first", "second"), numbers if maxima else (), strict=False):
+        arguments[f"{name}_amax_ptr"] = optional(maxima[min(number, len(maxima) - 1)])
+    if numbers != (1,):
+        arguments["values_ptr"] = optional(outputs.values, job.dtype, aligned)
+        arguments["parts_ptr"] = optional(outputs.sums and outputs.sums + 1)
+    return _launch(job, numbers, tile, arguments, in_rows, arch, aligned)
+
+
+def _launch(
+    job: FusedJob,
+    numbers: Numbers,
+    tile: Tile,
+    written: dict[str, Any],
+    in_rows: bool,
+    arch: int,
+    aligned: bool,
+) -> Launch:
+    """Adds what the kernel reads to the arguments of what is `written`."""
+    part, outputs = job.with_results(numbers), job.output_places
     tile, grid = tiles.cover(tile, job.rows, job.columns, part)
     # Where no tile straddles the middle, one program reads a gate's inputs for both gradients.
     both_halves = job.has_halves and grid[0] % 2 == 0 and grid[0] * tile.columns == job.columns
@@ -281,24 +343,18 @@ def _describe(
     both_halves &= has_registers and not is_packed_pair
     if both_halves:
         grid = grid[0] // 2, *grid[1:]
-    arguments = tiles.input_arguments(part, aligned)
-    del arguments["column_stride"]
-    if numbers:
-        arguments |= quantize.result_arguments(job, numbers, aligned)
-    outputs = job.output_places
-    arguments |= {
+    arguments = tiles.input_arguments(part, aligned) | {
         **input_arguments(job, aligned),
         **fused_tile_rules.prefetching(job, in_rows, tile),
         "half": Hinted(job.columns // 2) if job.has_halves else None,
         "mean_ptr": optional(outputs.mean),
         "rstd_ptr": optional(outputs.rstd),
         "eps": reductions.eps_bits(job) if in_rows else None,
-        "values_ptr": optional(outputs.values, job.dtype, aligned) if is_first else None,
-        "parts_ptr": optional(outputs.sums and outputs.sums + 1) if is_first else None,
         "FUNCTION": job.function.name,
         "BOTH_HALVES": both_halves,
     }
-    return tile.launch(fused_kernel, grid, arch, arguments)
+    del arguments["column_stride"]
+    return tile.launch(fused_kernel, grid, arch, arguments | written)
 
 
 def plan_fused(job: FusedJob, device: torch.device, arch: int) -> Kernel:

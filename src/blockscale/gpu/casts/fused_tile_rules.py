@@ -19,7 +19,7 @@ def fits_one_kernel(job: FusedJob) -> bool:
     """The other casts are bound by instructions, or fill the registers alone."""
     format = job.format
     fills_registers = format.scale_rule == "4over6" or format.block == (128, 128)
-    if format.is_one_block_a_line and job.lacks_maxima:
+    if format.is_one_block_a_line and job.lacks_maxima and job.tiles_may_hold_rows:
         fills_registers |= job.columns > LONGEST_BLOCK // 2
     return not (job.has_noise_or_hadamard or fills_registers or job.options.skip)
 
@@ -65,6 +65,16 @@ def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
     else:
         tile = Tile(64, 128, 4, run=8) if job.function.is_norm else Tile(128, 64, 4, run=8)
     return tile.reading(job, aligned, deep=True)
+
+
+def for_maxima(job: FusedJob, per_line: bool, in_rows: bool, arch: int, aligned: bool) -> Tile:
+    """Of the pass that only finds maxima. Larger tiles take fewer atomics."""
+    if in_rows:
+        return choose(job.with_results(()), in_rows, arch, aligned)
+    if not tile_rules.fits_64_elements(job, arch, aligned):
+        return Tile(32, 64, 4, run=8).reading(job, aligned, deep=per_line)
+    tile = Tile(64, 64, 4, run=8) if per_line else Tile(16, 256, 4, run=8)
+    return tile.reading(job, aligned, deep=per_line)
 
 
 def _of_whole_rows(job: FusedJob, holds_64: bool, arch: int, aligned: bool) -> Tile:

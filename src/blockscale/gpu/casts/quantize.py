@@ -18,7 +18,7 @@ from .. import ptx
 from ..math import codec, hadamard, philox, scaling
 from ..math.codec import Noise
 from ..memory import packing, scale_index, tiles
-from ..memory.tiles import Place
+from ..memory.tiles import Place, Stack
 from ..runtime.launch import Launch, Pointer, bind
 from . import amax, plain_tile_rules, tile_rules
 from .tile_rules import Numbers
@@ -143,6 +143,10 @@ def quantize_kernel(
     columns: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    middle_ptr: tl.tensor,
+    middle_row: tl.tensor,
+    bottom_ptr: tl.tensor,
+    bottom_row: tl.tensor,
     prefetch_rows: tl.tensor,
     first_data_ptr: tl.tensor,
     first_scales_ptr: tl.tensor,
@@ -168,6 +172,8 @@ def quantize_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     place = tiles.locate(rows, columns)
+    stack = Stack(middle_ptr, middle_row, bottom_ptr, bottom_row)
+    x_ptr = tiles.in_stack(x_ptr, stack, place.down * TILE.rows, row_stride)
     if ARCH >= 90:
         if column_stride is None:
             if place.down * TILE.rows < prefetch_rows:
@@ -229,6 +235,8 @@ def _describe(job: QuantizeJob, numbers: Numbers, arch: int, aligned: bool) -> L
         assert part.is_along_rows and tile.columns >= job.columns, "a tile must hold whole blocks"
     tile, grid = tiles.cover(tile, job.rows, job.columns, part)
     arguments = tiles.input_arguments(part, aligned) | result_arguments(job, numbers, aligned)
+    assert not any(start % tile.rows for start in job.starts), "a tile must lie in one matrix"
+    arguments |= tiles.stack_arguments(job, job.options_end, aligned)
     arguments |= option_arguments(job) | {"prefetch_rows": tile_rules.prefetch_rows(part, tile)}
     return tile.launch(quantize_kernel, grid, arch, arguments)
 

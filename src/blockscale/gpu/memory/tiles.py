@@ -64,6 +64,15 @@ class Place(NamedTuple):
     columns: tl.tensor
 
 
+class Stack(NamedTuple):
+    """The matrices below the first, and the rows at which they start. What is absent is `None`."""
+
+    middle_ptr: tl.tensor
+    middle_row: tl.tensor
+    bottom_ptr: tl.tensor
+    bottom_row: tl.tensor
+
+
 def cover(
     tile: Tile, rows: int, columns: int, cast: QuantizeJob | None = None
 ) -> tuple[Tile, Grid]:
@@ -94,6 +103,14 @@ def input_arguments(job: MatrixJob, aligned: bool) -> dict[str, Any]:
     }
 
 
+def stack_arguments(job: MatrixJob, end: int, aligned: bool) -> dict[str, Any]:
+    """What a kernel needs to call `in_stack`. `end` is the number of the job's other tensors."""
+    arguments: dict[str, Any] = {}
+    for number, (name, row) in enumerate(zip(("middle", "bottom"), job.starts, strict=False)):
+        arguments |= {f"{name}_ptr": Pointer(end + number, job.dtype, aligned), f"{name}_row": row}
+    return arguments
+
+
 def has_wide_rows(job: MatrixJob, aligned: bool) -> bool:
     """Whether `read` takes 16 bytes at a time."""
     return aligned and job.column_stride == 1 and (job.columns | job.row_stride) % 8 == 0
@@ -107,6 +124,18 @@ def locate(rows: tl.tensor, columns: tl.tensor, BACKWARDS: tl.constexpr = False)
         down = tl.num_programs(2).to(tl.int64) * tl.num_programs(1) - 1 - down
         across = tl.num_programs(0) - 1 - across
     return Place(down, across, rows, columns)
+
+
+@triton.jit
+def in_stack(x_ptr: tl.tensor, stack: Stack, row: tl.tensor, row_stride: tl.tensor) -> tl.tensor:
+    """Where row 0 would lie, if the whole stack were laid out like the matrix that has `row`."""
+    if stack.middle_ptr is not None:
+        if row >= stack.middle_row:
+            x_ptr = stack.middle_ptr - stack.middle_row * row_stride
+    if stack.bottom_ptr is not None:
+        if row >= stack.bottom_row:
+            x_ptr = stack.bottom_ptr - stack.bottom_row * row_stride
+    return x_ptr
 
 
 @triton.jit

@@ -13,9 +13,10 @@ from ...formats import Format
 from ...jobs.casts import Inputs
 from ...ops import quantize_both
 from ...ops.casts.delayed import choose_scale
-from ..layer import RecipeLayer
-from ..step.casts import IDENTITY, Casts
-from ..step.linear import WEIGHT
+from ..layer import RecipeLayer, Stack
+from ..step.casts import IDENTITY, Casts, Results, plan_weight_cast
+from ..step.description import WEIGHT
+from ..step.products import Products
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
 
@@ -51,19 +52,35 @@ def cached_weights(model: torch.nn.Module) -> Iterator[None]:
 def _fill(layers: Sequence[RecipeLayer]) -> None:
     alike = defaultdict(list)
     for layer in layers:
-        matrix: Any = layer._out_by_in(layer.weight.detach())
-        format = layer.recipe.weight
+        stack = Stack.of((layer,))
+        matrix: Any = stack.weights[0].detach()
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
-            setting = layer._setting(layer.weight, split_of(matrix, layer.recipe))
-            casts = setting.cast_weight(matrix.to_local(), True, True)
-            layer._cached = WeightCache(layer.weight, casts)
+            _fill_alone(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
         else:
-            stored = layer._setting(layer.weight, None).operand(WEIGHT).scale
-            alike[matrix.device, format, stored is None].append((layer, matrix, stored))
+            stored = _stored_scale(stack)
+            alike[matrix.device, layer.recipe.weight, stored is None].append(
+                (layer, matrix, stored)
+            )
     for (_, format, _), members in alike.items():
         group, matrices, scales = zip(*members, strict=True)
         for layer, casts in zip(group, _cast(matrices, format, scales), strict=True):
-            layer._cached = WeightCache(layer.weight, casts)
+            layer._cached = WeightCache([layer.weight], casts)
+
+
+def _stored_scale(stack: Stack) -> torch.Tensor | None:
+    group = stack.delayed_group()
+    return None if group is None else group.scales()[WEIGHT]
+
+
+def _fill_alone(stack: Stack) -> None:
+    stored = _stored_scale(stack)
+    projection, weights = stack.projection(stored is not None, True), stack.weights
+    products, dtype = Products(projection, 0, weights[0].device), torch.float32
+    results = Results(products.y(dtype).b, products.dx(dtype).b)
+    casts = plan_weight_cast(weights, projection.operand(WEIGHT), results)([*weights], stored, None)
+    cache = WeightCache([layer.weight for layer in stack.layers], Casts(*casts[:3]))
+    for layer in stack.layers:
+        layer._cached = cache
 
 
 def _cast(weights: Sequence[torch.Tensor], format: Format, stored: Sequence[Any]) -> list[Casts]:
@@ -77,4 +94,7 @@ def _cast(weights: Sequence[torch.Tensor], format: Format, stored: Sequence[Any]
         scales, maxima = map(torch.stack, zip(*chosen, strict=True))
         seen = maxima.unbind()
     pairs = quantize_both(list(weights), format, transposed=True, scale=scales, amax_out=maxima)
-    return [Casts(*pair, maximum) for pair, maximum in zip(pairs, seen, strict=True)]
+    return [
+        Casts(rowwise._buffers, transposed._buffers, maximum)
+        for (rowwise, transposed), maximum in zip(pairs, seen, strict=True)
+    ]

@@ -1,1 +1,1 @@
-"""The forward and backward pass of a layer: its casts and its GEMMs."""
+"""The forward and backward pass of a layer: its casts and its GEMMs, planned once."""

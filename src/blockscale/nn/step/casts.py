@@ -1,98 +1,236 @@
-"""Casts one operand of a Linear for the one or two GEMMs that read it."""
+"""Plans the cast of one operand, for the one or two GEMMs that read it.
 
-from typing import NamedTuple
+A plan is made from models: tensors on meta, which stand for a shape, strides and a dtype.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ...distributed.maxima import Split, delayed_scale, maxima_of_whole
-from ...formats import Format
-from ...jobs.casts import Function, Inputs
-from ...ops.casts import fused
-from ...ops.casts.fused import TensorInputs, TensorOutputs
-from ...ops.casts.options import NO_OPTIONS, Rounding, TensorOptions, gather
-from ...ops.casts.quantize import cast as run_cast
+from ...distributed.maxima import delayed_scale, maxima_of_whole
+from ...jobs.casts import (
+    LONGEST_STACK,
+    STACKED_ROWS,
+    Function,
+    FusedJob,
+    Inputs,
+    Options,
+    QuantizeJob,
+    filled,
+    mapped,
+    present,
+)
+from ...jobs.gemm import Buffers
+from ...layouts import matrix_shape
+from ...memory import Allocator, allocator
+from ...ops.casts import fused, kernels, requests
+from ...ops.casts.fused import TensorInputs
+from ...ops.casts.matrix import matrix_view
 from ...ops.casts.requests import Request, gemm_layout
-from ...tensor import QuantizedTensor
+from ...ops.planning import backends, plans
+from .description import Operand
+from .matrices import joined, on_meta, plan_matrix
 
 IDENTITY = Function()
-#: A list of one, which the function that reads it empties. So the inputs are freed as soon as their
-#: values are computed, even where the cast is a second step.
-HeldInputs = list[TensorInputs]
-
-
-class Operand(NamedTuple):
-    """How the input, the weight or the output's gradient is cast."""
-
-    format: Format
-    split: Split | None
-    #: The stored scale of delayed scaling.
-    scale: torch.Tensor | None
-    #: It applies to the transposed cast alone.
-    hadamard: bool
-    rounding: Rounding
+_FP32 = torch.float32
 
 
 class Casts(NamedTuple):
-    rowwise: QuantizedTensor | None
+    #: Their buffers, or none.
+    rowwise: Buffers
     #: The rowwise cast of the transpose.
-    transposed: QuantizedTensor | None
+    transposed: Buffers
     #: Under delayed scaling, the maximum that the cast met.
-    seen: torch.Tensor | None
+    seen: torch.Tensor | None = None
+    #: What spares a later cast of the same values its search: the delayed scale, or the maximum.
+    found: torch.Tensor | None = None
+    #: The sums of the values' columns, or a norm's `rstd`.
+    output: torch.Tensor | None = None
 
 
-def cast(matrix: torch.Tensor, operand: Operand, rowwise: bool, transposed: bool) -> Casts:
-    format, split, scale, hadamard, rounding = operand
-    is_pair = rowwise and transposed
-    axes = (1, 0) if is_pair else (1,) if rowwise else (0,)
-    if scale is not None or (split is not None and split.cuts_scales(format, axes)):
-        options = _scaled_options(IDENTITY, Inputs(matrix), operand, axes)
-    else:
-        options = NO_OPTIONS if rounding == "nearest" else gather(matrix, rounding=rounding)
-    if not rowwise:
-        matrix, axes = matrix.t(), (1,)
-    request = Request(format, gemm_layout(format), axes, is_pair, hadamard and transposed)
-    made = run_cast(matrix, request, None, options, for_gemm=True)
-    return Casts(made[0] if rowwise else None, made[-1] if transposed else None, options.amax_out)
+#: Takes the inputs' matrices, a stored scale or what an earlier cast `found`, and a seed. It
+#: empties the list, so the inputs are freed as soon as they are read.
+Cast = Callable[[list[torch.Tensor], torch.Tensor | None, torch.Tensor | None], Casts]
 
 
-def cast_fused(
-    function: Function, held: HeldInputs, operand: Operand, rowwise: bool, transposed: bool
-) -> tuple[Casts, TensorOutputs]:
-    """`cast` of a function's values, and its outputs."""
-    format, _, scale, hadamard, rounding = operand
-    hadamard = hadamard and transposed
-    needs_maxima = scale is None and (format.takes_amax or format.is_one_block_a_line)
-    # `fused.cast` takes two steps for the 4-bit options too, and holds the inputs through both.
-    if function.name != "identity" and (needs_maxima or hadamard or rounding != "nearest"):
-        outputs = evaluate(function, held)
-        assert outputs.values is not None
-        return cast(outputs.values, operand, rowwise, transposed), outputs._replace(values=None)
+class Results(NamedTuple):
+    """Models of the buffers of each result that is wanted."""
 
-    inputs = held.pop()
-    axes = (1, 0) if rowwise and transposed else (1,) if rowwise else (0,)
-    if scale is not None or needs_maxima:
-        options = _scaled_options(function, inputs, operand, axes)
-    else:
-        options = NO_OPTIONS if rounding == "nearest" else gather(inputs.x, rounding=rounding)
-    request = Request(format, gemm_layout(format), axes, transposed, hadamard)
-    made, outputs = fused.cast(function, inputs, request, None, options)
-    casts = Casts(made[0] if rowwise else None, made[-1] if transposed else None, options.amax_out)
-    return casts, outputs
+    rowwise: Buffers = ()
+    transposed: Buffers = ()
 
 
-def evaluate(function: Function, held: HeldInputs) -> TensorOutputs:
-    """A function's values and other outputs, without a cast."""
-    with_values = Function(function.name, function.eps, True, function.sums, function.statistics)
-    return fused.cast(with_values, held.pop())[1]
+def plan_cast(
+    function: Function,
+    inputs: TensorInputs,
+    operand: Operand,
+    results: Results,
+    device: torch.device,
+    starts: tuple[int, ...] = (),
+    keeps: bool = False,
+    is_repeat: bool = False,
+) -> Cast:
+    """The cast of a function's values, or of a stack with these `starts`.
+
+    It `keeps` what it found, for a cast of the same values that `is_repeat`.
+    """
+    format, split, is_delayed, hadamard, stochastic = operand
+    axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
+    hadamard &= 0 in axes
+    if function.name != "identity" and (hadamard or stochastic):
+        return _after_values(function, inputs, operand, results, device)
+
+    is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
+    is_given = is_repeat and (is_delayed or format.takes_amax)
+    options = Options[torch.dtype](seed=torch.int64 if stochastic else None)
+    if is_delayed:
+        options = options._replace(scale=_FP32, amax_out=None if is_given else _FP32)
+    elif is_given or is_shared:
+        options = options._replace(amax=_FP32, second_amax=_FP32 if len(axes) == 2 else None)
+    elif keeps and format.takes_amax:
+        options = options._replace(maxima_out=_FP32)
+    request = Request(format, gemm_layout(format), axes, 0 in axes, hadamard)
+    job = _job(function, inputs, request, options, starts)
+    plan = plans.Plan(
+        kernels.plan_quantize if function == IDENTITY else kernels.plan_fused,  # type: ignore[arg-type]
+        job,
+        device,
+    )
+    new_rowwise, new_transposed = ([_like(t, device) for t in models] for models in results)
+    new_output = _output_allocator(function, job, device)
+    new_maximum = allocator((1,), (1,), _FP32, device) if options.maxima_out else None
+
+    def cast(
+        held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None
+    ) -> Casts:
+        x, *others = held
+        held.clear()
+        seen = output = None
+        given: list[Any] = [seed] if stochastic else []
+        if is_given:
+            given = [found]
+        elif is_delayed:
+            assert found is not None
+            below, read = (others, Inputs(x)) if starts else ((), filled(inputs, (x, *others)))
+            found, seen = delayed_scale(function, read, format, found, split, below)
+            given[:0] = found, seen
+        elif is_shared:
+            given += maxima_of_whole(x, format, axes, hadamard, split)
+            found = given[-1].view(-1)
+        elif new_maximum:
+            given.append(found := new_maximum())
+        if new_output:
+            others.append(output := new_output())
+        rowwise, transposed = [new() for new in new_rowwise], [new() for new in new_transposed]
+        plan.run((x, *rowwise, *transposed, *given, *others))
+        return Casts(rowwise, transposed, seen, found, output)
+
+    return cast
 
 
-def _scaled_options(
-    function: Function, inputs: TensorInputs, operand: Operand, axes: tuple[int, ...]
-) -> TensorOptions:
-    """For a cast that is told its delayed scale, or else its maxima."""
-    format, split, stored, hadamard, rounding = operand
-    if stored is not None:
-        scale, seen = delayed_scale(function, inputs, format, stored, split)
-        return gather(inputs.x, None, scale, seen, rounding)
-    maxima = maxima_of_whole(inputs.x, format, axes, hadamard, split)
-    return gather(inputs.x, maxima if len(axes) == 2 else maxima[0], None, None, rounding)
+def plan_weight_cast(
+    weights: Sequence[torch.Tensor],
+    operand: Operand,
+    results: Results,
+    keeps: bool = False,
+    is_repeat: bool = False,
+) -> Cast:
+    """Of these weights as one matrix. Triton reads them in place, where its tiles allow."""
+    first, (*starts, rows) = weights[0], itertools.accumulate(map(len, weights))
+
+    def plan(model: torch.Tensor, *starts: int) -> Cast:
+        inputs, device = Inputs(model), first.device
+        return plan_cast(IDENTITY, inputs, operand, results, device, starts, keeps, is_repeat)
+
+    if not starts and not first.is_neg():
+        return plan(plan_matrix(first, needs_rows=False).model)
+    whole = on_meta((rows, first.shape[1]), first.dtype)
+    if _is_stack(weights):
+        return plan(whole, *starts)
+    cast = plan(whole)
+    return lambda held, found, seed: cast([joined(held)], found, seed)
+
+
+def _is_stack(weights: Sequence[torch.Tensor]) -> bool:
+    return len(weights) <= LONGEST_STACK and all(
+        weight.is_contiguous()
+        and not (weight.is_neg() or weight.is_meta or len(weight) % STACKED_ROWS)
+        and weight.numel()
+        and backends.choose(weight.device).arch
+        for weight in weights
+    )
+
+
+def plan_values(
+    function: Function, inputs: TensorInputs, device: torch.device
+) -> Callable[[list[torch.Tensor]], tuple[torch.Tensor, torch.Tensor | None]]:
+    """A function's values and its other output, without a cast. It empties the list."""
+    job = _job(function._replace(values=function.name != "identity"), inputs, None, Options(), ())
+    plan = plans.Plan(kernels.plan_fused, job, device)  # type: ignore[arg-type]
+    new_values = allocator((job.rows, job.columns), (job.columns, 1), job.dtype, device)
+    new_output = _output_allocator(function, job, device)
+
+    def evaluate(held: list[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        values = None if function.name == "identity" else new_values()
+        output = new_output() if new_output else None
+        plan.run((*held, *present((values, output))))
+        x = held[0]
+        held.clear()
+        return x if values is None else values, output
+
+    return evaluate
+
+
+def _after_values(
+    function: Function,
+    inputs: TensorInputs,
+    operand: Operand,
+    results: Results,
+    device: torch.device,
+) -> Cast:
+    """The 4-bit options have no fused kernel. The inputs go before the buffers are allocated."""
+    evaluate = plan_values(function, inputs, device)
+    values = on_meta(fused.values_shape(inputs), inputs.x.dtype)
+    cast = plan_cast(IDENTITY, Inputs(values), operand, results, device)
+
+    def both(
+        held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None
+    ) -> Casts:
+        values, output = evaluate(held)
+        return cast([values], found, seed)._replace(output=output)
+
+    return both
+
+
+def _job(
+    function: Function,
+    inputs: TensorInputs,
+    request: Request | None,
+    options: Options[torch.dtype],
+    starts: tuple[int, ...],
+) -> QuantizeJob:
+    x = inputs.x
+    values = on_meta(fused.values_shape(inputs), x.dtype)
+    casts = fused.NO_CASTS
+    if request is not None:
+        plain = requests.describe(values, request, None, Options()).job
+        casts = plain.results, plain.format, plain.scale_strides, options
+    if function == IDENTITY:
+        return QuantizeJob(x.dtype, *matrix_view(x), *casts, starts=starts)
+    rows = mapped(fused.describe_rows, inputs)
+    matrix = x.dtype, *matrix_shape(values.shape), x.stride(0), 1
+    return FusedJob(*matrix, *casts, function=function, inputs=rows)
+
+
+def _output_allocator(
+    function: Function, job: QuantizeJob, device: torch.device
+) -> Allocator | None:
+    if not (function.sums or function.statistics):
+        return None
+    return allocator((job.columns if function.sums else job.rows,), (1,), _FP32, device)
+
+
+def _like(model: torch.Tensor, device: torch.device) -> Allocator:
+    return allocator(model.shape, model.stride(), model.dtype, device)

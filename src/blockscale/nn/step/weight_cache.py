@@ -1,44 +1,50 @@
-"""The casts that a layer keeps of its weight, and the check that they still are that weight's."""
+"""The casts that layers keep of their weights, and the check that they are still up to date."""
 
 import weakref
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ...checks import is_dtensor
+from ...jobs.gemm import SCALES
 from ...torch_private import version_of
 from .casts import Casts
 
 
 class WeightCache:
-    def __init__(self, weight: torch.Tensor, casts: Casts) -> None:
-        assert casts.rowwise is not None
-        self.weight, self.casts = weight, casts
-        self.version = self._current_version()
-        _caches[casts.rowwise._raw_scales.data_ptr()] = self
+    """Of one layer's weight, or of those of several layers that share a GEMM."""
 
-    def _current_version(self) -> tuple[int, int]:
+    def __init__(self, weights: Sequence[torch.Tensor], casts: Casts) -> None:
+        self.weights, self.casts = weights, casts
+        self.versions = self._current_versions()
+        _caches[casts.rowwise[SCALES].data_ptr()] = self
+
+    def _current_versions(self) -> list[tuple[int, int]]:
         """With the address, since an assignment to `.data` counts as no write."""
-        weight = self.weight
-        address = 0 if is_dtensor(weight) else weight.data_ptr()
-        return 0 if weight.is_inference() else version_of(weight), address
+        return [
+            (0 if w.is_inference() else version_of(w), 0 if is_dtensor(w) else w.data_ptr())
+            for w in self.weights
+        ]
 
     @property
     def is_stale(self) -> bool:
-        return self.version != self._current_version()
+        return self.versions != self._current_versions()
 
-    def casts_of(self, weight: torch.Tensor, is_delayed: bool) -> Casts | None:
+    def casts_of(self, layers: Sequence[Any], is_delayed: bool) -> Casts | None:
         """`None` unless the kept casts are what a new cast would give."""
         casts = self.casts
-        if weight is not self.weight or is_delayed != (casts.seen is not None):
+        if len(layers) != len(self.weights) or is_delayed != (casts.seen is not None):
             return None
+        for layer, weight in zip(layers, self.weights, strict=True):
+            if layer._cached is None or layer.weight is not weight:
+                return None
         if not torch.compiler.is_compiling():
             return None if self.is_stale else casts
         # A graph has no guard on versions, so it checks as it runs. The GEMM reads the check's
         # result, or the compiler would remove it.
-        assert casts.rowwise is not None
-        q = casts.rowwise
-        checked = q._with_scales(_if_fresh(q._raw_scales), q._encoding)
-        return Casts(checked, casts.transposed, casts.seen)
+        data, scales, *rest = casts.rowwise
+        return Casts((data, _if_fresh(scales), *rest), casts.transposed, casts.seen)
 
 
 #: By the address of the rowwise scales, which is all that a compiled graph hands to its check.

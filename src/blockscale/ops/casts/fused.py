@@ -33,6 +33,8 @@ from .requests import Outs, Request
 TensorInputs = Inputs[torch.Tensor]
 TensorOutputs = Outputs[torch.Tensor]
 _NO_OUTPUTS: TensorOutputs = Outputs()
+#: The fields of a job that has no results, in any format.
+NO_CASTS: tuple[Any, ...] = (), FORMATS["mxfp8"], ()
 #: `None` asks for the outputs alone.
 _Request = Request | None
 
@@ -80,8 +82,12 @@ def check(function: Function, inputs: TensorInputs) -> torch.Tensor:
         raise TypeError(f"eps must be a Python float, got {type(function.eps).__name__}")
     if not 0 <= function.eps < math.inf:
         raise ValueError(f"eps must be a finite number that is not negative, got {function.eps!r}")
+    return x.new_empty(()).expand(values_shape(inputs))
+
+
+def values_shape(inputs: TensorInputs) -> tuple[int, ...]:
     halves = 1 if inputs.up is None or inputs.grad is None else 2
-    return x.new_empty(()).expand(*x.shape[:-1], halves * x.shape[-1])
+    return *inputs.x.shape[:-1], halves * inputs.x.shape[-1]
 
 
 def _allocate(function: Function, like: torch.Tensor) -> TensorOutputs:
@@ -130,7 +136,7 @@ def _plan(
 ) -> _Call:
     like = check(function, inputs)
     matrices = mapped(lambda tensor: as_rows(tensor, like.dtype), inputs)
-    casts: tuple[Any, ...] = (), FORMATS["mxfp8"], ()  # no results, in any format
+    casts = NO_CASTS
     allocations: requests.Allocations = []
     tensors, aliases = None, list[tuple[str, str]]()
     if request is not None:

@@ -135,21 +135,21 @@ def _after_amax_pass(first: AmaxJob, job: QuantizeJob, device: torch.device) -> 
     find, cast = plan_amax(first, device), plan_quantize(job.with_maxima(len(sizes)), device)
     assert cast is not None
     new_maxima = memory.allocator((sum(sizes),), (1,), torch.float32, device)
+    end = job.options_end
+    place = end - is_kept  # the maxima are the last options
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        if is_kept:
-            maxima, address = tensors[-1], addresses[-1]
-            tensors, addresses = tensors[:-1], addresses[:-1]
-        else:
-            maxima = new_maxima()
-            address = maxima.data_ptr()
-        find((tensors[0], maxima), [addresses[0], address])
+        maxima = tensors[place] if is_kept else new_maxima()
+        address = maxima.data_ptr()
+        find((tensors[0], maxima, *tensors[end:]), [addresses[0], address, *addresses[end:]])
+        given, at = list(tensors), list(addresses)
         if len(sizes) == 1:
-            cast((*tensors, maxima), [*addresses, address])
+            given[place:end], at[place:end] = (maxima,), (address,)
         else:
             head = torch_private.alias(maxima, (sizes[0],), (1,), 0)
             tail = torch_private.alias(maxima, (sizes[1],), (1,), sizes[0])
-            cast((*tensors, head, tail), [*addresses, address, address + 4 * sizes[0]])
+            given[place:end], at[place:end] = (head, tail), (address, address + 4 * sizes[0])
+        cast(given, at)
 
     return kernel
 

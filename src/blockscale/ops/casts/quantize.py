@@ -183,8 +183,6 @@ class _Call(NamedTuple):
     allocations: requests.Allocations
     #: Picks the job's tensors out of x, the buffers and all fields of the options.
     pick: Callable[[tuple[Any, ...]], tuple[torch.Tensor, ...]]
-    #: Of new results. The first call `for_gemm` fills it.
-    signatures: list[Hashable]
 
 
 def _key(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions) -> Hashable:
@@ -206,23 +204,17 @@ def _plan(x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions)
         plan = plans.Plan(kernels.plan_grouped, grouped, x.device, tensors, needs_copy(x), aliases)
     start = 1 + sum(len(allocators) for _, allocators in allocations)
     places = [place for place, tensor in enumerate(options, start) if tensor is not None]
-    return _Call(plan, allocations, operator.itemgetter(*range(start), *places), [])
+    return _Call(plan, allocations, operator.itemgetter(*range(start), *places))
 
 
 _cached_plan = plans.cached(_key, _plan)
 
 
 def cast(
-    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions
 ) -> Sequence[QuantizedTensor]:
-    """The cast of one tensor.
-
-    New results `for_gemm` go straight to a GEMM. Nothing can change them on the way, so they get
-    the signatures of their plan's first results, and the GEMM need not read theirs.
-    """
-    if plans.is_eager(x):
-        return _run(x, request, outs, options, for_gemm)
-    return _run_traced(x, request, outs, options)
+    """The cast of one tensor."""
+    return (_run if plans.is_eager(x) else _run_traced)(x, request, outs, options)
 
 
 def _run_traced(
@@ -234,7 +226,7 @@ def _run_traced(
 
 
 def _run(
-    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions, for_gemm: bool = False
+    x: torch.Tensor, request: Request, outs: Outs, options: TensorOptions
 ) -> Sequence[QuantizedTensor]:
     """The eager cast. Each line of a warm call counts against a kernel of a few microseconds."""
     call = _cached_plan(x, request, outs, options)
@@ -253,10 +245,6 @@ def _run(
             written += (options.maxima_out,)
     if written:
         plans.mark_written(written)
-    if for_gemm:
-        if not call.signatures:
-            call.signatures[:] = [result._read_signature() for result in results]
-        results[0]._signature, results[-1]._signature = call.signatures[0], call.signatures[-1]
     return results
 
 

@@ -12,11 +12,13 @@ from ..multi_tensor.kernels import plan_scale
 
 #: The elements of two 128x128 tiles for each of an H100's processors.
 FILLS_A_GPU = 1 << 22
+#: Takes the GEMM's result, and the arguments of a `Product`.
+Finish = Callable[[torch.Tensor, Buffers, Buffers, Bias], torch.Tensor]
 
 
 def plan_finish(
     job: MatmulJob, written: torch.dtype, device: torch.device, applies_outer_scales: bool
-) -> Callable[[torch.Tensor, Buffers, Buffers, Bias], torch.Tensor]:
+) -> Finish:
     """For sums of the dtype `written`, which it may overwrite. It rounds once, and takes as few
     passes as torch allows."""
     rows, columns = job.shape

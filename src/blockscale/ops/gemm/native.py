@@ -4,6 +4,7 @@ Operands of the usual sizes go as they are. Others are copied, with zero codes f
 and NVFP4 calls are checked against torch's shape rules and source, and have not run on a GPU.
 """
 
+import operator
 from collections.abc import Callable
 
 import torch
@@ -11,10 +12,20 @@ from torch.nn.functional import ScalingType, SwizzleType
 
 from ... import torch_private
 from ...formats import Format
-from ...jobs.gemm import DATA, OUTER_SCALES, SCALES, Bias, Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import (
+    DATA,
+    OUTER_SCALES,
+    SCALES,
+    Bias,
+    Buffers,
+    Direct,
+    MatmulJob,
+    Operand,
+    Product,
+)
 from ...layouts import cdiv, packed_length, round_up
 from ..swizzles.scales import swizzle_scales
-from .finish import plan_finish
+from .finish import Finish, plan_finish
 
 _ALIGNMENT = 16
 
@@ -24,15 +35,68 @@ _Argument = Callable[[torch.Tensor], torch.Tensor]
 
 def plan_matmul(job: MatmulJob, device: torch.device, takes_tensor_scales: bool) -> Product:
     """Unless the GEMM `takes_tensor_scales`, NVFP4's multiply its fp32 result."""
-    format, b_format, dtype, (rows, columns) = job.a.format, job.b.format, job.dtype, job.shape
-    in_blocks = job.a.has_fp32_blocks
-    by_row = format.is_one_block_a_line or b_format.is_one_block_a_line
-    # A row of codes fills whole blocks and 16-byte words, and a run of fp32 scales whole words.
+    gemm, finish = _plan_gemm(job, device, takes_tensor_scales)
+    a_codes, a_scales, b_codes, b_scales = map(_with_shortcut, _arguments(job))
+
+    def multiply(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
+        left = a_codes(a[DATA]), a_scales(a[SCALES]), a[OUTER_SCALES]
+        right = b_codes(b[DATA]), b_scales(b[SCALES]), b[OUTER_SCALES]
+        product = gemm(left, right, bias)
+        return product if finish is None else finish(product, a, b, bias)
+
+    return multiply
+
+
+def plan_direct(
+    job: MatmulJob, device: torch.device, takes_tensor_scales: bool, a: Buffers, b: Buffers
+) -> Direct | None:
+    """`None` unless the GEMM's arguments are mere views of `a` and `b`, which are on meta."""
+    gemm, finish = _plan_gemm(job, device, takes_tensor_scales)
+    buffers = *a[:2], *b[:2]
+    made = [argument(buffer) for argument, buffer in zip(_arguments(job), buffers, strict=True)]
+    storage = torch.Tensor.untyped_storage
+    if finish is None and all(map(operator.is_, map(storage, made), map(storage, buffers))):
+        return Direct((*made[:2], *a[2:]), (*made[2:], *b[2:]), gemm)
+    return None
+
+
+def _is_by_row(job: MatmulJob) -> bool:
+    return job.a.format.is_one_block_a_line or job.b.format.is_one_block_a_line
+
+
+def _lines(job: MatmulJob) -> tuple[int, int]:
+    """The rows of both operands with their padding: a run of fp32 scales fills whole words."""
+    rows, columns = job.shape
+    if not job.a.has_fp32_blocks:
+        return rows, round_up(columns, 16)
+    a_side, b_side = job.a.format.block_lines, job.b.format.block_lines
+    return round_up(rows, max(4, a_side)), round_up(columns, max(16, b_side))
+
+
+def _arguments(job: MatmulJob) -> tuple[_Argument, ...]:
+    """For a's codes and scales, and then b's."""
+    format, by_row, (a_lines, b_lines) = job.a.format, _is_by_row(job), _lines(job)
+    # A row of codes fills whole blocks and 16-byte words.
     width = packed_length(format.element, job.depth)
     width = round_up(width, max(_ALIGNMENT, format.block_length * format.element.bits // 8))
-    a_lines = round_up(rows, max(4, format.block_lines)) if in_blocks else rows
-    b_lines = round_up(columns, max(16, b_format.block_lines if in_blocks else 1))
 
+    def second_scales(scales: torch.Tensor) -> torch.Tensor:
+        scales = _scales(job.b, scales, b_lines, by_row)
+        return scales.view(1, b_lines) if by_row else scales
+
+    return (
+        lambda data: _codes(format, data, a_lines, width),
+        lambda scales: _scales(job.a, scales, a_lines, by_row),
+        lambda data: _codes(job.b.format, data, b_lines, width).t(),
+        second_scales,
+    )
+
+
+def _plan_gemm(
+    job: MatmulJob, device: torch.device, takes_tensor_scales: bool
+) -> tuple[Product, Finish | None]:
+    """The call of `scaled_mm` on what `_arguments` makes, and what must follow it."""
+    format, dtype, (rows, columns), lines = job.a.format, job.dtype, job.shape, _lines(job)
     # MXFP4's GEMM ignores a bias, and the others take one only in a 16-bit result's own dtype.
     only_bf16 = format.scale_type == "e8m0" and format.element.bits == 4
     scales_after = format.has_tensor_scale and not takes_tensor_scales
@@ -40,38 +104,28 @@ def plan_matmul(job: MatmulJob, device: torch.device, takes_tensor_scales: bool)
     is_final = (job.bias_dtype is None or fused) and not scales_after
     written = dtype if is_final or only_bf16 else torch.float32
     levels = 2 if format.has_tensor_scale and takes_tensor_scales else 1
-    finish = None if is_final else plan_finish(job, written, device, scales_after)
+    a_kinds, a_swizzles = _kinds(format, _is_by_row(job), levels)
+    b_kinds, b_swizzles = _kinds(job.b.format, _is_by_row(job), levels)
+    is_padded, scales = lines != job.shape, slice(SCALES, SCALES + levels)
 
-    def second_scales(scales: torch.Tensor) -> torch.Tensor:
-        scales = _scales(job.b, scales, b_lines, by_row)
-        return scales.view(1, b_lines) if by_row else scales
-
-    a_codes = _with_shortcut(lambda data: _codes(format, data, a_lines, width))
-    b_codes = _with_shortcut(lambda data: _codes(b_format, data, b_lines, width).t())
-    a_scales = _with_shortcut(lambda scales: _scales(job.a, scales, a_lines, by_row))
-    b_scales = _with_shortcut(second_scales)
-    a_kinds, a_swizzles = _kinds(format, by_row, levels)
-    b_kinds, b_swizzles = _kinds(b_format, by_row, levels)
-    is_padded = (a_lines, b_lines) != (rows, columns)
-
-    def multiply(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
+    def gemm(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
         product = torch_private.scaled_mm(
-            a_codes(a[DATA]),
-            b_codes(b[DATA]),
-            [a_scales(a[SCALES]), a[OUTER_SCALES]] if levels == 2 else [a_scales(a[SCALES])],
+            a[DATA],
+            b[DATA],
+            a[scales],
             a_kinds,
             a_swizzles,
-            [b_scales(b[SCALES]), b[OUTER_SCALES]] if levels == 2 else [b_scales(b[SCALES])],
+            b[scales],
             b_kinds,
             b_swizzles,
-            _padded(bias, (b_lines,)) if bias is not None and fused else None,
+            _padded(bias, lines[1:]) if bias is not None and fused else None,
             written,
         )
         if is_padded:
             product = product[:rows, :columns].clone(memory_format=torch.contiguous_format)
-        return product if finish is None else finish(product, a, b, bias)
+        return product
 
-    return multiply
+    return gemm, None if is_final else plan_finish(job, written, device, scales_after)
 
 
 def _with_shortcut(argument: _Argument) -> _Argument:

@@ -100,9 +100,14 @@ def _key(a: QuantizedTensor, b: QuantizedTensor, bias: Bias, dtype: torch.dtype)
 
 def _plan(a: QuantizedTensor, b: QuantizedTensor, bias: Bias, dtype: torch.dtype) -> Product:
     _check_operands(a, b)
+    return kernels.plan_matmul(job_of(a, b, None if bias is None else bias.dtype, dtype), a.device)
+
+
+def job_of(
+    a: QuantizedTensor, b: QuantizedTensor, bias_dtype: torch.dtype | None, dtype: torch.dtype
+) -> MatmulJob:
     left, right = (Operand(q.format, q.layout, q.shape[0], scale_strides(q)) for q in (a, b))
-    job = MatmulJob(left, right, a.shape[1], None if bias is None else bias.dtype, dtype)
-    return kernels.plan_matmul(job, a.device)
+    return MatmulJob(left, right, a.shape[1], bias_dtype, dtype)
 
 
 _cached_plan = plans.cached(_key, _plan)

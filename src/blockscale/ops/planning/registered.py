@@ -9,7 +9,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -39,14 +39,15 @@ def register(
     name: str,
     function: Callable[..., object],
     *records: type,
-    fake: Callable[..., torch.Tensor] | None = None,
+    fake: Callable[..., Any] | None = None,
+    returns: Literal["Tensor", "Tensor[]"] = "Tensor",
 ) -> Callable[..., Any]:
     """Define `blockscale::<name>`, and return what calls `function` through it.
 
     The arguments are checked ones: tensors, quantized tensors, numbers, formats, dtypes, strings
     without spaces and `None`, in sequences, dicts and the named tuples that `records` lists.
     Sequences arrive as tuples. With a `fake`, which takes the same arguments and only allocates,
-    the op returns the function's tensor and writes no argument.
+    the op `returns` the function's new tensors and writes no argument.
     """
     containers = _CONTAINERS | {record.__name__: record for record in records}
 
@@ -60,7 +61,7 @@ def register(
         result = target(*parse(structure)(leaves))
         return result if fake else None
 
-    written, result = ("Tensor[]", "Tensor") if fake else ("Tensor(a!)[]", "()")
+    written, result = ("Tensor[]", returns) if fake else ("Tensor(a!)[]", "()")
     schema = f"str structure, Tensor[] read, {written} written, SymInt[] integers, float[] floats"
     op = torch.library.custom_op(
         f"blockscale::{name}",

@@ -1,0 +1,193 @@
+"""A step as autograd and compilers see it: one node, and one functional op each way."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from ...distributed.maxima import Split
+from ...jobs.casts import present
+from ...ops.planning import exported, plans
+from ...ops.planning.registered import register
+from ..delayed import Group
+from . import description
+from .backward import Gradients, plan_backward
+from .casts import Casts
+from .description import Projection, Step, Tensors, Wanted
+from .forward import Kept, State, count_seen, empty_results, keeps_found, plan_forward
+
+_Optional = torch.Tensor | None
+_RECORDS = Step, Projection, Split, State, Casts
+
+
+class Call(NamedTuple):
+    """All that a step needs besides its tensors. The lists have an item for each projection."""
+
+    step: Step
+    states: Sequence[State]
+    #: Under delayed scaling, the state that backward updates.
+    groups: Sequence[Group | None]
+
+
+def run_step(call: Call, tensors: Tensors) -> torch.Tensor:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return exported.apply(_Step, call, *tensors)
+    wanted = (False,) * len(tensors)
+    if _is_eager(tensors):
+        return plan_forward(call.step, wanted, False, tensors).run(tensors, call.states)[0]
+    y: torch.Tensor = _forward_op(call.step, wanted, tensors, call.states)[0]
+    return y
+
+
+def _is_eager(tensors: Tensors) -> bool:
+    return plans.is_eager(tensors[0]) and _PLAIN_OR_NONE.issuperset(map(type, tensors))
+
+
+_PLAIN_OR_NONE = plans.PLAIN_TYPES | {type(None)}
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *tensors: Any) -> torch.Tensor:
+        step, wanted = call.step, tuple(ctx.needs_input_grad[1:])
+        y: torch.Tensor
+        ctx.is_traced = not _is_eager(tensors)
+        if ctx.is_traced:
+            y, *saved = _forward_op(step, wanted, tensors, call.states)
+            read, ctx.scalars = step.read_by_backward(wanted), []
+        else:
+            run, read = plan_forward(step, wanted, False, tensors)
+            # The scalars stay with the node, so a checkpoint's two runs save the same tensors even
+            # if only one of them has cached weights.
+            y, (saved, ctx.scalars) = run(tensors, call.states)
+        ctx.call, ctx.wanted = call, wanted
+        ctx.save_for_backward(
+            *[t if r else None for t, r in zip(tensors, read, strict=True)], *saved
+        )
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: torch.Tensor) -> tuple[_Optional, ...]:
+        (step, forward_states, groups), wanted = ctx.call, ctx.wanted
+        saved = list(ctx.saved_tensors)
+        tensors = saved[: len(wanted)]
+        del saved[: len(wanted)]
+        # Backward takes the newest scales, whether or not its forward was a recomputation.
+        states = [
+            State(group and group.scales(), state.cached)
+            for group, state in zip(groups, forward_states, strict=True)
+        ]
+        seeds = [
+            torch.randint(2**63 - 1, (), device=dy.device) if projection.stochastic else None
+            for projection in step.projections[::-1]
+        ][::-1]
+        if ctx.is_traced or not plans.is_eager(dy):
+            arguments = step, wanted, ctx.is_traced, dy, tensors, saved + ctx.scalars, states, seeds
+            dx, norm_dw, gradients = _unpacked(step, wanted, _backward_op(*arguments))
+        else:
+            # Autograd would hold them to the end. Now each is freed after its last use, unless the
+            # graph is retained.
+            ctx.maybe_clear_saved_tensors()
+            run = plan_backward(step, wanted, False, dy, tensors)
+            dx, norm_dw, gradients = run(dy, tensors, Kept(saved, [*ctx.scalars]), states, seeds)
+
+        results = [None, dx, norm_dw]
+        for projection, group, (dw, db, seen) in zip(
+            step.projections, groups, gradients, strict=True
+        ):
+            results += _parts(dw, projection.widths)
+            if projection.bias_dtype is not None:
+                results += _parts(db, projection.widths)
+            if len(seen):
+                group.update(seen, projection.split and projection.split.group)
+        return tuple(results)
+
+
+def _parts(whole: _Optional, widths: Sequence[int]) -> Sequence[_Optional]:
+    if whole is None or len(widths) == 1:
+        return [whole] * len(widths)
+    return whole.split_with_sizes(widths)
+
+
+def _run_forward(
+    step: Step, wanted: Wanted, tensors: Tensors, states: Sequence[State]
+) -> list[torch.Tensor]:
+    y, kept = plan_forward(step, wanted, True, tensors).run(tensors, states)
+    return [y, *kept.activations, *kept.scalars]
+
+
+def _fake_forward(
+    step: Step, wanted: Wanted, tensors: Sequence[Any], states: Sequence[State]
+) -> list[torch.Tensor]:
+    description.check(step, tensors)
+    y, kept = empty_results(step, wanted, tensors[0].device)
+    return [y, *kept.activations, *kept.scalars]
+
+
+def _run_backward(
+    step: Step,
+    wanted: Wanted,
+    is_traced: bool,
+    dy: torch.Tensor,
+    tensors: Tensors,
+    saved: Sequence[torch.Tensor],
+    states: Sequence[State],
+    seeds: Sequence[_Optional],
+) -> list[torch.Tensor]:
+    """The gradients that are computed, with each projection's maxima as one vector."""
+    end = len(saved)
+    for projection, needs in zip(step.projections, step.needs(wanted), strict=True):
+        end -= count_seen(projection, needs) + keeps_found(projection, needs)
+    kept = Kept(list(saved[:end]), list(saved[end:]))
+    run = plan_backward(step, wanted, is_traced, dy, tensors)
+    dx, norm_dw, gradients = run(dy, tensors, kept, states, seeds)
+    results = [dx, norm_dw]
+    for dw, db, seen in gradients:
+        results += dw, db, torch.stack(list(seen)) if seen else None
+    return present(results)
+
+
+def _fake_backward(
+    step: Step, wanted: Wanted, is_traced: bool, dy: torch.Tensor, *_: object
+) -> list[torch.Tensor]:
+    specs: list[Any] = [(step.shape, step.x_dtype), (step.shape[-1:], step.norm_dtype)]
+    for projection in step.projections:
+        width = sum(projection.widths)
+        specs += (
+            ((width, projection.depth), projection.weight_dtype),
+            ((width,), projection.bias_dtype),
+            ((3,), torch.float32),
+        )
+    computed = itertools.compress(specs, _computed(step, wanted))
+    return [dy.new_empty(shape, dtype=dtype) for shape, dtype in computed]
+
+
+def _computed(step: Step, wanted: Wanted) -> list[bool]:
+    """Which results the op of the backward pass has."""
+    computed = list(wanted[:2])
+    for projection, needs in zip(step.projections, step.needs(wanted), strict=True):
+        computed += [needs.dw, needs.db, projection.is_delayed and needs.casts_gradient]
+    return computed
+
+
+def _unpacked(
+    step: Step, wanted: Wanted, results: Sequence[torch.Tensor]
+) -> tuple[_Optional, _Optional, list[Gradients]]:
+    remaining = iter(results)
+    dx, norm_dw, *rest = [next(remaining) if one else None for one in _computed(step, wanted)]
+    gradients = [
+        Gradients(dw, db, () if seen is None else seen.unbind())
+        for dw, db, seen in zip(rest[::3], rest[1::3], rest[2::3], strict=True)
+    ]
+    return dx, norm_dw, gradients
+
+
+_forward_op = register("step", _run_forward, *_RECORDS, fake=_fake_forward, returns="Tensor[]")
+_backward_op = register(
+    "step_backward", _run_backward, *_RECORDS, fake=_fake_backward, returns="Tensor[]"
+)
