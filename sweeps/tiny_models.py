@@ -62,10 +62,10 @@ def architectures() -> dict[str, list[str]]:
     return {kind: list(dict.fromkeys(names)) for kind, names in sorted(found.items())}
 
 
-def build(kind: str) -> transformers.PreTrainedModel:
+def build(kind: str, classes: list[str] | None = None) -> transformers.PreTrainedModel:
     """In bf16. A config whose model also runs is preferred. It raises if none gives a model."""
     fallback, failure = None, None
-    for name in architectures()[kind][:2]:
+    for name in classes or architectures()[kind][:2]:
         model_class = getattr(transformers, name)
         for fields in _small_configs(transformers.CONFIG_MAPPING[kind]().to_dict()):
             try:

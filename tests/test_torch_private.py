@@ -28,6 +28,18 @@ def test_dispatch_modes_are_counted():
     assert private.dispatch_mode_count() == 0
     with FlopCounterMode(display=False):
         assert private.dispatch_mode_count() == 1
+        with private.without_dispatch_modes():
+            assert private.dispatch_mode_count() == 0
+
+
+@pytest.mark.slow
+def test_a_modules_members_and_compilation_show():
+    layer = torch.nn.Linear(2, 2, bias=False)
+    assert private.children_of(torch.nn.Sequential(layer)) == {"0": layer}
+    assert private.parameters_of(layer) == {"weight": layer.weight, "bias": None}
+    assert not private.is_compiled_in_place(layer)
+    layer.compile(backend="eager")
+    assert private.is_compiled_in_place(layer)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")

@@ -49,6 +49,10 @@ def _find(path: str) -> Any:
 # Tracing
 
 dispatch_mode_count: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")
+#: A context within which no dispatch mode is active.
+without_dispatch_modes: Callable[[], Any] = _find(
+    "torch.utils._python_dispatch:_disable_current_modes"
+)
 #: `torch.jit.is_tracing` takes twice as long, and every call asks.
 is_jit_tracing: Callable[[], bool] = _find("torch._C:_is_tracing")
 #: Whether the call is under `vmap`, `grad` or another transform of `torch.func`.
@@ -236,6 +240,20 @@ def has_hooks(*modules: torch.nn.Module) -> bool:
         )
     except AttributeError as error:
         raise _missing_error(error.name) from None
+
+
+def children_of(module: torch.nn.Module) -> Any:
+    """By name. Reading a child as an attribute takes several times as long."""
+    return module._modules
+
+
+def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
+    return module._compiled_call_impl is not None
 
 
 #: An attribute that FSDP sets on each module whose parameters it shards.

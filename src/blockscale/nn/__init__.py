@@ -3,7 +3,7 @@
 from .gated import GatedMLP
 from .linear import Linear
 from .models.caching import cached_weights
-from .models.conversion import convert
+from .models.conversion import convert, revert
 from .models.loading import load_quantized
 from .models.scaling_state import load_scaling_state_dict, scaling_state_dict
 from .models.summaries import summary
@@ -20,6 +20,7 @@ __all__ = [
     "get_recipe",
     "load_quantized",
     "load_scaling_state_dict",
+    "revert",
     "scaling_state_dict",
     "summary",
 ]

@@ -1,4 +1,4 @@
-"""`convert`: gives the layers of a model a recipe."""
+"""`convert` gives the layers of a model a recipe and fuses its blocks, and `revert` undoes that."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,11 +9,14 @@ import torch
 from ...names import as_strings, matcher, unwrapped
 from ...ops import matmul_path
 from .. import conv1d
+from ..blocks.classes import change_class, has_replaced_forward, rebased
+from ..gated import GatedMLP
 from ..layer import RecipeLayer
 from ..linear import Linear
 from ..recipes import Recipe, get_recipe, name_of
-from . import bypasses
-from .matrices import Matrix, survey
+from .bypasses import set_fast_paths
+from .fusing import fuse_blocks, unfuse_blocks
+from .matrices import Matrix, check_model, survey
 from .summaries import LEFT_BY, by_status, is_quantized, work_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -26,6 +29,7 @@ def convert(
     skip: str | Iterable[str] = (),
     include: str | Iterable[str] = (),
     filter: Callable[[str, Any], bool] | None = None,
+    fuse: bool = True,
 ) -> _Model:
     """Run each `torch.nn.Linear` and transformers `Conv1D` of `model` in this recipe, in place.
 
@@ -38,6 +42,8 @@ def convert(
             "re:" and a regular expression that matches from the start of the name.
         include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
         filter: takes a layer's name and the layer, and returns `False` to leave it.
+        fuse: also fuse the RMS norms, gated MLPs, projections of one input and rotary embeddings
+            of each block that has a converted layer. `False` undoes any earlier fusing.
     """
     matrices, recipe = survey(model), get_recipe(recipe)
     options = {"skip": skip, "include": include}
@@ -75,12 +81,53 @@ def convert(
     for layer in chosen:
         if not isinstance(layer, RecipeLayer):
             kind: type = type(layer)
-            bypasses.change_class(
-                layer, Linear if kind is torch.nn.Linear else conv1d.with_recipe(kind)
-            )
+            change_class(layer, Linear if kind is torch.nn.Linear else conv1d.with_recipe(kind))
         layer.recipe = recipe
-    bypasses.close_fast_paths(model)
+    set_fast_paths(model)
+    (fuse_blocks if fuse else unfuse_blocks)(model)
     return model
+
+
+def revert(model: _Model) -> _Model:
+    """Undo `convert`, in place: each module gets its own class back, and keeps its parameters.
+
+    A `Linear` becomes torch's, even one that was built by hand. Layers that torch has no class for
+    stay quantized: `QuantizedLinear`, `GatedMLP` and your own subclasses of `Linear`.
+    """
+    check_model(model)
+    kept = {layer for m in model.modules() if isinstance(m, GatedMLP) for layer in m.modules()}
+    classes = {}
+    for name, module in model.named_modules():
+        if module not in kept and (kind := _unconverted(type(module))):
+            if has_replaced_forward(module):
+                raise ValueError(
+                    f"{name or 'the layer'!r} has a forward of its own, which may call the "
+                    "quantized one; remove it before revert"
+                )
+            classes[module] = kind
+
+    unfuse_blocks(model)
+    for layer, kind in classes.items():
+        change_class(layer, kind)
+        for attribute in RecipeLayer.__annotations__:
+            if attribute.startswith("_"):
+                vars(layer).pop(attribute, None)
+    for module in model.modules():
+        vars(module).pop(LEFT_BY, None)
+    set_fast_paths(model)
+    return model
+
+
+def _unconverted(kind: type) -> Any:
+    """A layer's class before `convert`, or `None`. Subclasses that FSDP2 made are made anew."""
+    for base in kind.__mro__:
+        if base is Linear:
+            return rebased(kind, base, torch.nn.Linear)
+        if conv1d.TransposedLayer in base.__bases__:
+            return rebased(kind, base, base.__bases__[1])
+        if not base.__module__.startswith("torch."):
+            break
+    return None
 
 
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:

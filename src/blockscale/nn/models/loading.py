@@ -15,7 +15,7 @@ from ...ops import dequantize
 from ...tensor import QuantizedTensor
 from ..linear import Linear
 from ..quantized import QuantizedLinear
-from .bypasses import MOSTLY_READ, close_fast_paths
+from .bypasses import MOSTLY_READ, set_fast_paths
 from .slots import match
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -66,7 +66,7 @@ def load_quantized(
         assert isinstance(weight, QuantizedTensor)
         layer = QuantizedLinear(weight, model.get_submodule(path).bias, activations=format)  # type: ignore[arg-type]
         model.set_submodule(path, layer.train(model.training))
-    close_fast_paths(model)
+    set_fast_paths(model)
     if decoded:
         warnings.warn(
             f"{len(decoded)} quantized weights, such as {decoded[0]!r}, were decoded to the "

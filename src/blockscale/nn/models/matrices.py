@@ -10,6 +10,7 @@ import torch
 from ...formats import FLOAT_DTYPES
 from ...names import HEAD, is_numbered, module_of, sensitive_role
 from .. import conv1d
+from ..blocks.classes import has_replaced_forward
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
 from . import bypasses
@@ -41,14 +42,18 @@ class Matrix(NamedTuple):
     role: str | None = None
 
 
-def survey(model: torch.nn.Module) -> list[Matrix]:
+def check_model(model: object) -> None:
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
+def survey(model: torch.nn.Module) -> list[Matrix]:
+    check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     names: dict[torch.nn.Module, list[str]] = {}
     for name, module in modules.items():
         names.setdefault(module, []).append(name)
-    shapes = {name: _shape(module) for name, module in modules.items() if _is_layer(module)}
+    shapes = {name: _shape(module) for name, module in modules.items() if is_layer(module)}
     heads = set(_heads(modules))
     children = collections.Counter(map(module_of, filter(None, modules)))
 
@@ -64,7 +69,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
     return matrices
 
 
-def _is_layer(module: torch.nn.Module) -> bool:
+def is_layer(module: torch.nn.Module) -> bool:
     kinds = torch.nn.Linear, QuantizedLinear
     return isinstance(module, kinds) or any(map(conv1d.is_conv1d, type(module).__mro__))
 
@@ -80,7 +85,7 @@ def _heads(modules: _Modules) -> Iterator[torch.nn.Module]:
     tables = {id(m.weight) for m in modules.values() if isinstance(m, torch.nn.Embedding)}
     for name, module in modules.items():
         parameters = module.named_parameters(recurse=False, remove_duplicate=False)
-        if _is_layer(module) and id(dict(parameters).get("weight")) in tables:
+        if is_layer(module) and id(dict(parameters).get("weight")) in tables:
             yield module
         if hasattr(type(module), "get_output_embeddings"):
             head = module.get_output_embeddings()  # type: ignore[operator]
@@ -96,7 +101,7 @@ def _beside_base_model(model: torch.nn.Module, base: torch.nn.Module) -> Iterato
     """A transformers model for a task is its base model and a head, which may have a decoder."""
     inside = set(base.modules())
     for name, module in model.named_modules():
-        is_beside = _is_layer(module) and module not in inside
+        is_beside = is_layer(module) and module not in inside
         if is_beside and (not is_numbered(name) or _shape(module)[0] < _FEWEST_FEATURES):
             yield module
 
@@ -112,7 +117,7 @@ def _obstacle(names: list[str], modules: _Modules) -> str | None:
     kind = type(layer)
     if not (kind is torch.nn.Linear or conv1d.is_conv1d(kind) or isinstance(layer, RecipeLayer)):
         return f"a subclass, {kind.__name__}"
-    if bypasses.has_replaced_forward(layer):
+    if has_replaced_forward(layer):
         return "it has a forward of its own"
     dtype = layer.weight.dtype
     return None if dtype in FLOAT_DTYPES else f"its weight is {dtype}"

@@ -1,7 +1,7 @@
-"""`summary`: what is quantized in a model, what is not and why."""
+"""`summary`: what is quantized and fused in a model, what is not and why."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
@@ -9,6 +9,7 @@ from ...names import without_numbers
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
 from ..recipes import name_of
+from .fusing import findings
 from .matrices import Matrix, survey
 
 #: The attribute in which `convert` notes that the user ruled a layer out.
@@ -20,6 +21,7 @@ def summary(model: torch.nn.Module) -> str:
     """The layers by recipe, those left by their reason, and each group's share of the GEMM work.
 
     Work is counted from the weights, as multiplications for each token, leaving attention out.
+    Then come the parts that a call would now fuse, and those that it would not, with the reason.
     """
     matrices = survey(model)
     total = work_of(matrices) or 1
@@ -31,8 +33,21 @@ def summary(model: torch.nn.Module) -> str:
         lines.append(f"{title}: {count} weights, {share:.1%} of the GEMM work")
         for status, group in by_status(members).items():
             lines.append(f"  {work_of(group) / total:6.1%}  {status} ({len(group)})")
-            lines += [f"            {name}" for name in _patterns(group)]
-    return "\n".join(lines)
+            lines += _listed(matrix.names[0] for matrix in group)
+    return "\n".join([*lines, *_fusions(model)])
+
+
+def _fusions(model: torch.nn.Module) -> Iterator[str]:
+    fused: dict[str, list[str]] = collections.defaultdict(list)
+    unfused: dict[str, list[str]] = collections.defaultdict(list)
+    for name, (what, obstacle) in findings(model):
+        (unfused[f"{what}: {obstacle}"] if obstacle else fused[what]).append(name)
+    for title, groups in ("Fused:", fused), ("Not fused:", unfused):
+        if groups:
+            yield title
+        for status, names in groups.items():
+            yield f"          {status} ({len(names)})"
+            yield from _listed(dict.fromkeys(names))
 
 
 def is_quantized(matrix: Matrix) -> bool:
@@ -63,11 +78,12 @@ def _status(matrix: Matrix) -> str:
     return vars(layer).get(LEFT_BY) or matrix.obstacle or matrix.role or "not converted"
 
 
-def _patterns(matrices: Sequence[Matrix]) -> list[str]:
+def _listed(names: Iterable[str]) -> list[str]:
     """Names that differ only in their numbers stand once."""
     alike = collections.defaultdict(list)
-    for name in (matrix.names[0] or "(the model itself)" for matrix in matrices):
+    for name in (name or "(the model itself)" for name in names):
         alike[without_numbers(name)].append(name)
-    shown = [names[0] if len(names) == 1 else pattern for pattern, names in alike.items()]
+    shown = [group[0] if len(group) == 1 else pattern for pattern, group in alike.items()]
     more = len(shown) - _NAMES_SHOWN
-    return shown if more <= 1 else [*shown[:_NAMES_SHOWN], f"and {more} more"]
+    shown = shown if more <= 1 else [*shown[:_NAMES_SHOWN], f"and {more} more"]
+    return [f"            {name}" for name in shown]

@@ -1,0 +1,200 @@
+"""Runs a rewritten `forward`: shared projections, deferred norms and the rotary embedding."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from ...torch_private import children_of
+from ..linear import Linear
+from ..projections import can_fuse, can_stack, project
+from . import rotations
+from .fusion import (
+    FUSION,
+    Finding,
+    Fusion,
+    Slot,
+    Unrecognised,
+    direct_fusion,
+    is_intercepted,
+    is_plain_tensor,
+    why_apart,
+    why_called,
+)
+from .mlps import NORM_IN_CAST, FusedMLP
+from .norms import Deferred, FusedNorm, can_defer, defer
+from .probes import remembered
+from .rewrites import Children, Deferral, Sites, rewrite
+from .source import Source
+
+WHAT = "projections, norms and rotation across children"
+#: The modules whose decorators pass the arguments on and do not look at their values.
+_TRANSPARENT = "transformers.utils.deprecation", "kernels."
+
+
+class _Rewritten(NamedTuple):
+    function: Callable[..., Any]
+    sites: Sites
+    globals: dict[str, Any]
+    is_transparent: bool
+
+
+class FusedForward(Fusion):
+    """The rewritten code calls the public methods. Each does what the original did, if it must."""
+
+    def __init__(
+        self,
+        kind: type[Module],
+        forward: Callable[..., Any],
+        rewritten: _Rewritten,
+        functions: tuple[Any, ...],
+    ) -> None:
+        self.kind, self.forward = kind, forward
+        self.function, self.sites, self.globals, is_transparent = rewritten
+        if is_transparent:
+            self.slots = frozenset(self.sites.inputs)
+        self.rotations: dict[str, rotations.Rotation] = {}
+        self.refusals: dict[str, str] = {}
+        for name, function in zip(self.sites.rotations, functions, strict=True):
+            try:
+                self.rotations[name] = rotations.recognise(function)
+            except Unrecognised as refusal:
+                self.refusals[name] = str(refusal)
+
+    def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.function(module, *args, **kwargs)
+
+    def project(self, module: Module, names: tuple[str, ...], x: Any) -> tuple[Any, Sequence[Any]]:
+        """The input for the layers that must be called, and the results of the others."""
+        children = children_of(module)
+        layers = [children.get(name) for name in names]
+        if type(x) is Deferred:
+            if x.fits_cast() and can_stack(layers):
+                return x, project(x.x, layers, x.norm)
+            x = x.compute()
+        results: list[Any] = [None] * len(names)
+        if len(names) > 1 and is_plain_tensor(x) and (places := _stacked(layers)):
+            for place, y in zip(places, project(x, [layers[i] for i in places]), strict=True):
+                results[place] = y
+        return x, results
+
+    def linear(self, module: Module, name: str, x: Any) -> Any:
+        x, (y,) = self.project(module, (name,), x)
+        return getattr(module, name)(x) if y is None else y
+
+    def defer(self, module: Module, norm: str, x: Any) -> Any:
+        return defer(children_of(module).get(norm), x) or getattr(module, norm)(x)
+
+    def defer_to(self, module: Module, norm: str, block: str, slot: Slot, x: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            fusion = direct_fusion(children_of(module).get(block))
+            if fusion is not None and slot in fusion.slots:
+                return self.defer(module, norm, x)
+        return getattr(module, norm)(x)
+
+    def rotate(self, name: str, function: Callable[..., Any], *tensors: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            rotation = self.rotations.get(name)
+            if rotation is not None and rotation.stands_for(function):
+                return rotation.run(*tensors)
+        return function(*tensors)
+
+    def findings(self, module: Module) -> Iterator[Finding]:
+        children = children_of(module)
+        for names in self.sites.groups:
+            layers = [children.get(name) for name in names]
+            stacked = tuple(names[place] for place in _stacked(layers))
+            if stacked:
+                yield Finding(f"one GEMM for {', '.join(stacked)}")
+            if stacked != names:
+                yield Finding(f"one GEMM for {', '.join(names)}", why_apart(names, layers))
+        for deferral in self.sites.deferrals:
+            yield Finding(NORM_IN_CAST, _why_computed(module, deferral))
+        for name in self.sites.rotations:
+            obstacle = self.refusals.get(name)
+            if obstacle is None and not self.rotations[name].stands_for(self.globals.get(name)):
+                obstacle = f"{name} was replaced, wrapped or changed"
+            yield Finding(rotations.WHAT, obstacle)
+
+    def stacks(self, module: Module) -> Iterator[tuple[Linear, ...]]:
+        for names in self.sites.groups:
+            layers = [children_of(module).get(name) for name in names]
+            if places := _stacked(layers):
+                yield tuple(children_of(module)[names[place]] for place in places)
+
+
+def _stacked(layers: Sequence[Any]) -> Sequence[int]:
+    """The places of the layers that share a GEMM: all, or those of one kind among plain Linears."""
+    if can_stack(layers):
+        return range(len(layers))
+    # Anything else might write into the input, which the layers after it must then see.
+    for layer in layers:
+        if type(layer) not in (Linear, torch.nn.Linear) or is_intercepted(layer):
+            return ()
+    for first in layers:
+        if can_fuse((first,)):
+            places = [place for place, layer in enumerate(layers) if can_stack((first, layer))]
+            if len(places) > 1:
+                return places
+    return ()
+
+
+def _why_computed(module: Module, deferral: Deferral) -> str | None:
+    norm, names, slot = deferral
+    children = children_of(module)
+    if not can_defer(children.get(norm)):
+        return why_called(norm, children.get(norm))
+    if slot is not None:
+        block: Any = children.get(names[0])
+        fusion = direct_fusion(block)
+        if fusion is None and (block is None or FUSION in vars(block) or is_intercepted(block)):
+            return why_called(names[0], block)
+        if fusion is None or slot not in fusion.slots:
+            return f"{names[0]} may need the norm's values"
+        if isinstance(fusion, FusedMLP):
+            return fusion.obstacle(block)
+        assert isinstance(fusion, FusedForward)
+        children, names = children_of(block), fusion.sites.inputs[slot]
+    return why_apart(names, [children.get(name) for name in names])
+
+
+def children_by_role(module: Module) -> Children:
+    linears, norms, blocks = set(), set(), set()
+    for name, child in children_of(module).items():
+        if isinstance(child, torch.nn.Linear):
+            linears.add(name)
+        elif child is None:
+            continue
+        elif isinstance(vars(child).get(FUSION), FusedNorm):
+            norms.add(name)
+        elif any(isinstance(inner, Linear) for inner in child.modules()):
+            blocks.add(name)
+    return Children(frozenset(linears), frozenset(norms), frozenset(blocks))
+
+
+def recognise(kind: type[Module], children: Children) -> FusedForward | None:
+    """`None` if its `forward` has nothing to fuse."""
+    rewritten = _rewrite(kind.forward, children)
+    if not any(rewritten.sites):
+        return None
+    functions = tuple(rewritten.globals.get(name) for name in rewritten.sites.rotations)
+    fusion: FusedForward = _fusion(kind, kind.forward, children, functions)
+    return fusion
+
+
+@remembered
+def _fusion(
+    kind: type[Module], forward: Callable[..., Any], children: Children, functions: tuple[Any, ...]
+) -> FusedForward:
+    return FusedForward(kind, forward, _rewrite(forward, children), functions)
+
+
+@remembered
+def _rewrite(forward: Callable[..., Any], children: Children) -> _Rewritten:
+    source = Source(forward)
+    sites = rewrite(source.tree, source.function.__code__, children)
+    homes = (decorator.__globals__.get("__name__", "") for decorator in source.decorators)
+    is_transparent = all(home.startswith(_TRANSPARENT) for home in homes)
+    function = source.rebuild() if any(sites) else forward
+    return _Rewritten(function, sites, source.function.__globals__, is_transparent)

@@ -1,0 +1,123 @@
+"""What a module's `forward` reads of it, so that a change to any of that is noticed."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .fusion import Unrecognised
+
+_CONSTANTS = bool, int, float, str, type(None), torch.dtype, FunctionType, BuiltinFunctionType
+_OF_EVERY_MODULE = frozenset(dir(Module()))
+
+
+@dataclasses.dataclass(frozen=True)
+class Partial:
+    """A `functools.partial` as a value, since each layer of a model makes its own."""
+
+    func: Callable[..., Any]
+    keywords: tuple[tuple[str, Any], ...]
+
+    def matches(self, other: object) -> bool:
+        return (
+            isinstance(other, functools.partial)
+            and other.func is self.func
+            and not other.args
+            and tuple(other.keywords.items()) == self.keywords
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All but the parameters and children. Modules with equal settings compute the same."""
+
+    kind: type[Module]
+    forward: Callable[..., Any]
+    values: tuple[tuple[str, Any], ...]
+    methods: tuple[tuple[str, Callable[..., Any]], ...]
+    #: The module's other attributes.
+    unread: tuple[str, ...]
+
+    def hold_for(self, module: Module) -> bool:
+        for name, value in self.values:
+            now = getattr(module, name, None)
+            if not (value.matches(now) if type(value) is Partial else now == value):
+                return False
+        for name, method in self.methods:
+            if getattr(self.kind, name) is not method or name in module.__dict__:
+                return False
+        return True
+
+
+def settings_of(module: Module, kind: type[Module]) -> Settings:
+    if kind.__call__ is not Module.__call__:
+        raise Unrecognised("its class has a __call__ of its own")
+    members = {name for name, _ in module.named_parameters(recurse=False)}
+    members |= {name for name, _ in module.named_children()}
+    read = names_in_forward(kind) - members - _OF_EVERY_MODULE
+    values, methods = [], []
+    for name in sorted(read):
+        if name not in vars(module) and inspect.isfunction(inspect.getattr_static(kind, name, 0)):
+            methods.append((name, getattr(kind, name)))
+        elif hasattr(module, name):
+            values.append((name, _as_value(name, getattr(module, name))))
+    unread = (name for name in vars(module).keys() - read - _OF_EVERY_MODULE)
+    unread = (name for name in unread if not name.startswith("_blockscale"))
+    return Settings(kind, kind.forward, tuple(values), tuple(methods), tuple(sorted(unread)))
+
+
+def _as_value(name: str, value: object) -> object:
+    if isinstance(value, functools.partial) and not value.args:
+        if _is_constant((value.func, *value.keywords.values())):
+            return Partial(value.func, tuple(value.keywords.items()))
+    elif _is_constant(value):
+        return value
+    raise Unrecognised(f"its forward reads {name}, which is no plain value")
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return isinstance(value, _CONSTANTS)
+
+
+def names_in_forward(kind: Any) -> frozenset[str]:
+    """With its strings, which `getattr` may take."""
+    return _names(kind, kind.forward)
+
+
+@functools.lru_cache(1024)
+def _names(kind: Any, forward: object) -> frozenset[str]:
+    words = (word for code in code_of_forward(kind) for word in (*code.co_names, *code.co_consts))
+    return frozenset(word for word in words if isinstance(word, str) and word.isidentifier())
+
+
+def code_of_forward(kind: type[Module]) -> Iterator[CodeType]:
+    """With that of the methods which it names, in this class and its bases."""
+    names: set[str] = set()
+    pending = [["forward"]]
+    while pending:
+        for name in set(pending.pop()) - names:
+            names.add(name)
+            methods = (vars(base).get(name) for base in kind.__mro__ if base is not Module)
+            for method in filter(inspect.isfunction, methods):
+                for code in with_inner(getattr(inspect.unwrap(method), "__code__", None)):
+                    pending.append(list(code.co_names))
+                    yield code
+
+
+def with_inner(code: object) -> Iterator[CodeType]:
+    if isinstance(code, CodeType):
+        yield code
+        for constant in code.co_consts:
+            yield from with_inner(constant)
+
+
+def input_name(forward: Callable[..., Any]) -> str:
+    """The keyword of the first argument after `self`."""
+    return [*inspect.signature(forward).parameters, "", ""][1]
