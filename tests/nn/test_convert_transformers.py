@@ -129,7 +129,7 @@ def test_summary():
         bs.nn.convert(model, "fp8", skip="mlp")
     block = model.model.layers[1].mlp
     block.down_proj = bs.nn.QuantizedLinear.from_linear(block.down_proj, "nvfp4")
-    assert bs.nn.summary(model).splitlines() == [
+    assert bs.nn.summary(model).partition("Fused:")[0].splitlines() == [
         "Quantized: 9 of 15 weights, 42.1% of the GEMM work",
         "   31.6%  the recipe fp8 (8)",
         *(f"            model.layers.*.self_attn.{name}_proj" for name in "qkvo"),
