@@ -48,9 +48,7 @@ SETTINGS = {
 Curves = dict[str, dict[int, float]]
 
 
-class PlainMLP(nn.Module):
-    """`bs.nn.GatedMLP` in torch's own layers. From one seed it draws the same weights."""
-
+class MLP(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
         self.norm = nn.RMSNorm(width, eps=1e-5)
@@ -63,12 +61,12 @@ class PlainMLP(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, mlp: type[nn.Module]) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
-        self.mlp = mlp(width, 3 * width)
+        self.mlp = MLP(width, 3 * width)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = (
@@ -88,10 +86,10 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, layers: int, mlp: type[nn.Module]) -> None:
+    def __init__(self, width: int, layers: int) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(256, width), nn.RMSNorm(width)
-        self.blocks = nn.ModuleList(Block(width, mlp) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.lm_head = nn.Linear(width, 256, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -128,10 +126,9 @@ def draw_batches(text: Tensor, count: int, options: argparse.Namespace) -> Tenso
 
 def build(recipe: str, device: torch.device, options: argparse.Namespace) -> nn.Module:
     torch.manual_seed(options.seed)
-    mlp = PlainMLP if recipe == "bf16" else bs.nn.GatedMLP
-    model = Transformer(options.width, options.layers, mlp).to(device)
+    model = Transformer(options.width, options.layers).to(device)
     if recipe != "bf16":
-        bs.nn.convert(model, recipe)  # which sets each GatedMLP's recipe too
+        bs.nn.convert(model, recipe)  # which also fuses its blocks
     if not dist.is_initialized():
         return model
     torch.manual_seed(options.seed + dist.get_rank())  # each rank rounds with bits of its own

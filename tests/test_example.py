@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import blockscale as bs
-
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 SMALL = "--width 64 --layers 1 --context 32 --batch 8 --steps 40 --lr 0.01 --device cpu"
 
@@ -70,11 +68,3 @@ def test_fsdp_stays_on_the_cpu_of_a_machine_with_a_gpu(one_rank, monkeypatch):
     script = runpy.run_path(str(SCRIPT))
     model = script["build"]("bf16", torch.device("cpu"), script["parse"]())
     assert {weight.device_mesh.device_type for weight in model.parameters()} == {"cpu"}
-
-
-def test_the_baseline_starts_from_the_same_weights():
-    script, states = runpy.run_path(str(SCRIPT)), []
-    for mlp in (script["PlainMLP"], bs.nn.GatedMLP):
-        torch.manual_seed(0)
-        states.append(script["Transformer"](64, 2, mlp).state_dict())
-    torch.testing.assert_close(*states, rtol=0, atol=0)

@@ -96,7 +96,7 @@ def test_a_block_in_the_style_of_torchtitan(calls):
 def test_the_examples_plain_blocks(calls):
     train = load(Path(__file__).parents[3] / "examples" / "train.py")
     tokens = torch.randint(256, (2, 17))
-    assert_as_close(versions(train.Transformer(64, 2, train.PlainMLP)), lambda m: m(tokens))
+    assert_as_close(versions(train.Transformer(64, 2)), lambda m: m(tokens))
     assert calls == {"project1+norm": 2, "silu+norm": 2, "norm": 1}
 
 

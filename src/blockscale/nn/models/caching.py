@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from ..step.description import WEIGHT
 from ..step.products import Products
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
+from .fusing import stacks
 
 
 @contextlib.contextmanager
@@ -42,20 +43,26 @@ def cached_weights(model: torch.nn.Module) -> Iterator[None]:
     hook = register_optimizer_step_pre_hook(drop)
     try:
         with torch.inference_mode(False):  # backward may save the casts
-            _fill(layers)
+            alone = dict.fromkeys(layers)
+            for stack in stacks(model):
+                if all(layer in alone for layer in stack):
+                    _fill_stack(Stack.of(stack))
+                    for layer in stack:
+                        alone.pop(layer, None)
+            _fill(alone)
         yield
     finally:
         hook.remove()
         drop()
 
 
-def _fill(layers: Sequence[RecipeLayer]) -> None:
+def _fill(layers: Iterable[RecipeLayer]) -> None:
     alike = defaultdict(list)
     for layer in layers:
         stack = Stack.of((layer,))
         matrix: Any = stack.weights[0].detach()
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
-            _fill_alone(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
+            _fill_stack(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
         else:
             stored = _stored_scale(stack)
             alike[matrix.device, layer.recipe.weight, stored is None].append(
@@ -72,7 +79,7 @@ def _stored_scale(stack: Stack) -> torch.Tensor | None:
     return None if group is None else group.scales()[WEIGHT]
 
 
-def _fill_alone(stack: Stack) -> None:
+def _fill_stack(stack: Stack) -> None:
     stored = _stored_scale(stack)
     projection, weights = stack.projection(stored is not None, True), stack.weights
     products, dtype = Products(projection, 0, weights[0].device), torch.float32
