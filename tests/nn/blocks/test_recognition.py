@@ -399,6 +399,34 @@ def test_unknown_code_before_a_forward_gets_a_tensor(calls, kind):
     assert calls == {"norm": 1, "project2": 1}
 
 
+class Rectifying(Inner):
+    def __init__(self):
+        super().__init__()
+        self.relu = nn.ReLU(inplace=True)
+
+    def forward(self, x, residual):
+        view = residual[0]
+        self.relu(view)
+        return self.a(x) + self.b(x)
+
+
+def test_a_child_that_may_write_into_the_norms_input_gets_a_tensor(calls):
+    assert_as_close(versions(variant(Parts, input_changed_by_the_child, inner=Rectifying())))
+    assert calls == {"norm": 1, "project2": 1}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_and_traced_modules_keep_their_classes(calls):
+    model = Block()
+    model.norm1, model.mlp.act = torch.jit.script(nn.RMSNorm(WIDTH)), torch.jit.script(nn.SiLU())
+    model.graph = torch.fx.symbolic_trace(MLP())
+    kinds = [type(module) for module in (model.norm1, model.mlp.act, model.graph)]
+    bs.nn.convert(model)(sample())
+    assert [type(module) for module in (model.norm1, model.mlp.act, model.graph)] == kinds
+    assert calls == {"project3": 1, "rotate": 1, "project2+norm": 1}
+    assert "its own way to be pickled" in bs.nn.summary(model)
+
+
 def interleaved(q, k, cos, sin):
     def turn(x):
         return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)

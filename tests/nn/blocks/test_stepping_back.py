@@ -156,6 +156,17 @@ def test_an_attribute_of_the_activation_counts(calls):
     assert calls == {"gelu": 1, "gelu_tanh": 1}
 
 
+def test_an_attribute_that_was_absent_counts(calls):
+    class Scaled(MLP):
+        def forward(self, x):
+            return super().forward(x) * getattr(self, "factor", 1)
+
+    model = bs.nn.convert(Scaled())
+    y = model(sample())
+    model.factor = -1
+    assert relative_error(model(sample()), -y) < 0.02 and calls == {"silu": 1}
+
+
 def test_a_norm_runs_its_own_code_on_what_the_kernel_does_not_take(calls):
     exact, _, fused = versions(Block())
     for x in sample().double(), sample()[..., :1]:

@@ -100,7 +100,8 @@ class Flow:
     def is_unchanged(self, value: ast.AST, since: Position, until: ast.Call) -> bool:
         """Whether the code between runs to its end, and cannot write into the tensor `value`."""
         aliases = self._aliases(self._names(value), end(until))
-        exposed = aliases | set(self.parameters)  # the caller may pass one tensor twice
+        # The caller may pass one tensor twice.
+        exposed = self._aliases(aliases | set(self.parameters), end(until))
         for node in ast.walk(self.tree):
             if not isinstance(node, (ast.expr, ast.stmt)) or node is until:
                 continue
@@ -109,6 +110,8 @@ class Flow:
             if isinstance(node, _INTERRUPTIONS) and end(node) < end(until):
                 return False
             if isinstance(node, ast.Call) and self._names(node) & aliases:
+                return False
+            if self.child(node) and self._names(node) & exposed:  # such as a ReLU in place
                 return False
             if any(_root(target) in exposed for target in _written(node)):
                 return False

@@ -1,6 +1,6 @@
 """Runs a rewritten `forward`: shared projections, deferred norms and the rotary embedding."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -178,7 +178,8 @@ def recognise(kind: type[Module], children: Children) -> FusedForward | None:
     rewritten = _rewrite(kind.forward, children)
     if not any(rewritten.sites):
         return None
-    functions = tuple(rewritten.globals.get(name) for name in rewritten.sites.rotations)
+    found = map(rewritten.globals.get, rewritten.sites.rotations)
+    functions = tuple(function if isinstance(function, Hashable) else None for function in found)
     fusion: FusedForward = _fusion(kind, kind.forward, children, functions)
     return fusion
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any, SupportsIndex
 
+import torch
 from torch.nn import Module
 
 from . import forwards, mlps, norms
@@ -75,6 +76,8 @@ def unfuse(module: Module) -> None:
 
 def recognise(module: Module) -> Iterator[Fusion | Finding]:
     """For each thing that the module looks like, its fusion or why it has none. The best first."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return
     kind = own_class(module)
     attempts: dict[str, Any] = {}
     if norms.looks_like_norm(module, kind):
@@ -100,7 +103,9 @@ def _is_torchs(kind: type[Module]) -> bool:
     return str(getattr(kind.forward, "__module__", "")).startswith("torch.nn.")
 
 
-def _check_subclassing(kind: type) -> None:
+def _check_subclassing(kind: Any) -> None:
+    if (kind.__reduce__, kind.__reduce_ex__) != (object.__reduce__, object.__reduce_ex__):
+        raise Unrecognised("its class has its own way to be pickled")
     try:
         trial: Any = object.__new__(kind)
         trial.__class__ = _fused_class(kind)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .fusion import Unrecognised
+from .fusion import FUSION, Unrecognised
 
 _CONSTANTS = bool, int, float, str, type(None), torch.dtype, FunctionType, BuiltinFunctionType
 _OF_EVERY_MODULE = frozenset(dir(Module()))
@@ -40,35 +40,41 @@ class Settings:
     forward: Callable[..., Any]
     values: tuple[tuple[str, Any], ...]
     methods: tuple[tuple[str, Callable[..., Any]], ...]
+    #: What it lacks, and `forward` may ask for with `hasattr` or `getattr`.
+    absent: tuple[str, ...]
     #: The module's other attributes.
     unread: tuple[str, ...]
 
     def hold_for(self, module: Module) -> bool:
         for name, value in self.values:
             now = getattr(module, name, None)
-            if not (value.matches(now) if type(value) is Partial else now == value):
+            if type(value) is Partial:
+                if not value.matches(now):
+                    return False
+            elif type(now) is not type(value) or now != value:
                 return False
         for name, method in self.methods:
             if getattr(self.kind, name) is not method or name in module.__dict__:
                 return False
-        return True
+        return not (self.absent and any(hasattr(module, name) for name in self.absent))
 
 
 def settings_of(module: Module, kind: type[Module]) -> Settings:
-    if kind.__call__ is not Module.__call__:
-        raise Unrecognised("its class has a __call__ of its own")
+    if kind.__call__ is not Module.__call__ or isinstance(module, torch.jit.ScriptModule):
+        raise Unrecognised(f"a call of a {kind.__name__} may run more than its forward")
     members = {name for name, _ in module.named_parameters(recurse=False)}
     members |= {name for name, _ in module.named_children()}
     read = names_in_forward(kind) - members - _OF_EVERY_MODULE
-    values, methods = [], []
+    values, methods, absent = [], [], []
     for name in sorted(read):
         if name not in vars(module) and inspect.isfunction(inspect.getattr_static(kind, name, 0)):
             methods.append((name, getattr(kind, name)))
         elif hasattr(module, name):
             values.append((name, _as_value(name, getattr(module, name))))
-    unread = (name for name in vars(module).keys() - read - _OF_EVERY_MODULE)
-    unread = (name for name in unread if not name.startswith("_blockscale"))
-    return Settings(kind, kind.forward, tuple(values), tuple(methods), tuple(sorted(unread)))
+        elif "hasattr" in read or "getattr" in read:
+            absent.append(name)
+    unread = sorted(vars(module).keys() - read - _OF_EVERY_MODULE - {FUSION})
+    return Settings(kind, kind.forward, tuple(values), tuple(methods), tuple(absent), tuple(unread))
 
 
 def _as_value(name: str, value: object) -> object:
