@@ -127,7 +127,8 @@ class FusedMLP(Fusion):
 
 def looks_like_mlp(module: Module, kind: type[Module]) -> bool:
     """Whether its Linears have the widths of a gated MLP's, and it takes one input."""
-    if not any(_arrangements(_linears(module))):
+    # Three square projections for q, k and v have those widths too.
+    if "attention" in kind.__name__.lower() or not any(_arrangements(_linears(module))):
         return False
     try:
         inspect.signature(kind.forward).bind(module, None)

@@ -133,7 +133,7 @@ def looks_like_norm(module: Module, kind: type[Module]) -> bool:
     """Keeps trial runs from modules that have nothing of a norm."""
     if next(module.children(), None) is not None:
         return False
-    return "norm" in kind.__name__.lower() or bool(_ROOTS & names_in_forward(kind))
+    return "rms" in kind.__name__.lower() or bool(_ROOTS & names_in_forward(kind))
 
 
 def recognise(module: Module, kind: type[Module]) -> FusedNorm:
