@@ -9,6 +9,8 @@ Each family gets two checks of its output and of each gradient, against the unco
   recognised and rewritten rightly, which the noise of 8 bits might hide.
 - In the recipe, it has at most 1.5 times the relative error of `fuse=False`, plus 0.02. The errors
   are summed over several batches, because in one batch that of a scalar or a router is chance.
+  Some gradients are 100 times as large in rare batches, so a family that misses the bound is judged
+  on 8 times as many.
 
 It exits with 1 if a family fails either.
 """
@@ -66,6 +68,9 @@ def results(model: torch.nn.Module, batch: int = 0) -> Results:
     logits = model(input_ids=torch.randint(5, 200, (2, 32)), use_cache=False).logits.float()
     logits.backward(torch.randn(logits.shape))
     grads = {name: p.grad.float() for name, p in model.named_parameters() if p.grad is not None}
+    for module in model.modules():  # some keep a state from call to call, with its graph
+        states = {k: v for k, v in vars(module).items() if getattr(v, "grad_fn", None) is not None}
+        vars(module).update({name: state.detach() for name, state in states.items()})
     return {"output": logits.detach(), **grads}
 
 
@@ -76,7 +81,9 @@ def converted(model: torch.nn.Module, recipe: str, fuse: bool = True) -> torch.n
 
 
 def check(model: torch.nn.Module, recipe: str = "fp8", batches: int = 16) -> Outcome:
-    outcome = Outcome(set(), set(), [*_without_casts(model), *_with_casts(model, recipe, batches)])
+    outcome = Outcome(set(), set(), list(_without_casts(model)))
+    if any(_with_casts(model, recipe, batches)):
+        outcome.faults.extend(_with_casts(model, recipe, 8 * batches))
     for _, (what, obstacle) in findings(converted(model, recipe)):
         what = what.partition(" for ")[0]
         if obstacle:

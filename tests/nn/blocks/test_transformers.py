@@ -132,6 +132,7 @@ def test_generation_with_the_cache(calls):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_gradient_checkpointing(calls, reentrant):
     model = bs.nn.convert(built(use_cache=False).train(), "fp8")
     expected = results(model, logits)
