@@ -110,3 +110,12 @@ def assert_as_close(models, run=lambda model: model(sample())):
             factor = 1.5 if expected.numel() > 256 else 2.5
             allowed = factor * relative_error(unfused[name], expected) + 0.02
             assert relative_error(fused[name], expected) <= allowed, name
+
+
+def shard(model, names):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+    for name in names:
+        fully_shard(model.get_submodule(name), mesh=mesh)
+    return model

@@ -1,6 +1,7 @@
 """A fused block after its user has changed it, copied it, compiled it or reverted it."""
 
 import copy
+import functools
 import pickle
 import pickletools
 
@@ -24,6 +25,7 @@ from tests.support.blocks import (
     assert_as_close,
     results,
     sample,
+    shard,
     versions,
 )
 from tests.support.nn import assert_all_equal, relative_error
@@ -325,15 +327,6 @@ def test_revert_under_a_forward_that_holds_the_old_one():
         bs.nn.revert("gpt2")
 
 
-def shard(model, names):
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
-    for name in names:
-        fully_shard(model.get_submodule(name), mesh=mesh)
-    return model
-
-
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
 @pytest.mark.parametrize("is_sharded_first", [False, True])
@@ -388,14 +381,18 @@ def test_compiled_whole(container):
 def test_many_compiled_layers_share_one_graph_and_notice_changes():
     torch.compiler.reset()
     graphs = []
-    model = bs.nn.convert(nn.ModuleList(Block() for _ in range(12)), "fp8")
+    model = nn.ModuleList(Block() for _ in range(12))
+    for block in model:  # as in Gemma, each layer has an object of its own
+        del block.mlp.act
+        block.mlp.act = functools.partial(nn.functional.gelu, approximate="tanh")
+    assert "gated MLP (12)" in bs.nn.summary(bs.nn.convert(model, "fp8"))
     backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
     for block in model:
         expected = block.forward(sample())
         block.compile(backend=backend, fullgraph=True)
         assert relative_error(block(sample()), expected) < 0.02
     assert len(graphs) == 1 and "rsqrt" in graphs[0].code
-    block.mlp.act = nn.Tanh()
+    block.mlp.act = functools.partial(nn.functional.elu, alpha=9.0)
     assert relative_error(block(sample()), block.forward(sample())) < 0.02 and len(graphs) == 2
 
 

@@ -10,10 +10,14 @@ import pytest
 import torch
 
 import blockscale as bs
-from tests.support.blocks import assert_as_close, results, versions
+from tests.support.blocks import assert_as_close, results, shard, versions
 from tests.support.nn import assert_all_equal, relative_error
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:the recipe .* is emulated")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:the recipe .* is emulated"),
+    pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated"),
+]
 IDS = torch.arange(3, 35).view(2, 16)
 SMALL = {
     "vocab_size": 64,
@@ -132,7 +136,6 @@ def test_generation_with_the_cache(calls):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_gradient_checkpointing(calls, reentrant):
     model = bs.nn.convert(built(use_cache=False).train(), "fp8")
     expected = results(model, logits)
@@ -140,6 +143,21 @@ def test_gradient_checkpointing(calls, reentrant):
     calls.clear()
     assert_all_equal(results(model, logits).values(), expected.values())
     assert calls == {"project3+norm": 4, "rotate": 4, "silu+norm": 4, "norm": 1}
+
+
+@pytest.mark.filterwarnings("ignore:FSDP2-wrapped module")
+@pytest.mark.parametrize("is_converted_first", [False, True])
+def test_fsdp2_with_checkpointing_and_reverted(one_rank, calls, is_converted_first):
+    exact, _, fused = versions(built(use_cache=False).train())
+    expected = logits(fused)
+    model = fused if is_converted_first else copy.deepcopy(exact)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    shard(model, ["model.layers.0", "model.layers.1", ""])
+    model = model if is_converted_first else bs.nn.convert(model)
+    calls.clear()
+    assert torch.equal(results(model, logits)["output"], expected)
+    assert calls == {"project3+norm": 4, "rotate": 4, "silu+norm": 4, "norm": 1}
+    assert torch.equal(results(bs.nn.revert(model), logits)["output"], logits(exact))
 
 
 def test_lora_added_later_and_merged(calls):
@@ -198,7 +216,9 @@ def test_compiled_with_checkpointing(native, family):
     models = versions(built(family, use_cache=False, num_hidden_layers=1).to(native).train(), "fp8")
     models[2].gradient_checkpointing_enable({"use_reentrant": False})
     models[2].compile(backend="aot_eager", fullgraph=True)
-    assert_as_close(models, logits)
+    # With the `kernels` package, transformers' attention sets a context variable, fused or not.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert_as_close(models, logits)
 
 
 def test_each_of_many_layers_compiled():
