@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale.jobs.casts import Function, Inputs
 from blockscale.ops.casts.delayed import choose_scale
 from blockscale.reference import hadamard
 from blockscale.testing import Buffer, assert_same_bytes, reference_dequantize, reference_quantize
@@ -119,7 +118,7 @@ def test_a_delayed_scale_is_the_stored_one_or_else_that_of_the_values(shape_devi
     x, format = torch.ones(5, 70, dtype=torch.bfloat16, device=shape_device), bs.get_format("fp8")
     x[-1, -1] = -7
     for stored, scale, seen in [(3.0, 3.0, 0.0), (0.0, 64.0, 7.0)]:
-        chosen = choose_scale(Function(), Inputs(x), format, scalar(stored, shape_device))
+        chosen = choose_scale(x, format, scalar(stored, shape_device))
         assert_same_bytes(chosen, (scalar(scale), scalar(seen)))
 
 

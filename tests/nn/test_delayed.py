@@ -7,10 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
-from blockscale.jobs.casts import Function, Inputs
+from blockscale.jobs.casts import Function, Inputs, present
 from blockscale.nn import Linear
 from blockscale.ops.casts import fused
-from blockscale.ops.casts.delayed import choose_scale
+from blockscale.ops.casts.delayed import choose_scale, plan_choice
 from blockscale.reference.scaling import encoding_scale
 from tests.support.nn import assert_all_equal, gated, mlp, step
 
@@ -54,10 +54,11 @@ def test_the_scale_without_a_history_is_that_of_the_values(device, function, nam
     values = inputs.x
     if function.name != "identity":
         values = fused.cast(function._replace(values=True), inputs)[1].values
-    scale, seen = choose_scale(function, inputs, format, torch.zeros((), device=device))
+    choose = plan_choice(function, inputs, format, values.device)
+    scale, seen = choose(present(inputs), torch.zeros((), device=device))
     torch.testing.assert_close(seen, bs.amax(values), rtol=1e-6, atol=0)  # a norm's order of sums
     assert scale.item() == encoding_scale(seen.cpu(), format, dtype).item()
-    scale, seen = choose_scale(function, inputs, format, torch.full((), 3.0, device=device))
+    scale, seen = choose(present(inputs), torch.full((), 3.0, device=device))
     assert (scale.item(), seen.item()) == (3, 0)
 
 
@@ -67,7 +68,7 @@ def test_the_search_reads_any_strides_and_passes_over_infinities(shape_device):
     x[0, 0], x[2, 2], x[-2, -2] = torch.inf, torch.nan, -50
     empty, format = torch.zeros((), device=shape_device), bs.get_format("fp8_e5m2")
     for view in (x, x.T, x[::2, ::2], x[1:, 1:]):
-        scale, seen = choose_scale(Function(), Inputs(view), format, empty)
+        scale, seen = choose_scale(view, format, empty)
         assert (seen.item(), scale.item()) == (50, (torch.tensor(57344.0) / 50).item())
 
 

@@ -14,6 +14,7 @@ from blockscale.nn.projections import can_fuse, can_stack, feed_forward, project
 from blockscale.nn.step.casts import Results, plan_cast, plan_values
 from blockscale.nn.step.description import Operand
 from blockscale.nn.step.matrices import halves
+from blockscale.ops.blocks.split import plan_split
 from tests.support.nn import (
     DISTINCT_RECIPES,
     assert_all_equal,
@@ -92,6 +93,33 @@ def test_a_fused_cast_finds_its_own_maxima(shape_device, name, function, directi
     casts = cast(present(inputs), None, None)
     assert_all_equal([*casts.rowwise, *casts.transposed], [*expected[0], *expected[1]])
     torch.testing.assert_close(casts.output, output)
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype"),
+    [
+        pytest.param((272, 16, 528), torch.bfloat16, marks=pytest.mark.interpreted),
+        ((5, 257), torch.float32),
+        ((8, 0, 8, 8), torch.float16),
+    ],
+)
+def test_a_split_equals_torchs(device, widths, dtype):
+    whole = randn(3, 7, sum(widths), device=device, dtype=dtype)
+    split = plan_split(whole.shape, widths, dtype, whole.device)
+    assert_all_equal(split(whole), whole.split(widths, -1))
+
+
+@pytest.mark.cuda
+def test_each_maximum_starts_from_zero():
+    """Over more casts than one batch of zeros serves, and on two streams."""
+    layer, x = mlp("fp8", "cuda")[0].requires_grad_(False), randn(16, 64, device="cuda")
+    expected = layer(x)
+    for stream in (torch.cuda.current_stream(), torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(150):
+                layer(1000 * x)
+                assert torch.equal(layer(x), expected)
 
 
 def test_the_results_are_dense_and_can_be_written(native):

@@ -6,11 +6,9 @@ from typing import NamedTuple
 import torch
 
 from ..formats import Format
-from ..jobs.casts import Function, Inputs
 from ..layouts import DIRECTIONS
 from ..ops import amax
 from ..ops.casts.delayed import choose_scale
-from ..ops.casts.fused import TensorInputs
 from ..torch_private import all_reduce, wait_tensor
 
 
@@ -45,17 +43,8 @@ def maxima_of_whole(
     return maxima
 
 
-def delayed_scale(
-    function: Function,
-    inputs: TensorInputs,
-    format: Format,
-    stored: torch.Tensor,
-    split: Split | None,
-    below: Sequence[torch.Tensor] = (),
+def delayed_scale_of_whole(
+    seen: torch.Tensor, dtype: torch.dtype, format: Format, stored: torch.Tensor, split: Split
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`choose_scale`, with the maximum of all ranks where there is no history."""
-    scale, seen = choose_scale(function, inputs, format, stored, below)
-    if split is None:
-        return scale, seen
-    shared = largest_of_ranks(seen, split.group).to(inputs.x.dtype)
-    return choose_scale(Function(), Inputs(shared.view(1, 1)), format, stored)
+    """`choose_scale` with the maximum of all ranks, from the one that it gave for this shard."""
+    return choose_scale(largest_of_ranks(seen, split.group).to(dtype).view(1, 1), format, stored)

@@ -71,3 +71,12 @@ class RotationJob:
     @property
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.length, self.q.count + self.k.count)
+
+
+@dataclass(frozen=True)
+class SplitJob:
+    """Tensors: a contiguous matrix, and a contiguous copy of each run of its columns."""
+
+    dtype: torch.dtype
+    rows: int
+    widths: tuple[int, ...]

@@ -32,7 +32,7 @@ class Options(NamedTuple, Generic[_T]):
     #: Of the tensor or of each line. The second result has the first one's, unless it has its own.
     amax: _T | None = None
     second_amax: _T | None = None
-    #: What the `amax_pass` fills in place of scratch memory. No backend sees it.
+    #: What the `amax_pass` fills in place of scratch memory.
     maxima_out: _T | None = None
 
 
@@ -161,6 +161,8 @@ class AmaxJob(MatrixJob):
 
     #: One maximum for each line of blocks, not one for the whole matrix.
     per_line: bool = False
+    #: Whether the vector is zero already.
+    is_zeroed: bool = False
 
     @property
     def sizes(self) -> list[int]:
@@ -182,6 +184,8 @@ class QuantizeJob(MatrixJob):
     options: Options[torch.dtype] = field(default_factory=Options)
     #: For the stochastic rounding of one group on the host: the elements of the groups before it.
     noise_start: int = field(default=0, kw_only=True)
+    #: Whether `maxima_out` is zero already.
+    is_zeroed: bool = field(default=False, kw_only=True)
 
     @property
     def stochastic(self) -> bool:
@@ -238,7 +242,8 @@ class QuantizeJob(MatrixJob):
         matrix = self.dtype, self.rows, self.columns, self.row_stride, self.column_stride
         if self.format.takes_amax:
             differ = len({result.hadamard for result in self.results}) > 1
-            return AmaxJob(*matrix, self.results[: 1 + differ], starts=self.starts)
+            results = self.results[: 1 + differ]
+            return AmaxJob(*matrix, results, is_zeroed=self.is_zeroed, starts=self.starts)
         if self.tiles_may_hold_rows:
             return None
         return AmaxJob(*matrix, self.results, per_line=True, starts=self.starts)

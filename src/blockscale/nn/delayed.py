@@ -65,14 +65,6 @@ def _rows(scales: torch.Tensor, histories: torch.Tensor) -> list[tuple[torch.Ten
     return list(zip(histories, histories[:, 0], scales, strict=True))
 
 
-def joint_scales(scales: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Of layers that are cast as one: the smallest clips none of them, and no history wins."""
-    joint = scales[0]
-    for other in scales[1:]:
-        joint = torch.minimum(joint, other)
-    return joint
-
-
 class Group(NamedTuple):
     """The states of layers that share their casts. Each gets the same maxima."""
 
@@ -80,7 +72,11 @@ class Group(NamedTuple):
     recipe: Recipe
 
     def scales(self) -> torch.Tensor:
-        return joint_scales([scaling.scales for scaling in self.scalings])
+        """The smallest, which clips none of the layers. So a lack of history wins."""
+        scales = self.scalings[0].scales
+        for other in self.scalings[1:]:
+            scales = torch.minimum(scales, other.scales)
+        return scales
 
     def update(self, seen: Sequence[torch.Tensor], ranks: str | None) -> None:
         """Called in backward, with this step's maxima. They set the next step's scales."""

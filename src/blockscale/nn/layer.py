@@ -11,15 +11,16 @@ import torch.nn.functional as F
 from ..checks import check_input, is_dtensor
 from ..distributed.maxima import Split
 from ..formats import HADAMARD_POINTS
-from ..jobs.casts import FunctionName
+from ..jobs.casts import FunctionName, present
 from ..layouts import matrix_shape
-from ..torch_private import FSDP_MARK
-from .delayed import Group, Scaling, joint_scales
+from ..ops.planning import guarded, plans
+from ..torch_private import FSDP_MARK, parameters_of
+from .delayed import Group, Scaling
 from .recipes import Recipe, get_recipe
 from .step import tensor_parallel
 from .step.description import Projection, Step
 from .step.forward import State
-from .step.function import Call, run_step
+from .step.function import Call, plan_step, run_step
 from .step.recomputation import as_in_first_run
 from .step.weight_cache import WeightCache
 
@@ -49,11 +50,13 @@ class RecipeLayer(torch.nn.Module):
         stack = Stack.of((self,))
         weight = stack.weights[0]
         if not is_dtensor(weight):
-            return run_layers(input, [stack])
+            return run_layers(input, [stack])[0]
         split = tensor_parallel.split_of(weight, self._recipe)
 
         def on_shard(x: torch.Tensor, shard: torch.Tensor, bias: Any) -> torch.Tensor:
-            return run_layers(x, [Stack((self,), [shard], [] if bias is None else [bias], split)])
+            return run_layers(x, [Stack((self,), [shard], [] if bias is None else [bias], split)])[
+                0
+            ]
 
         return tensor_parallel.on_shards(on_shard, input, weight, self.bias, split)
 
@@ -94,6 +97,14 @@ class RecipeLayer(torch.nn.Module):
         return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
 
+def weight_and_bias(layer: RecipeLayer) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """As attributes they take several times as long, but wrappers may leave them only there."""
+    parameters = parameters_of(layer)
+    if "weight" in parameters and "bias" in parameters:
+        return parameters["weight"], parameters["bias"]
+    return layer.weight, layer.bias
+
+
 class Stack(NamedTuple):
     """Layers that read one input, and the matrices `[N, K]` that they multiply it by."""
 
@@ -107,8 +118,9 @@ class Stack(NamedTuple):
     def of(cls, layers: Sequence[RecipeLayer]) -> Stack:
         weights, biases = [], []
         for layer in layers:
-            weights.append(layer._out_by_in(layer.weight))
-            if (bias := layer.bias) is not None:
+            weight, bias = weight_and_bias(layer)
+            weights.append(layer._out_by_in(weight))
+            if bias is not None:
                 biases.append(bias)
         return cls(layers, weights, biases)
 
@@ -148,41 +160,73 @@ def run_layers(
     stacks: Sequence[Stack],
     norm: Norm | None = None,
     activation: FunctionName | None = None,
-) -> torch.Tensor:
-    """One stack's results side by side, or the result of a second after a gated `activation`."""
+) -> Sequence[torch.Tensor]:
+    """The result of each layer of the last stack. Between two stacks is a gated `activation`."""
     if type(x) is not torch.Tensor or x.is_nested:  # the step's plan checks the rest
         check_input(x)
     norm_weight, eps = norm or (None, None)
-    tensors = [x, norm_weight]
-    projections, states, groups, transforms_rows = [], [], [], False
+    tensors, dtype = [x, norm_weight], result_dtype(x)
+    states, groups, transforms_rows = [], [], False
     for stack in stacks:
         tensors += stack.weights
         tensors += stack.biases
-        first, group, scales, cached = stack.layers[0], stack.delayed_group(), None, None
-        if group is not None:
-            trains = any(tensor is not None and tensor.requires_grad for tensor in tensors)
-            scales = joint_scales([as_in_first_run(one.scales, trains) for one in group.scalings])
-        if first._cached is not None:
-            cached = first._cached.casts_of(stack.layers, is_delayed=group is not None)
+        first, group, state = stack.layers[0], None, _NO_STATE
+        if first._scaling is not None or first._cached is not None:
+            group = stack.delayed_group()
+            state = _state(stack, group, tensors)
         if first._recipe.hadamard:
             transforms_rows |= any(weight.requires_grad for weight in stack.weights)
-        projections.append(stack.projection(group is not None, cached is not None))
-        states.append(State(scales, cached))
+        states.append(state)
         groups.append(group)
 
-    shape, padding = x.shape, 0
-    if transforms_rows and torch.is_grad_enabled():
+    shape, padding, trains = x.shape, 0, torch.is_grad_enabled()
+    if transforms_rows and trains:
         check_input(x)
         rows, columns = matrix_shape(shape)
         # A weight's gradient reduces over the rows, and zeros add nothing to it.
         if rows % HADAMARD_POINTS != 0:
             padding = -rows % HADAMARD_POINTS
             x = tensors[0] = F.pad(x.reshape(rows, columns), (0, 0, 0, padding))
-    norm_dtype = None if norm_weight is None else norm_weight.dtype
-    facts = x.shape, x.dtype, result_dtype(x), tuple(projections)
-    step = Step(*facts, eps, norm_dtype, activation, padding)
-    y = run_step(Call(step, states, groups), tensors)
-    return y[:rows].view(*shape[:-1], y.shape[1]) if padding else y
+
+    planned, splits = None, len(stacks[-1].layers) > 1
+    if plans.is_eager(x):
+        key: tuple[Any, ...] = shape, dtype, trains, eps, norm_weight is None, activation, padding
+        for (layers, weights, biases, split), (scales, cached) in zip(stacks, states, strict=True):
+            key += id(layers[0]._recipe), weights[0].shape, len(weights), len(biases), split
+            key += scales is None, cached is None
+        given = present(tensors)
+        planned, _ = guarded.find(key, given) or (None, None)
+    if planned is None:
+        projections = [
+            stack.projection(state.scales is not None, state.cached is not None)
+            for stack, state in zip(stacks, states, strict=True)
+        ]
+        norm_dtype = None if norm_weight is None else norm_weight.dtype
+        step = Step(x.shape, x.dtype, dtype, (*projections,), eps, norm_dtype, activation, padding)
+        planned = plan_step(step, tensors, may_split=splits and not padding)
+        if planned.forward is not None:  # while the recipes live, no other takes their ids
+            guarded.keep(key, given, (planned, [stack.layers[0]._recipe for stack in stacks]))
+
+    y = run_step(Call(planned, states, groups), tensors)
+    if padding:
+        y = y[:rows].view(*shape[:-1], y.shape[1])
+    if splits and planned.split is None:
+        widths = planned.step.projections[-1].widths
+        y = torch.split_with_sizes_copy(y, widths, -1)  # type: ignore[func-returns-value]
+    return y if splits else (y,)
+
+
+def _state(stack: Stack, group: Group | None, upstream: Sequence[torch.Tensor | None]) -> State:
+    scales = cached = None
+    if group is not None:
+        trains = any(tensor is not None and tensor.requires_grad for tensor in upstream)
+        scales = as_in_first_run(group.scales(), group.scalings[0].scales, trains)
+    if (cache := stack.layers[0]._cached) is not None:
+        cached = cache.casts_of(stack.layers, is_delayed=group is not None)
+    return State(scales, cached)
+
+
+_NO_STATE = State()
 
 
 def result_dtype(x: torch.Tensor) -> torch.dtype:

@@ -8,7 +8,7 @@ import torch
 from ..checks import is_dtensor
 from ..jobs.casts import FunctionName
 from ..torch_private import has_hooks
-from .layer import Norm, Stack, run_layers
+from .layer import Norm, Stack, run_layers, weight_and_bias
 from .linear import Linear
 
 __all__ = ["Norm", "can_fuse", "can_stack", "feed_forward", "is_plain", "project"]
@@ -22,36 +22,32 @@ def is_plain(module: object, kind: type) -> bool:
 def can_fuse(layers: Sequence[Any]) -> bool:
     """Whether a call of each would run `Linear.forward` on whole weights, and nothing else."""
     for layer in layers:
-        if not is_plain(layer, Linear) or is_dtensor(layer.weight):
+        if not is_plain(layer, Linear) or is_dtensor(weight_and_bias(layer)[0]):
             return False
     return not has_hooks(*layers)
 
 
 def can_stack(layers: Sequence[Any]) -> bool:
-    """Whether they can also share the cast of their input, and each GEMM."""
-    if not can_fuse(layers):
-        return False
-    first = _kind(layers[0])
-    return all(_kind(layer) == first for layer in layers[1:])
-
-
-def _kind(layer: Linear) -> tuple[object, ...]:
-    weight, bias = layer.weight, layer.bias
-    facts = weight.shape[1], weight.dtype, weight.device, None if bias is None else bias.dtype
-    return layer._recipe, layer.training, *facts
+    """Whether they can also share the cast of one input, and each GEMM."""
+    first = None
+    for layer in layers:
+        if not is_plain(layer, Linear):
+            return False
+        weight, bias = weight_and_bias(layer)
+        kind = layer._recipe, layer.training, weight.dtype, None if bias is None else bias.dtype
+        if is_dtensor(weight) or kind != (first := first or kind):
+            return False
+    return not has_hooks(*layers)
 
 
 def project(
     x: torch.Tensor, layers: Sequence[Linear], norm: Norm | None = None
 ) -> Sequence[torch.Tensor]:
-    """Each layer's result for `x`, or for its norm. They must pass `can_stack`."""
-    stack = Stack.of(layers)
-    y = run_layers(x, [stack], norm)
-    if len(layers) == 1:
-        return (y,)
-    # Copies, because models take these for dense, and a view of v would keep q and k alive.
-    widths = [weight.shape[0] for weight in stack.weights]
-    return torch.split_with_sizes_copy(y, widths, -1)  # type: ignore[func-returns-value, return-value]
+    """Each layer's result for `x`, or for its norm. They must pass `can_stack`.
+
+    The results are copies: models take them for dense, and a view of v would keep q and k alive.
+    """
+    return run_layers(x, [Stack.of(layers)], norm)
 
 
 def feed_forward(
@@ -62,4 +58,4 @@ def feed_forward(
     norm: Norm | None = None,
 ) -> torch.Tensor:
     """`down(activation(gate) * up)`. `gate_up` is two layers, or one with the gate's rows first."""
-    return run_layers(x, [Stack.of(gate_up), Stack.of((down,))], norm, activation)
+    return run_layers(x, [Stack.of(gate_up), Stack.of((down,))], norm, activation)[0]

@@ -3,7 +3,7 @@
 # ruff: noqa: F401
 # mypy: implicit-reexport
 from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
-from .blocks import plan_norm_gradients, plan_rotation
+from .blocks import plan_norm_gradients, plan_rotation, plan_split
 from .casts import dequantize, find_amax, quantize
 from .fused import plan_fused
 from .gemm import plan_matmul

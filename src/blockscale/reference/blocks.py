@@ -1,11 +1,11 @@
-"""The RMS norm's gradients and the rotary embedding, in fp32."""
+"""The RMS norm's gradients and the rotary embedding, in fp32, and the split of a GEMM's result."""
 
 from collections.abc import Sequence
 
 import torch
 
 from ..jobs import Addresses, Kernel
-from ..jobs.blocks import NormGradientJob, RotationJob
+from ..jobs.blocks import NormGradientJob, RotationJob, SplitJob
 
 
 def plan_norm_gradients(job: NormGradientJob) -> Kernel:
@@ -35,5 +35,14 @@ def plan_rotation(job: RotationJob) -> Kernel:
             out[a] = x[a] * cos[a] + x[b] * b_to_a
             out[b] = x[b] * cos[b] + x[a] * a_to_b
             out[..., end:] = x[..., end:]
+
+    return run
+
+
+def plan_split(job: SplitJob) -> Kernel:
+    def run(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
+        whole, *parts = (tensor.data for tensor in tensors)
+        for part, columns in zip(parts, whole.split_with_sizes(job.widths, -1), strict=True):
+            part.copy_(columns.view(part.shape))
 
     return run

@@ -1,4 +1,4 @@
-"""Norms' gradients and rotations of every kind, for the launch audit."""
+"""Norms' gradients, rotations and splits of every kind, for the launch audit."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,8 +6,8 @@ from itertools import product
 import torch
 
 from ...formats import FLOAT_DTYPES
-from ...jobs.blocks import Heads, NormGradientJob, RotationJob, Table
-from ..blocks import norm, rotary
+from ...jobs.blocks import Heads, NormGradientJob, RotationJob, SplitJob, Table
+from ..blocks import norm, rotary, split
 from ..runtime.launch import Launch
 
 _FLAGS = (False, True)
@@ -22,6 +22,8 @@ def launches(arch: int) -> Iterator[Launch]:
         yield from norm.describe(job, _MULTIPROCESSORS, arch, True)
     for rotation, aligned in product(_rotations(), _FLAGS):
         yield rotary.describe(rotation, arch, aligned)
+    for dtype, width, parts, aligned in product(FLOAT_DTYPES, (4096, 4088, 4095), (2, 3), _FLAGS):
+        yield split.describe(SplitJob(dtype, 4096, (width,) * parts), arch, aligned)
 
 
 def _norms() -> Iterator[NormGradientJob]:

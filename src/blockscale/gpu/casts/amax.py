@@ -149,19 +149,20 @@ def _simplified(job: AmaxJob) -> AmaxJob:
     return replace(job, results=results)
 
 
-def describe(job: AmaxJob, arch: int, aligned: bool) -> list[Launch]:
+def describe(job: AmaxJob, arch: int, aligned: bool, out: int = 1) -> list[Launch]:
+    """`out` is the number of the maxima among the tensors. Only a stack's follow them."""
     job = _simplified(job)
     tile, grid = tiles.cover(choose_tile(job, aligned), job.rows, job.columns)
     arguments = tiles.input_arguments(job, aligned) | {
-        **tiles.stack_arguments(job, 2, aligned),
-        "out_ptr": Pointer(1, torch.int32),
+        **tiles.stack_arguments(job, out + 1, aligned),
+        "out_ptr": Pointer(out, torch.int32),
         "second_start": job.sizes[0],
         "FIRST": job.results[0],
         "SECOND": job.results[1] if len(job.results) > 1 else None,
         "PER_LINE": job.per_line,
     }
-    clear = describe_clear(1, sum(job.sizes), arch)
-    return [clear, tile.launch(amax_kernel, grid, arch, arguments)]
+    clear = [] if job.is_zeroed else [describe_clear(out, sum(job.sizes), arch)]
+    return [*clear, tile.launch(amax_kernel, grid, arch, arguments)]
 
 
 def describe_clear(index: int, size: int, arch: int) -> Launch:

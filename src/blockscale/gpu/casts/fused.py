@@ -56,9 +56,11 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _prefetch(base: tl.tensor, place: Place, row_stride: tl.tensor, TILE: tl.constexpr) -> None:
-    if base is not None:
-        tiles.prefetch(base, place, row_stride, TILE.columns, TILE)
+def _prefetch(inputs: tuple[tl.tensor, ...], place: Place, TILE: tl.constexpr) -> None:
+    """`inputs` are three pointers, each followed by its row stride."""
+    for number in tl.static_range(0, 6, 2):
+        if inputs[number] is not None:
+            tiles.prefetch(inputs[number], place, inputs[number + 1], TILE.columns, TILE)
 
 
 @triton.jit
@@ -188,14 +190,13 @@ def fused_kernel(
         source = Place(place.down, place.across, rows, columns if half is None else half)
         # Whole tiles are not cut off at the input's edge, and one may straddle the middle.
         last = place.across * TILE.columns + (TILE.columns - 1 if TILE.whole else 0)
+        inputs = x_ptr, row_stride, up_ptr, up_stride, grad_ptr, grad_stride
         if (place.down * TILE.rows < prefetch_rows) & (last < source.columns):
-            _prefetch(x_ptr, source, row_stride, TILE)
-            _prefetch(up_ptr, source, up_stride, TILE)
-            _prefetch(grad_ptr, source, grad_stride, TILE)
+            _prefetch(inputs, source, TILE)
         if ahead is not None:
-            later = Place(place.down + ahead, place.across, rows, columns)
-            if later.down * TILE.rows < rows:
-                _prefetch(x_ptr, later, row_stride, TILE)
+            later = Place(place.down + ahead, place.across, rows, source.columns)
+            if (later.down * TILE.rows < rows) & (last < source.columns):
+                _prefetch(inputs, later, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
@@ -247,7 +248,8 @@ def _needs_statistics(job: FusedJob) -> bool:
 def scratch(job: FusedJob) -> list[int]:
     """The sizes of the fp32 vectors that pass between the launches: statistics or partial sums, and
     then maxima."""
-    maxima = first.sizes if (first := job.amax_pass()) else []
+    first = job.amax_pass()
+    maxima = first.sizes if first and not job.options.maxima_out else []
     if _needs_statistics(job):
         return [job.rows] * (1 + (job.function.name == "layer_norm")) + maxima
     parts = cdiv(job.rows, fused_tile_rules.LEAST_SUMMED_ROWS) * job.columns
@@ -268,6 +270,7 @@ def input_arguments(job: FusedJob, aligned: bool) -> dict[str, Any]:
 def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
     """For the job's tensors, followed by its `scratch`."""
     end, first = job.outputs_end + len(scratch(job)), job.amax_pass()
+    end = job.options_end if job.options.maxima_out else end
     maxima = range(end - len(first.sizes) if first else end, end)
     if _needs_statistics(job):
         job = replace(job, function=job.function._replace(statistics=True))
@@ -279,8 +282,8 @@ def describe(job: FusedJob, arch: int, aligned: bool) -> list[Launch]:
     if job.function.is_norm and not in_rows:
         launches.append(reductions.describe_statistics(job, arch, aligned))
     if first:
-        for place, size in zip(maxima, first.sizes, strict=True):
-            launches.insert(0, amax.describe_clear(place, size, arch))
+        if not first.is_zeroed:
+            launches[:0] = map(amax.describe_clear, maxima, first.sizes, (arch, arch))
         launches.append(_describe_maxima(job, first, maxima, in_rows, arch, aligned))
     parts = tile_rules.results_by_launch(job, arch, aligned) or [()]
     casts = [_describe_cast(job, n, maxima, in_rows and not first, arch, aligned) for n in parts]

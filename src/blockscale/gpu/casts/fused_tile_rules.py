@@ -73,8 +73,10 @@ def for_maxima(job: FusedJob, per_line: bool, in_rows: bool, arch: int, aligned:
         return choose(job.with_results(()), in_rows, arch, aligned)
     if not tile_rules.fits_64_elements(job, arch, aligned):
         return Tile(32, 64, 4, run=8).reading(job, aligned, deep=per_line)
-    tile = Tile(64, 64, 4, run=8) if per_line else Tile(16, 256, 4, run=8)
-    return tile.reading(job, aligned, deep=per_line)
+    # Timed on an H200 at 8192x14336.
+    holds_64 = job.dtype.itemsize == 2 and not job.inputs.grad
+    tile = Tile(64, 64 << holds_64, 4) if per_line else Tile(16 << holds_64, 256, 4)
+    return replace(tile, run=8).reading(job, aligned, deep=per_line)
 
 
 def _of_whole_rows(job: FusedJob, holds_64: bool, arch: int, aligned: bool) -> Tile:

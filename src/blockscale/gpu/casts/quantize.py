@@ -13,13 +13,13 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.casts import Blocking, QuantizeJob
+from ...jobs.casts import AmaxJob, Blocking, QuantizeJob
 from .. import ptx
 from ..math import codec, hadamard, philox, scaling
 from ..math.codec import Noise
 from ..memory import packing, scale_index, tiles
 from ..memory.tiles import Place, Stack
-from ..runtime.launch import Launch, Pointer, bind
+from ..runtime.launch import Launch, Pointer, bind, with_scratch
 from . import amax, plain_tile_rules, tile_rules
 from .tile_rules import Numbers
 
@@ -271,3 +271,15 @@ def result_arguments(job: QuantizeJob, numbers: Numbers, aligned: bool) -> dict[
 
 def plan_quantize(job: QuantizeJob, device: torch.device, arch: int) -> Kernel:
     return bind(functools.partial(describe, job, arch), device)
+
+
+def plan_after_amax(first: AmaxJob, job: QuantizeJob, device: torch.device, arch: int) -> Kernel:
+    """The pass for the tensor's maximum and the cast, as one kernel, which saves host time."""
+    cast = job.with_maxima()
+
+    def launches(aligned: bool) -> list[Launch]:
+        search = amax.describe(first, arch, aligned, out=cast.options_end - 1)
+        return search + describe(cast, arch, aligned)
+
+    assert job.options.maxima_out or not job.starts, "scratch would follow the stack's tensors"
+    return with_scratch(bind(launches, device), [] if job.options.maxima_out else [1], device)

@@ -325,18 +325,18 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
     current_stream = torch_private.current_raw_stream
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
-        low_bits = 0
+        if current_device() != device_index:
+            with torch.cuda.device(device_index):
+                return kernel(tensors, addresses)
+        low_bits, stream = 0, current_stream(device_index)
         for index in wide:
             low_bits |= addresses[index]
         for run, fixed, places in entries(not low_bits & 15):
             arguments = fixed.copy()  # half the time of building them anew
-            arguments[3] = current_stream(device_index)
+            arguments[3] = stream
             for place, index in places:
                 arguments[place] = addresses[index]
-            if current_device() == device_index:
-                run(*arguments)
-            else:
-                with torch.cuda.device(device_index):
-                    run(*arguments)
+            run(*arguments)
+        return None
 
     return kernel

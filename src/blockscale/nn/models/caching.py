@@ -10,11 +10,10 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ...checks import check_float_dtype, is_dtensor
 from ...formats import Format
-from ...jobs.casts import Inputs
 from ...ops import quantize_both
 from ...ops.casts.delayed import choose_scale
 from ..layer import RecipeLayer, Stack
-from ..step.casts import IDENTITY, Casts, Results, plan_weight_cast
+from ..step.casts import Casts, Results, plan_weight_cast
 from ..step.description import WEIGHT
 from ..step.products import Products
 from ..step.tensor_parallel import split_of
@@ -95,7 +94,7 @@ def _cast(weights: Sequence[torch.Tensor], format: Format, stored: Sequence[Any]
     scales, maxima, seen = None, None, stored
     if stored[0] is not None:
         chosen = (
-            choose_scale(IDENTITY, Inputs(weight), format, scale)
+            choose_scale(weight, format, scale)
             for weight, scale in zip(weights, stored, strict=True)
         )
         scales, maxima = map(torch.stack, zip(*chosen, strict=True))

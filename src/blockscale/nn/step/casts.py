@@ -5,11 +5,12 @@ A plan is made from models: tensors on meta, which stand for a shape, strides an
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from ...distributed.maxima import delayed_scale, maxima_of_whole
+from ...distributed.maxima import delayed_scale_of_whole, maxima_of_whole
 from ...jobs.casts import (
     LONGEST_STACK,
     STACKED_ROWS,
@@ -18,7 +19,6 @@ from ...jobs.casts import (
     Inputs,
     Options,
     QuantizeJob,
-    filled,
     mapped,
     present,
 )
@@ -26,10 +26,12 @@ from ...jobs.gemm import Buffers
 from ...layouts import matrix_shape
 from ...memory import Allocator, allocator
 from ...ops.casts import fused, kernels, requests
+from ...ops.casts.delayed import plan_choice
 from ...ops.casts.fused import TensorInputs
 from ...ops.casts.matrix import matrix_view
 from ...ops.casts.requests import Request, gemm_layout
 from ...ops.planning import backends, plans
+from ...ops.planning.zeros import zero_allocator
 from .description import Operand
 from .matrices import joined, on_meta, plan_matrix
 
@@ -68,19 +70,20 @@ def plan_cast(
     operand: Operand,
     results: Results,
     device: torch.device,
-    starts: tuple[int, ...] = (),
-    keeps: bool = False,
+    is_traced: bool = False,
     is_repeat: bool = False,
+    starts: tuple[int, ...] = (),
 ) -> Cast:
     """The cast of a function's values, or of a stack with these `starts`.
 
-    It `keeps` what it found, for a cast of the same values that `is_repeat`.
+    It `is_repeat` if it is given what an earlier cast of these values found. Where it `is_traced`,
+    that must have a storage of its own, and no memory may outlive the call.
     """
     format, split, is_delayed, hadamard, stochastic = operand
     axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
     hadamard &= 0 in axes
     if function.name != "identity" and (hadamard or stochastic):
-        return _after_values(function, inputs, operand, results, device)
+        return _after_values(function, inputs, operand, results, device, is_traced)
 
     is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
     is_given = is_repeat and (is_delayed or format.takes_amax)
@@ -89,10 +92,16 @@ def plan_cast(
         options = options._replace(scale=_FP32, amax_out=None if is_given else _FP32)
     elif is_given or is_shared:
         options = options._replace(amax=_FP32, second_amax=_FP32 if len(axes) == 2 else None)
-    elif keeps and format.takes_amax:
+    elif format.takes_amax and not (hadamard and len(axes) == 2):  # which has two maxima
         options = options._replace(maxima_out=_FP32)
     request = Request(format, gemm_layout(format), axes, 0 in axes, hadamard)
     job = _job(function, inputs, request, options, starts)
+    new_maximum = choose = None
+    if options.maxima_out:
+        job = replace(job, is_zeroed=not is_traced)
+        new_maximum = allocator((1,), (1,), _FP32, device) if is_traced else zero_allocator(device)
+    if options.amax_out:
+        choose = plan_choice(function, inputs, format, device, starts)
     plan = plans.Plan(
         kernels.plan_quantize if function == IDENTITY else kernels.plan_fused,  # type: ignore[arg-type]
         job,
@@ -100,7 +109,6 @@ def plan_cast(
     )
     new_rowwise, new_transposed = ([_like(t, device) for t in models] for models in results)
     new_output = _output_allocator(function, job, device)
-    new_maximum = allocator((1,), (1,), _FP32, device) if options.maxima_out else None
 
     def cast(
         held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None
@@ -111,10 +119,11 @@ def plan_cast(
         given: list[Any] = [seed] if stochastic else []
         if is_given:
             given = [found]
-        elif is_delayed:
-            assert found is not None
-            below, read = (others, Inputs(x)) if starts else ((), filled(inputs, (x, *others)))
-            found, seen = delayed_scale(function, read, format, found, split, below)
+        elif choose:
+            stored: Any = found
+            found, seen = choose((x, *others), stored)
+            if split is not None:
+                found, seen = delayed_scale_of_whole(seen, x.dtype, format, stored, split)
             given[:0] = found, seen
         elif is_shared:
             given += maxima_of_whole(x, format, axes, hadamard, split)
@@ -134,7 +143,7 @@ def plan_weight_cast(
     weights: Sequence[torch.Tensor],
     operand: Operand,
     results: Results,
-    keeps: bool = False,
+    is_traced: bool = False,
     is_repeat: bool = False,
 ) -> Cast:
     """Of these weights as one matrix. Triton reads them in place, where its tiles allow."""
@@ -142,7 +151,7 @@ def plan_weight_cast(
 
     def plan(model: torch.Tensor, *starts: int) -> Cast:
         inputs, device = Inputs(model), first.device
-        return plan_cast(IDENTITY, inputs, operand, results, device, starts, keeps, is_repeat)
+        return plan_cast(IDENTITY, inputs, operand, results, device, is_traced, is_repeat, starts)
 
     if not starts and not first.is_neg():
         return plan(plan_matrix(first, needs_rows=False).model)
@@ -189,11 +198,12 @@ def _after_values(
     operand: Operand,
     results: Results,
     device: torch.device,
+    is_traced: bool,
 ) -> Cast:
     """The 4-bit options have no fused kernel. The inputs go before the buffers are allocated."""
     evaluate = plan_values(function, inputs, device)
     values = on_meta(fused.values_shape(inputs), inputs.x.dtype)
-    cast = plan_cast(IDENTITY, Inputs(values), operand, results, device)
+    cast = plan_cast(IDENTITY, Inputs(values), operand, results, device, is_traced)
 
     def both(
         held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None

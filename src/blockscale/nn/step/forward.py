@@ -71,10 +71,8 @@ def empty_results(step: Step, wanted: Wanted, device: torch.device) -> tuple[tor
     return empty(*step.result_shape, dtype=step.dtype), kept
 
 
-class Forward(NamedTuple):
-    run: Callable[[Sequence[Any], Sequence[State]], tuple[torch.Tensor, Kept]]
-    #: `Step.read_by_backward`.
-    read: list[bool]
+#: Takes the step's tensors, and each projection's state.
+Forward = Callable[[Sequence[Any], Sequence[State]], tuple[torch.Tensor, Kept]]
 
 
 def _key(step: Step, wanted: Wanted, is_traced: bool, tensors: Sequence[Any]) -> Hashable:
@@ -117,7 +115,7 @@ def _plan(step: Step, wanted: Wanted, is_traced: bool, tensors: Sequence[Any]) -
             y = down(held, tensors, states[1], kept)
         return reshape(y), kept
 
-    return Forward(run, step.read_by_backward(wanted))
+    return run
 
 
 def _plan_projection(
@@ -134,15 +132,15 @@ def _plan_projection(
     products = Products(projection, step.rows, device)
     product, keeps = products.y(dtype), keeps_found(projection, needs)
     results = Results(product.a, products.dw(is_traced).b if needs.dw else ())
-    cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device)
+    cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device, is_traced)
     operand, seen = projection.operand(WEIGHT), count_seen(projection, needs)
-    cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), keeps=keeps)
+    cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), is_traced)
 
     def project(
         held: list[torch.Tensor], tensors: Sequence[Any], state: State, kept: Kept
     ) -> torch.Tensor:
         x: Any = cast_input(held, state.scale(INPUT), None)
-        w: Any = state.cached or cast_weight(list(tensors[weights]), state.scale(WEIGHT), None)
+        w: Any = state.cached or cast_weight([*tensors[weights]], state.scale(WEIGHT), None)
         if x.output is not None:
             kept.activations.append(x.output)
         kept.activations.extend(x.transposed)

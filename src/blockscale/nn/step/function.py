@@ -1,7 +1,7 @@
 """A step as autograd and compilers see it: one node, and one functional op each way."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,91 +9,109 @@ from torch.autograd.function import once_differentiable
 
 from ...distributed.maxima import Split
 from ...jobs.casts import present
-from ...ops.planning import exported, plans
+from ...ops.blocks.split import plan_split
+from ...ops.planning import exported, guarded, plans
 from ...ops.planning.registered import register
 from ..delayed import Group
 from . import description
 from .backward import Gradients, plan_backward
 from .casts import Casts
 from .description import Projection, Step, Tensors, Wanted
-from .forward import Kept, State, count_seen, empty_results, keeps_found, plan_forward
+from .forward import Forward, Kept, State, count_seen, empty_results, keeps_found, plan_forward
 
 _Optional = torch.Tensor | None
 _RECORDS = Step, Projection, Split, State, Casts
 
 
+class Planned(NamedTuple):
+    """A step for one set of tensors."""
+
+    step: Step
+    wanted: Wanted
+    #: `Step.read_by_backward`.
+    read: list[bool]
+    #: `None` if the step must go through its op.
+    forward: Forward | None = None
+    #: Where there is one, the step has a result for each of its weights.
+    split: Callable[[torch.Tensor], tuple[torch.Tensor, ...]] | None = None
+
+
 class Call(NamedTuple):
     """All that a step needs besides its tensors. The lists have an item for each projection."""
 
-    step: Step
+    planned: Planned
     states: Sequence[State]
     #: Under delayed scaling, the state that backward updates.
     groups: Sequence[Group | None]
 
 
-def run_step(call: Call, tensors: Tensors) -> torch.Tensor:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return exported.apply(_Step, call, *tensors)
-    wanted = (False,) * len(tensors)
-    if _is_eager(tensors):
-        return plan_forward(call.step, wanted, False, tensors).run(tensors, call.states)[0]
-    y: torch.Tensor = _forward_op(call.step, wanted, tensors, call.states)[0]
-    return y
+def plan_step(step: Step, tensors: Tensors, may_split: bool) -> Planned:
+    trains = torch.is_grad_enabled()
+    wanted = tuple([trains and tensor is not None and tensor.requires_grad for tensor in tensors])
+    read, given = step.read_by_backward(wanted), present(tensors)
+    if not (plans.is_eager(given[0]) and plans.PLAIN_TYPES.issuperset(map(type, given))):
+        return Planned(step, wanted, read)
+    forward, split = plan_forward(step, wanted, False, tensors), None
+    if may_split:
+        widths = step.projections[-1].widths
+        split = plan_split(step.result_shape, widths, step.dtype, given[0].device)
+    return Planned(step, wanted, read, forward, split)
 
 
-def _is_eager(tensors: Tensors) -> bool:
-    return plans.is_eager(tensors[0]) and _PLAIN_OR_NONE.issuperset(map(type, tensors))
-
-
-_PLAIN_OR_NONE = plans.PLAIN_TYPES | {type(None)}
+def run_step(call: Call, tensors: Tensors) -> Any:
+    step, wanted, _, forward, split = call.planned
+    if forward is None:
+        if any(wanted):
+            return exported.apply(_Step, call, *tensors)
+        return _forward_op(step, wanted, tensors, call.states)[0]
+    if any(wanted):
+        return _Step.apply(call, *tensors)
+    y = forward(tensors, call.states)[0]
+    return y if split is None else split(y)
 
 
 class _Step(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> torch.Tensor:
-        step, wanted = call.step, tuple(ctx.needs_input_grad[1:])
-        y: torch.Tensor
-        ctx.is_traced = not _is_eager(tensors)
-        if ctx.is_traced:
+    def forward(ctx: Any, call: Call, *tensors: Any) -> Any:
+        step, wanted, read, forward, split = call.planned
+        if forward is None:
             y, *saved = _forward_op(step, wanted, tensors, call.states)
-            read, ctx.scalars = step.read_by_backward(wanted), []
+            ctx.scalars = []
         else:
-            run, read = plan_forward(step, wanted, False, tensors)
             # The scalars stay with the node, so a checkpoint's two runs save the same tensors even
             # if only one of them has cached weights.
-            y, (saved, ctx.scalars) = run(tensors, call.states)
-        ctx.call, ctx.wanted = call, wanted
-        ctx.save_for_backward(
-            *[t if r else None for t, r in zip(tensors, read, strict=True)], *saved
-        )
-        return y
+            y, (saved, ctx.scalars) = forward(tensors, call.states)
+        ctx.call = call
+        ctx.save_for_backward(*[tensors[i] if r else None for i, r in enumerate(read)], *saved)
+        return y if split is None else split(y)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[_Optional, ...]:
-        (step, forward_states, groups), wanted = ctx.call, ctx.wanted
+    def backward(ctx: Any, *dys: torch.Tensor) -> tuple[_Optional, ...]:
+        (step, wanted, _, forward, _), states, groups = ctx.call
+        dy = dys[0] if len(dys) == 1 else torch.cat(dys, -1)
         saved = list(ctx.saved_tensors)
         tensors = saved[: len(wanted)]
         del saved[: len(wanted)]
-        # Backward takes the newest scales, whether or not its forward was a recomputation.
-        states = [
-            State(group and group.scales(), state.cached)
-            for group, state in zip(groups, forward_states, strict=True)
-        ]
+        if any(groups):  # it takes the newest scales, even if its forward was a recomputation
+            pairs = zip(groups, states, strict=True)
+            states = [State(group and group.scales(), state.cached) for group, state in pairs]
         seeds = [
             torch.randint(2**63 - 1, (), device=dy.device) if projection.stochastic else None
             for projection in step.projections[::-1]
         ][::-1]
-        if ctx.is_traced or not plans.is_eager(dy):
-            arguments = step, wanted, ctx.is_traced, dy, tensors, saved + ctx.scalars, states, seeds
-            dx, norm_dw, gradients = _unpacked(step, wanted, _backward_op(*arguments))
+        if forward is None or not plans.is_eager(dy):
+            arguments = dy, tensors, saved + ctx.scalars, states, seeds
+            flat = _backward_op(step, wanted, forward is None, *arguments)
+            dx, norm_dw, gradients = _unpacked(step, wanted, flat)
         else:
             # Autograd would hold them to the end. Now each is freed after its last use, unless the
             # graph is retained.
             ctx.maybe_clear_saved_tensors()
-            run = plan_backward(step, wanted, False, dy, tensors)
+            given = present((dy, *tensors))
+            run = guarded.find(forward, given) or guarded.keep(
+                forward, given, plan_backward(step, wanted, False, dy, tensors)
+            )
             dx, norm_dw, gradients = run(dy, tensors, Kept(saved, [*ctx.scalars]), states, seeds)
 
         results = [None, dx, norm_dw]
@@ -117,7 +135,7 @@ def _parts(whole: _Optional, widths: Sequence[int]) -> Sequence[_Optional]:
 def _run_forward(
     step: Step, wanted: Wanted, tensors: Tensors, states: Sequence[State]
 ) -> list[torch.Tensor]:
-    y, kept = plan_forward(step, wanted, True, tensors).run(tensors, states)
+    y, kept = plan_forward(step, wanted, True, tensors)(tensors, states)
     return [y, *kept.activations, *kept.scalars]
 
 

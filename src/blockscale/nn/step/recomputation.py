@@ -17,22 +17,24 @@ from torch.autograd.function import FunctionCtx
 from ... import torch_private
 from ...ops.planning import plans
 
-#: For each region, the copies by the address of their state.
+#: For each region, the copies by the address of their owner.
 _copies: weakref.WeakKeyDictionary[Any, dict[int, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-def as_in_first_run(state: torch.Tensor, requires_grad: bool) -> torch.Tensor:
-    """`state`, or a copy of what it held when this forward first ran.
+def as_in_first_run(state: torch.Tensor, owner: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """`state`, or a copy of what it held when this forward first ran. `owner` tells whose it is.
 
     It is zeros for a forward that no backward will follow, which would never update the state.
     """
     if plans.is_eager(state):
-        return _as_in_first_run(state, requires_grad, torch.is_grad_enabled())
-    copy: torch.Tensor = _as_in_first_run_op(state, requires_grad, torch.is_grad_enabled())
+        return _as_in_first_run(state, owner, requires_grad, torch.is_grad_enabled())
+    copy: torch.Tensor = _as_in_first_run_op(state, owner, requires_grad, torch.is_grad_enabled())
     return copy
 
 
-def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bool) -> torch.Tensor:
+def _as_in_first_run(
+    state: torch.Tensor, owner: torch.Tensor, requires_grad: bool, has_grad_mode: bool
+) -> torch.Tensor:
     functions: list[Any] = [*_running_functions()]
     # A reentrant checkpoint's first run is without gradients, and its second has the backward.
     trains = requires_grad if has_grad_mode else any(any(f.needs_input_grad) for f in functions)
@@ -41,7 +43,7 @@ def _as_in_first_run(state: torch.Tensor, requires_grad: bool, has_grad_mode: bo
         regions.append(node)
     if not regions:
         return state if trains else torch.zeros_like(state)
-    address, kept = state.data_ptr(), [_copies.setdefault(region, {}) for region in regions]
+    address, kept = owner.data_ptr(), [_copies.setdefault(region, {}) for region in regions]
     copy = next((copies[address] for copies in kept if address in copies), None)
     if copy is None:
         copy = state.clone() if trains else torch.zeros_like(state)
@@ -69,9 +71,9 @@ def _running_functions() -> Iterator[FunctionCtx]:
 
 @torch.library.custom_op("blockscale::as_in_first_run", mutates_args=())
 def _as_in_first_run_op(
-    state: torch.Tensor, requires_grad: bool, has_grad_mode: bool
+    state: torch.Tensor, owner: torch.Tensor, requires_grad: bool, has_grad_mode: bool
 ) -> torch.Tensor:
-    return _as_in_first_run(state, requires_grad, has_grad_mode).clone()
+    return _as_in_first_run(state, owner, requires_grad, has_grad_mode).clone()
 
 
 _as_in_first_run_op.register_fake(lambda state, *flags: torch.empty_like(state))

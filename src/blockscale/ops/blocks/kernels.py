@@ -4,7 +4,7 @@ import torch
 
 from ... import reference
 from ...jobs import Kernel
-from ...jobs.blocks import NormGradientJob, RotationJob
+from ...jobs.blocks import NormGradientJob, RotationJob, SplitJob
 from ..planning import backends
 
 
@@ -27,3 +27,12 @@ def plan_rotation(job: RotationJob, device: torch.device) -> Kernel | None:
 
         return rotary.plan_rotation(job, device, arch)
     return reference.plan_rotation(job)
+
+
+def plan_split(job: SplitJob, device: torch.device) -> Kernel:
+    if (arch := backends.choose(device).arch) and job.rows and all(job.widths):
+        from ...gpu.blocks import split
+
+        if len(job.widths) <= len(split.PARTS):
+            return split.plan_split(job, device, arch)
+    return reference.plan_split(job)

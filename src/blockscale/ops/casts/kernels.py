@@ -28,12 +28,14 @@ def plan_quantize(job: QuantizeJob, device: torch.device) -> Kernel | None:
     if job.is_empty:  # it still has a maximum, and the scales of whole tensors and rows
         has_scales = job.format.takes_amax or not job.format.block_length
         return reference.plan_quantize(job) if has_scales else None
-    if first := job.amax_pass():
+    first, backend = job.amax_pass(), backends.choose(device)
+    if first and (first.per_line or len(first.results) > 1 or not backend.arch):
         return _after_amax_pass(first, job, device)
-    backend = backends.choose(device)
     if backend.arch:
         from ...gpu.casts import quantize as on_gpu
 
+        if first:
+            return on_gpu.plan_after_amax(first, job, device, backend.arch)
         return on_gpu.plan_quantize(job, device, backend.arch)
     if backend.is_numba:
         with forks.postponed:  # a forked child must not inherit half an import or a compilation

@@ -7,14 +7,15 @@ op fills tensors that its caller allocates, so its fake is empty, unless it must
 
 import functools
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from ...formats import Format, get_format
 from ...tensor import Encoding, QuantizedTensor
+from ...torch_private import disable_dynamo
 
 
 class Written(NamedTuple):
@@ -25,7 +26,6 @@ class Written(NamedTuple):
 
 #: The lists of the schema, by name: "read", "written", "integers" and "floats".
 _Leaves = dict[str, list[Any]]
-_Builder = Callable[[_Leaves], Any]
 _CONSTANTS = {"None": None, "True": True, "False": False}
 _CONTAINERS: dict[str, Callable[..., Any]] = {
     "tuple": lambda *items: items,
@@ -33,6 +33,12 @@ _CONTAINERS: dict[str, Callable[..., Any]] = {
     "QuantizedTensor": QuantizedTensor,
     "Encoding": Encoding,
 }
+
+
+class _Builder(NamedTuple):
+    """Puts a value together from the lists of tensors."""
+
+    run: Callable[[_Leaves], Any]
 
 
 def register(
@@ -51,25 +57,38 @@ def register(
     """
     containers = _CONTAINERS | {record.__name__: record for record in records}
 
-    @functools.lru_cache(4096)
-    def parse(structure: str) -> _Builder:
-        return _builder(iter(structure.split()), containers, defaultdict(itertools.count))
+    def parse(structure: str, integers: Sequence[int], floats: Sequence[float]) -> _Builder:
+        numbers = {"integers": iter(integers), "floats": iter(floats)}
+        places = {"read": itertools.count(), "written": itertools.count()}
+        built: _Builder = _parse(iter(structure.split()), containers, numbers | places)
+        return built if isinstance(built, _Builder) else _Builder(lambda tensors: built)
 
-    def run(target: Callable[..., object], structure: str, *lists: list[Any]) -> object:
-        read, written, integers, floats = lists
-        leaves = {"read": read, "written": written, "integers": integers, "floats": floats}
-        result = target(*parse(structure)(leaves))
+    @functools.lru_cache(4096)
+    def parse_once(structure: str, integers: Sequence[int], floats: bytes) -> _Builder:
+        """As bytes, 0.0 and -0.0 are different keys."""
+        return parse(structure, integers, array("d", floats))
+
+    def run(structure: str, read: Any, written: Any, integers: Any, floats: Any) -> object:
+        build = parse_once(structure, tuple(integers), array("d", floats).tobytes())
+        result = function(*build.run({"read": read, "written": written}))
         return result if fake else None
+
+    def run_fake(structure: str, read: Any, written: Any, integers: Any, floats: Any) -> object:
+        if fake is None:
+            return None
+        return fake(*parse(structure, integers, floats).run({"read": read, "written": written}))
 
     written, result = ("Tensor[]", returns) if fake else ("Tensor(a!)[]", "()")
     schema = f"str structure, Tensor[] read, {written} written, SymInt[] integers, float[] floats"
-    op = torch.library.custom_op(
-        f"blockscale::{name}",
-        functools.partial(run, function),
-        mutates_args=() if fake else ("written",),
-        schema=f"({schema}) -> {result}",
-    )
-    op.register_fake(lambda *arguments: run(fake, *arguments) if fake else None)
+    qualified, schema = f"blockscale::{name}", f"({schema}) -> {result}"
+    if fake:
+        # Its tensors are detached and it writes none, so it needs none of `custom_op`'s wrappers.
+        torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+        torch.library.impl(qualified, "default", disable_dynamo(run))
+    else:
+        torch.library.custom_op(qualified, run, mutates_args=("written",), schema=schema)
+    torch.library.register_fake(qualified, run_fake)
+    op = getattr(torch.ops.blockscale, name).default
 
     def call(*arguments: object) -> Any:
         leaves: _Leaves = {"read": [], "written": [], "integers": [], "floats": []}
@@ -104,19 +123,25 @@ def _take_apart(value: Any, leaves: _Leaves, access: str) -> str:
     return " ".join([f"{kind}:{len(value)}", *[_take_apart(v, leaves, access) for v in value]])
 
 
-def _builder(
-    words: Iterator[str], containers: dict[str, Callable[..., Any]], places: dict[str, Any]
-) -> _Builder:
-    """What puts the next value of `words` together. `places` counts the leaves of each list."""
+def _parse(
+    words: Iterator[str], containers: dict[str, Callable[..., Any]], leaves: dict[str, Any]
+) -> Any:
+    """The next value of `words`, or its `_Builder` if it has tensors. `leaves` yields the numbers,
+    and the places of the tensors."""
     kind, detail = next(words).split(":")
     if kind == "leaf":
-        place = next(places[detail])
-        return lambda leaves: leaves[detail][place]
+        leaf = next(leaves[detail])
+        is_tensor = detail in ("read", "written")
+        return _Builder(lambda tensors: tensors[detail][leaf]) if is_tensor else leaf
     if kind in containers:
         make = containers[kind]
-        parts = [_builder(words, containers, places) for _ in range(int(detail))]
-        return lambda leaves: make(*[part(leaves) for part in parts])
-    value: object = get_format(detail) if kind == "format" else detail
+        parts = [_parse(words, containers, leaves) for _ in range(int(detail))]
+        # A dict is made anew for each call, since it can be changed.
+        if kind != "dict" and not any(type(part) is _Builder for part in parts):
+            return make(*parts)
+        return _Builder(
+            lambda tensors: make(*[p.run(tensors) if type(p) is _Builder else p for p in parts])
+        )
     if kind == "constant":
-        value = _CONSTANTS[detail] if detail in _CONSTANTS else getattr(torch, detail.split(".")[1])
-    return lambda leaves: value
+        return _CONSTANTS[detail] if detail in _CONSTANTS else getattr(torch, detail.split(".")[1])
+    return get_format(detail) if kind == "format" else detail
