@@ -56,11 +56,9 @@ def _rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _prefetch(inputs: tuple[tl.tensor, ...], place: Place, TILE: tl.constexpr) -> None:
-    """`inputs` are three pointers, each followed by its row stride."""
-    for number in tl.static_range(0, 6, 2):
-        if inputs[number] is not None:
-            tiles.prefetch(inputs[number], place, inputs[number + 1], TILE.columns, TILE)
+def _prefetch(base: tl.tensor, place: Place, row_stride: tl.tensor, TILE: tl.constexpr) -> None:
+    if base is not None:
+        tiles.prefetch(base, place, row_stride, TILE.columns, TILE)
 
 
 @triton.jit
@@ -190,13 +188,16 @@ def fused_kernel(
         source = Place(place.down, place.across, rows, columns if half is None else half)
         # Whole tiles are not cut off at the input's edge, and one may straddle the middle.
         last = place.across * TILE.columns + (TILE.columns - 1 if TILE.whole else 0)
-        inputs = x_ptr, row_stride, up_ptr, up_stride, grad_ptr, grad_stride
         if (place.down * TILE.rows < prefetch_rows) & (last < source.columns):
-            _prefetch(inputs, source, TILE)
+            _prefetch(x_ptr, source, row_stride, TILE)
+            _prefetch(up_ptr, source, up_stride, TILE)
+            _prefetch(grad_ptr, source, grad_stride, TILE)
         if ahead is not None:
             later = Place(place.down + ahead, place.across, rows, source.columns)
             if (later.down * TILE.rows < rows) & (last < source.columns):
-                _prefetch(inputs, later, TILE)
+                _prefetch(x_ptr, later, row_stride, TILE)
+                _prefetch(up_ptr, later, up_stride, TILE)
+                _prefetch(grad_ptr, later, grad_stride, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
