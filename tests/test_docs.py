@@ -47,6 +47,8 @@ def convert_a_model(destination):
 @pytest.mark.parametrize(("page", "where"), list(_cases()))
 def test_the_examples_of_a_page_run_in_order(page, where, one_rank, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if "from transformers" in "".join(examples(page)):
+        pytest.importorskip("transformers")
     if "smol-nvfp4" in "".join(examples(page)):
         convert_a_model("smol-nvfp4")
     namespace = {"torch": torch, "bs": bs}

@@ -169,7 +169,7 @@ def test_two_processes_equal_one(tmp_path, monkeypatch):
 
 def test_the_example_fine_tunes_with_the_trainer(tmp_path, monkeypatch, capsys):
     def finetune(recipe):
-        options = f"--recipe {recipe} --steps 12 --context 32 --lr 1e-3".split()
+        options = f"--recipe {recipe} --steps 36 --context 32 --lr 1e-3".split()
         paths = tmp_path / "model", tmp_path / "text", tmp_path / recipe
         monkeypatch.setattr(sys, "argv", [*map(str, (FINETUNE, *paths)), *options])
         runpy.run_path(str(FINETUNE), run_name="__main__")

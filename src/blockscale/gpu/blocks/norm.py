@@ -30,15 +30,14 @@ _INTERPRETED_MULTIPROCESSORS = 2
 
 
 def choose_tile(job: NormGradientJob, is_wide: bool) -> Tile:
-    """A thread holds up to 32 elements each of x, the gradient and dw (65 µs at 8192x4096 on an
-    H200, against 79 with 16). The limit on its registers also sets how many programs there are.
-    Each narrow access takes an address."""
-    longest, vector, registers = (
-        (8192, 16 // job.dtype.itemsize, 128) if is_wide else (4096, 1, 255)
-    )
+    """A thread holds 16 elements each of x, the gradient and dw, or 32 where they fit (63 µs
+    against 79 on an H200, at 8192x4096). The limit on its registers also sets how many programs
+    there are. Each narrow access takes an address."""
+    longest, vector = (8192, 16 // job.dtype.itemsize) if is_wide else (4096, 1)
     columns = min(longest, max(64, triton.next_power_of_2(job.columns)))
-    rows = max(1, longest // (1 if is_wide and job.dtype.itemsize == 2 else 2) // columns)
-    warps = max(8, columns // 512)
+    rows = max(1, longest // 2 // columns)
+    warps = 4 if vector == 8 and columns <= 4096 else max(8, rows * columns // 512)
+    registers = 128 if is_wide and warps > 4 else 255
     return Tile(rows, columns, warps, run=vector, vector=vector, registers=registers)
 
 

@@ -193,11 +193,9 @@ def fused_kernel(
             _prefetch(up_ptr, source, up_stride, TILE)
             _prefetch(grad_ptr, source, grad_stride, TILE)
         if ahead is not None:
-            later = Place(place.down + ahead, place.across, rows, source.columns)
-            if (later.down * TILE.rows < rows) & (last < source.columns):
+            later = Place(place.down + ahead, place.across, rows, columns)
+            if later.down * TILE.rows < rows:
                 _prefetch(x_ptr, later, row_stride, TILE)
-                _prefetch(up_ptr, later, up_stride, TILE)
-                _prefetch(grad_ptr, later, grad_stride, TILE)
     ptx.follow_previous_kernel(ARCH >= 90)
 
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
