@@ -189,6 +189,8 @@ def test_the_example_fine_tunes_with_the_trainer(tmp_path, monkeypatch, capsys):
     assert plain < 2.5  # it starts at 4.2
     assert quantized == pytest.approx(plain, rel=0.03)
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "fp8")
-    assert tuned(torch.arange(20)[None]).logits[0, -1].argmax() == 20
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "fp8")
+    tokens = tokenizer((tmp_path / "text").read_text(), return_tensors="pt").input_ids[:, :32]
+    assert tuned(tokens, labels=tokens).loss < quantized
     with pytest.raises(SystemExit):  # the folder is taken
         finetune("fp8")
