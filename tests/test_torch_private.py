@@ -192,6 +192,14 @@ def test_scaled_mm_takes_the_numbers_of_enums():
     assert (product.shape, product.dtype) == ((16, 16), torch.bfloat16)
 
 
+def test_plain_apply_records_the_function():
+    class Doubling(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(private.plain_apply(Doubling)(x), x) == (2,)
+
+
 def test_a_callback_runs_when_its_backward_pass_ends():
     def hook(_):
         tasks.append(private.current_graph_task())

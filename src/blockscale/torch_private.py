@@ -161,6 +161,12 @@ _push_hooks = _find("torch._C:_autograd._push_saved_tensors_default_hooks")
 _CheckpointFrame = _find("torch.utils.checkpoint:_CheckpointFrame")
 
 
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` outside `torch.func`. torch 2.11 spends 10 µs in Python on the way to it."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
 def is_in_dual_level() -> bool:
     """Whether tensors may carry tangents. `forward_ad.unpack_dual` takes several times as long."""
     try:

@@ -12,6 +12,7 @@ from ...jobs.casts import present
 from ...ops.blocks.split import plan_split
 from ...ops.planning import exported, guarded, plans
 from ...ops.planning.registered import register
+from ...torch_private import plain_apply
 from ..delayed import Group
 from . import description
 from .backward import Gradients, plan_backward
@@ -65,7 +66,7 @@ def run_step(call: Call, tensors: Tensors) -> Any:
             return exported.apply(_Step, call, *tensors)
         return _forward_op(step, wanted, tensors, call.states)[0]
     if any(wanted):
-        return _Step.apply(call, *tensors)
+        return _apply(call, *tensors)
     y = forward(tensors, call.states)[0]
     return y if split is None else split(y)
 
@@ -124,6 +125,9 @@ class _Step(torch.autograd.Function):
             if len(seen):
                 group.update(seen, projection.split and projection.split.group)
         return tuple(results)
+
+
+_apply = plain_apply(_Step)
 
 
 def _parts(whole: _Optional, widths: Sequence[int]) -> Sequence[_Optional]:

@@ -18,7 +18,7 @@ from ...ops.blocks.strides import Strides, dense_strides, row_stride
 from ...ops.casts import fused
 from ...ops.casts.options import signature
 from ...ops.planning import plans
-from ...torch_private import alias, is_in_dual_level
+from ...torch_private import alias, is_in_dual_level, plain_apply
 
 _Reader = Callable[[torch.Tensor], torch.Tensor]
 
@@ -33,7 +33,7 @@ def rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.
         )
     wants_gradient = x.requires_grad or (weight is not None and weight.requires_grad)
     if wants_gradient and torch.is_grad_enabled():
-        y: torch.Tensor = _RmsNorm.apply(x, weight, eps)
+        y: torch.Tensor = _apply(x, weight, eps)
         return y
     return _forward(x, weight, eps).run(x, weight)[0]
 
@@ -137,3 +137,6 @@ class _RmsNorm(torch.autograd.Function):
         gradients, read_grad, read_x = _backward(grad, x, dtype, strides, ctx.needs_input_grad)
         dx, dw = gradients(read_grad(grad), read_x(x), weight, rstd.contiguous())
         return None if dx is None else alias(dx, shape, strides, 0), dw, None
+
+
+_apply = plain_apply(_RmsNorm)

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from ...ops.blocks import rotary
 from ...ops.blocks.rotary import Pair
 from ...ops.planning.plans import PLAIN_TYPES, is_eager
-from ...torch_private import is_in_dual_level
+from ...torch_private import is_in_dual_level, plain_apply
 
 
 def can_rotate(q: torch.Tensor, k: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> bool:
@@ -31,7 +31,7 @@ def rotate(
             "and has no gradient for cos or sin; ask can_rotate first"
         )
     if (q.requires_grad or k.requires_grad) and torch.is_grad_enabled():
-        results: Pair = _Rotate.apply(q, k, cos, sin, interleaved)
+        results: Pair = _apply(q, k, cos, sin, interleaved)
         return results
     operands = q, k, cos, sin
     return rotary.planned(operands, interleaved, None).run(operands)
@@ -71,3 +71,6 @@ class _Rotate(torch.autograd.Function):
         operands = dq, dk, cos, sin
         dq, dk = rotary.planned(operands, ctx.interleaved, ctx.gradients).run(operands)
         return dq, dk, None, None, None
+
+
+_apply = plain_apply(_Rotate)

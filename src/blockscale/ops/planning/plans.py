@@ -122,10 +122,8 @@ class Plan:
             return
         addresses = [*map(_address, tensors)]
         if addresses != self._checked:  # a training loop brings the same ones again and again
-            for address in addresses:
-                if address < LOW_ADDRESS:
-                    check_not_freed(tensors)
-                    break
+            if min(addresses) < LOW_ADDRESS:
+                check_not_freed(tensors)
             for i, j, low, high, are_aliases in self._apart:
                 distance = addresses[j] - addresses[i]
                 if low < distance < high and (distance or not are_aliases):
