@@ -122,6 +122,16 @@ def test_each_maximum_starts_from_zero():
                 assert torch.equal(layer(x), expected)
 
 
+@pytest.mark.cuda
+def test_under_the_compilers_cuda_graphs():
+    torch.compiler.reset()
+    eager, layers = (split(mlp("fp8", "cuda")[0], (32, 64)) for _ in range(2))
+    compiled = torch.compile(layers, fullgraph=True, mode="reduce-overhead")
+    for size in (100, 10, 1, 0.1):
+        x, dy = size * randn(16, 64, device="cuda"), size * randn(16, 96, device="cuda")
+        assert_all_equal(step(compiled, x, dy), step(eager, x, dy))
+
+
 def test_the_results_are_dense_and_can_be_written(native):
     layers, x = split(mlp("fp8", native)[0], (32, 64)), randn(1, 1, 64, device=native)
     first, second = project(x, list(layers))

@@ -107,12 +107,10 @@ def _plan_projection(
     dx_product = products.dx(step.dtype if number else step.x_dtype) if needs.dx else None
     dw_product = products.dw(is_traced) if needs.dw else None
     results = Results(*[product.a if product else () for product in (dx_product, dw_product)])
-    cast_gradient = plan_cast(
-        function, inputs, projection.operand(GRADIENT), results, device, is_traced
-    )
+    cast_gradient = plan_cast(function, inputs, projection.operand(GRADIENT), results, device)
     if dx_product:
         operand, results = projection.operand(WEIGHT), Results(transposed=dx_product.b)
-        cast_weight = plan_weight_cast(tensors[weights], operand, results, is_traced, True)
+        cast_weight = plan_weight_cast(tensors[weights], operand, results, is_repeat=True)
     has_found, seen_count = keeps_found(projection, needs), count_seen(projection, needs)
 
     def run(

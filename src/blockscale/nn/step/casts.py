@@ -70,20 +70,20 @@ def plan_cast(
     operand: Operand,
     results: Results,
     device: torch.device,
-    is_traced: bool = False,
+    is_returned: bool = False,
     is_repeat: bool = False,
     starts: tuple[int, ...] = (),
 ) -> Cast:
     """The cast of a function's values, or of a stack with these `starts`.
 
-    It `is_repeat` if it is given what an earlier cast of these values found. Where it `is_traced`,
-    that must have a storage of its own, and no memory may outlive the call.
+    It `is_repeat` if it is given what an earlier cast of these values found. Where that
+    `is_returned` by an op, it must have a storage of its own.
     """
     format, split, is_delayed, hadamard, stochastic = operand
     axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
     hadamard &= 0 in axes
     if function.name != "identity" and (hadamard or stochastic):
-        return _after_values(function, inputs, operand, results, device, is_traced)
+        return _after_values(function, inputs, operand, results, device)
 
     is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
     is_given = is_repeat and (is_delayed or format.takes_amax)
@@ -98,8 +98,10 @@ def plan_cast(
     job = _job(function, inputs, request, options, starts)
     new_maximum = choose = None
     if options.maxima_out:
-        job = replace(job, is_zeroed=not is_traced)
-        new_maximum = allocator((1,), (1,), _FP32, device) if is_traced else zero_allocator(device)
+        job = replace(job, is_zeroed=not is_returned)
+        new_maximum = (
+            allocator((1,), (1,), _FP32, device) if is_returned else zero_allocator(device)
+        )
     if options.amax_out:
         choose = plan_choice(function, inputs, format, device, starts)
     plan = plans.Plan(
@@ -143,7 +145,7 @@ def plan_weight_cast(
     weights: Sequence[torch.Tensor],
     operand: Operand,
     results: Results,
-    is_traced: bool = False,
+    is_returned: bool = False,
     is_repeat: bool = False,
 ) -> Cast:
     """Of these weights as one matrix. Triton reads them in place, where its tiles allow."""
@@ -151,7 +153,7 @@ def plan_weight_cast(
 
     def plan(model: torch.Tensor, *starts: int) -> Cast:
         inputs, device = Inputs(model), first.device
-        return plan_cast(IDENTITY, inputs, operand, results, device, is_traced, is_repeat, starts)
+        return plan_cast(IDENTITY, inputs, operand, results, device, is_returned, is_repeat, starts)
 
     if not starts and not first.is_neg():
         return plan(plan_matrix(first, needs_rows=False).model)
@@ -198,12 +200,11 @@ def _after_values(
     operand: Operand,
     results: Results,
     device: torch.device,
-    is_traced: bool,
 ) -> Cast:
     """The 4-bit options have no fused kernel. The inputs go before the buffers are allocated."""
     evaluate = plan_values(function, inputs, device)
     values = on_meta(fused.values_shape(inputs), inputs.x.dtype)
-    cast = plan_cast(IDENTITY, Inputs(values), operand, results, device, is_traced)
+    cast = plan_cast(IDENTITY, Inputs(values), operand, results, device)
 
     def both(
         held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None

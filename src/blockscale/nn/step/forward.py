@@ -132,7 +132,7 @@ def _plan_projection(
     products = Products(projection, step.rows, device)
     product, keeps = products.y(dtype), keeps_found(projection, needs)
     results = Results(product.a, products.dw(is_traced).b if needs.dw else ())
-    cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device, is_traced)
+    cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device)
     operand, seen = projection.operand(WEIGHT), count_seen(projection, needs)
     cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), is_traced)
 

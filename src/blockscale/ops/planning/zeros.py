@@ -22,10 +22,14 @@ def zero_allocator(device: torch.device) -> Allocator:
     def new() -> torch.Tensor:
         if torch_private.is_capturing():  # each replay must zero it again
             return zeros(1)
-        unused = _unused[device.index, torch_private.current_raw_stream(device.index)]
+        stream = torch_private.current_raw_stream(device.index)
+        unused = _unused[device.index, stream]
         try:
             return unused.pop()
         except IndexError:
+            # `torch.compile` runs a graph's first call in the graph's pool, where nothing may stay.
+            if stream == torch_private.cuda_graph_stream(device.index):
+                return zeros(1)
             first, *others = zeros(_BATCH, 1).unbind()
             unused += others
             return first
