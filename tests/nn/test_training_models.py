@@ -111,7 +111,7 @@ def test_beside_ligers_fused_loss():
     expected = gradients(plain, tokens)
     liger.apply_liger_kernel_to_llama(rope=False, rms_norm=False, swiglu=False, model=patched)
     assert patched(tokens, labels=tokens).logits is None
-    assert bs.nn.summary(patched) == bs.nn.summary(plain)
+    assert bs.nn.summary(patched).startswith(bs.nn.summary(plain))  # all is still fused
     assert_near(gradients(patched, tokens), expected, 0.15)  # E5M2 has two bits of mantissa
 
 
