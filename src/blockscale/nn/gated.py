@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 
 from ..checks import is_dtensor
-from ..torch_private import has_hooks
 from .linear import Linear
 from .projections import Norm, feed_forward, is_plain
 from .recipes import Recipe, get_recipe
+from .step.recomputation import is_hooked
 
 _ACTIVATIONS = "silu", "gelu", "gelu_tanh"
 _NOT_PARALLEL = (
@@ -79,7 +79,7 @@ class GatedMLP(torch.nn.Module):
         if is_dtensor(input):
             raise TypeError(_NOT_PARALLEL)
         are_plain = is_plain(gate_up, Linear) and is_plain(down, Linear)
-        if not (are_plain and is_plain(norm, torch.nn.RMSNorm)) or has_hooks(norm, gate_up, down):
+        if not (are_plain and is_plain(norm, torch.nn.RMSNorm)) or is_hooked(norm, gate_up, down):
             return self._call_submodules(input)
         if any(is_dtensor(module.weight) for module in (norm, gate_up, down)):
             raise TypeError(_NOT_PARALLEL)

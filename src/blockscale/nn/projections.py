@@ -7,9 +7,9 @@ import torch
 
 from ..checks import is_dtensor
 from ..jobs.casts import FunctionName
-from ..torch_private import has_hooks
 from .layer import Norm, Stack, run_layers, weight_and_bias
 from .linear import Linear
+from .step.recomputation import is_hooked
 
 __all__ = ["Norm", "can_fuse", "can_stack", "feed_forward", "is_plain", "project"]
 
@@ -24,7 +24,7 @@ def can_fuse(layers: Sequence[Any]) -> bool:
     for layer in layers:
         if not is_plain(layer, Linear) or is_dtensor(weight_and_bias(layer)[0]):
             return False
-    return not has_hooks(*layers)
+    return not is_hooked(*layers)
 
 
 def can_stack(layers: Sequence[Any]) -> bool:
@@ -37,7 +37,7 @@ def can_stack(layers: Sequence[Any]) -> bool:
         kind = layer._recipe, layer.training, weight.dtype, None if bias is None else bias.dtype
         if is_dtensor(weight) or kind != (first := first or kind):
             return False
-    return not has_hooks(*layers)
+    return not is_hooked(*layers)
 
 
 def project(

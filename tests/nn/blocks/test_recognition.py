@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import linecache
+import random
 import warnings
 from pathlib import Path
 
@@ -124,6 +125,25 @@ def joint(inner):
     return lambda: variant(MLP, forward, both=nn.Linear(WIDTH, 2 * INNER), gate=None, up=None)
 
 
+RECORDED, CALLS = [], 0
+
+
+def recording(m, g, u):
+    RECORDED.append(g.shape)
+    return F.silu(g) * u
+
+
+def counting_globally(m, g, u):
+    global CALLS
+    CALLS = 1
+    return F.silu(g) * u
+
+
+def printing(m, g, u):
+    print(end="")
+    return F.silu(g) * u
+
+
 def counting(m, g, u):
     m.count = 1
     return F.silu(g) * u
@@ -152,6 +172,14 @@ MLPS = {
     "by length": (mlp_with(lambda m, g, u: F.silu(g) * u * (2 if g.shape[0] > 99 else 1)), None),
     "in fp16": (mlp_with(lambda m, g, u: F.silu(g) * (u.relu() if is_half(u) else u)), None),
     "side effect": (mlp_with(counting), None),
+    "global list": (mlp_with(recording), None),
+    "global store": (mlp_with(counting_globally), None),
+    "print": (mlp_with(printing), None),
+    "by chance": (mlp_with(lambda m, g, u: F.silu(g) * u * (random.random() >= 0)), None),
+    "by mode": (mlp_with(lambda m, g, u: F.silu(g) * u * (2 - torch.is_grad_enabled())), None),
+    "first rows": (mlp_with(lambda m, g, u: (F.silu(g) * u)[:99]), None),
+    "first part": (mlp_with(lambda m, g, u: (F.silu(g) * u).split(99)[0]), None),
+    "all rows": (mlp_with(lambda m, g, u: (F.silu(g) * u)[..., :INNER]), "silu"),
     "input's dtype": (lambda: variant(MLP, lambda m, x: MLP.forward(m, x).to(x.dtype)), None),
 }
 
@@ -347,6 +375,33 @@ def written_between(self, x):
 
 
 @expecting()
+def weight_assigned_between(self, x):
+    first = self.a(x)
+    self.b.weight.data = -self.b.weight.data
+    return first + self.b(x)
+
+
+def negate(layer):
+    layer.weight.data.neg_()
+
+
+@expecting()
+def weight_updated_between(self, x):
+    first = self.a(x)
+    negate(self.b)
+    return first + self.b(x)
+
+
+@expecting()
+def gradients_turned_off_between(self, x):
+    first = self.a(x)
+    torch.set_grad_enabled(False)
+    second = self.b(x)
+    torch.set_grad_enabled(True)
+    return first + second
+
+
+@expecting()
 def conditional(self, x):
     return self.a(x) + (self.b(x) if self.flag else 0)
 
@@ -393,6 +448,39 @@ def test_a_forward_is_rewritten_only_where_that_changes_nothing(calls, name):
     assert calls == steps
 
 
+def added_in_place(self, x):
+    x += self.mlp(self.norm(x))
+    return x
+
+
+def added_to_an_alias(self, x):
+    residual = x
+    h = self.norm(x)
+    return residual.add_(self.a(h) + self.b(h))
+
+
+def added_in_a_loop(self, x):
+    y = 1
+    for _ in range(2):
+        x += y
+        y = self.norm(x)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("forward", "steps"),
+    [
+        (added_in_place, {"silu+norm": 1}),
+        (added_to_an_alias, {"project2+norm": 1}),
+        (added_in_a_loop, {"norm": 2}),
+    ],
+)
+def test_a_norms_input_may_be_overwritten_later(calls, forward, steps):
+    models = versions(variant(Parts, forward).bfloat16())  # whose norm keeps a copy in fp32
+    assert_as_close(models, lambda model: model(sample(dtype=torch.bfloat16)))
+    assert calls == steps
+
+
 @pytest.mark.parametrize("kind", [Decorated, Called])
 def test_unknown_code_before_a_forward_gets_a_tensor(calls, kind):
     assert_as_close(versions(variant(Parts, by_keyword, mlp=kind())))
@@ -434,7 +522,18 @@ def interleaved(q, k, cos, sin):
     return tuple(x * cos[:, None] + turn(x) * sin[:, None] for x in (q, k))
 
 
+def only_first(count, axis):
+    def function(q, k, cos, sin):
+        first, rest = ((slice(None),) * axis + (s,) for s in (slice(count), slice(count, None)))
+        pairs = zip(rope(q, k, cos, sin), (q, k), strict=True)
+        return tuple(torch.cat((new[first], old[rest]), axis) for new, old in pairs)
+
+    return function
+
+
 ROTATIONS = {
+    "first tokens": (only_first(6, 2), False),
+    "first features": (only_first(64, 3), False),
     "interleaved": (interleaved, True),
     "backwards": (lambda q, k, cos, sin: rope(q, k, cos, -sin), False),
     "queries alone": (lambda q, k, cos, sin: (rope(q, k, cos, sin)[0], k), False),
@@ -509,7 +608,7 @@ def fake_mode():
     ],
 )
 def test_recognition_disturbs_nothing_and_is_not_disturbed(calls, context):
-    for confirm in norms._confirm, mlps._confirm, rotations.recognise, forwards._fusion:
+    for confirm in norms._confirm, mlps._confirm, rotations._confirm, forwards._fusion:
         confirm.cache_clear()
     model, seen = Block(), []
     model.other = MLPS["dropout"][0]()

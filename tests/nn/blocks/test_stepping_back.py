@@ -104,6 +104,7 @@ def test_global_hooks_see_every_module():
         (Attention, "forward", lambda self, x, cos, sin: self.o(x * 3)),
         (Block, "forward", lambda self, x: self.mlp(x)),
         (blocks, "rope", lambda q, k, cos, sin: (q * 9, k)),
+        (blocks, "rotate_half", lambda x: x * 9),
     ],
 )
 def test_code_that_is_patched_later_runs(monkeypatch, owner, name, value):
@@ -167,6 +168,35 @@ def test_an_attribute_that_was_absent_counts(calls):
     y = model(sample())
     model.factor = -1
     assert relative_error(model(sample()), -y) < 0.02 and calls == {"silu": 1}
+
+
+FACTOR = 1.0
+
+
+def gated(gate, up):
+    return nn.functional.silu(gate) * up * FACTOR
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("changed", ["FACTOR", "gated", "closure"])
+def test_a_changed_global_counts(monkeypatch, changed, is_compiled):
+    class Scaled(MLP):
+        def forward(self, x):
+            return self.down(gated(self.gate(x), self.up(x))) * sign
+
+    sign = 1
+    models = versions(Scaled())
+    if is_compiled:
+        torch.compiler.reset()
+        models[2].compile(backend="aot_eager", fullgraph=True)
+    assert_as_close(models)
+    assert "gated MLP (1)" in bs.nn.summary(models[2])
+    if changed == "closure":
+        sign = -1
+    else:
+        monkeypatch.setitem(globals(), changed, {"FACTOR": -1.0, "gated": torch.sub}[changed])
+    assert_as_close(models)
+    assert "a global has changed" in bs.nn.summary(models[2])
 
 
 def test_a_norm_runs_its_own_code_on_what_the_kernel_does_not_take(calls):
@@ -266,6 +296,19 @@ def test_a_copy_is_fused_and_has_its_own_weights(calls, duplicate):
     assert described(twin) == described(model) and repr(twin) == repr(model)
 
 
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("name", ["mlp", "attention.q"])
+def test_a_copy_of_a_child_that_refers_to_its_parent(calls, duplicate, name):
+    model = bs.nn.convert(Block())
+    model.get_submodule(name).parents = [model]
+    (twin,) = duplicate(model.get_submodule(name)).parents
+    assert "recognised at its first eager call" in bs.nn.summary(twin)
+    assert torch.equal(twin(sample()), model(sample()))
+    calls.clear()
+    twin(sample())
+    assert calls == WHOLE_BLOCK
+
+
 def test_a_pickle_holds_no_conclusions(monkeypatch, calls):
     data = pickle.dumps(bs.nn.convert(Block()))
     names = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
@@ -280,6 +323,23 @@ def test_checkpointing_changes_no_bit(reentrant):
     model, x = bs.nn.convert(Block(), "fp8"), sample().requires_grad_()
     recomputed = results(model, lambda m: checkpoint(m, x, use_reentrant=reentrant))
     assert_all_equal(recomputed.values(), results(model, lambda m: m(x)).values())
+
+
+@pytest.mark.parametrize("name", [*REMAINING, "gated.down"])
+@pytest.mark.filterwarnings("ignore:a submodule of this GatedMLP")
+def test_a_hook_may_be_removed_before_a_checkpoints_backward(name):
+    model = bs.nn.convert(Block(), "fp8")
+    model.gated = bs.nn.GatedMLP(WIDTH, INNER)
+
+    def hooked(run):
+        with model.get_submodule(name).register_forward_hook(lambda *_: None):
+            return run(lambda x: model.gated(model(x)), sample())
+
+    expected = results(model, lambda _: hooked(lambda function, x: function(x)))
+    recomputed = results(
+        model, lambda _: hooked(functools.partial(checkpoint, use_reentrant=False))
+    )
+    assert_all_equal(recomputed.values(), expected.values())
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8_delayed"])

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import blockscale as bs
+from blockscale.nn.blocks.forwards import FusedForward
 from tests.support.blocks import assert_as_close, results, shard, versions
 from tests.support.nn import assert_all_equal, relative_error
 
@@ -70,6 +71,12 @@ def test_each_family_fuses_whole(calls, family, autocast):
     assert_as_close(models, run)
     assert calls == FAMILIES[family]
     assert "Not fused" not in bs.nn.summary(models[2])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_family_copies_a_norms_input(monkeypatch, family):
+    monkeypatch.delattr(FusedForward, "spare")
+    assert logits(bs.nn.convert(built(family), "fp8")).isfinite().all()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])

@@ -98,7 +98,7 @@ class Flow:
         return found
 
     def is_unchanged(self, value: ast.AST, since: Position, until: ast.Call) -> bool:
-        """Whether the code between runs to its end, and cannot write into the tensor `value`."""
+        """Whether the code between runs to its end, and changes neither `value` nor a layer."""
         aliases = self._aliases(self._names(value), end(until))
         # The caller may pass one tensor twice.
         exposed = self._aliases(aliases | set(self.parameters), end(until))
@@ -115,7 +115,45 @@ class Flow:
                 return False
             if any(_root(target) in exposed for target in _written(node)):
                 return False
+            if self._may_change_layers(node):
+                return False
         return True
+
+    def _may_change_layers(self, node: ast.AST) -> bool:
+        """Such as `self.k.weight.data = w`, `self.update()` or `torch.set_grad_enabled(False)`."""
+        match node:
+            case ast.Expr(value=ast.Call(func=function)):
+                names = {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}
+                return self.owner in names or getattr(function, "attr", "").startswith("set_")
+        return any(_root(target) == self.owner for target in _written(node))
+
+    def is_written_later(self, call: ast.Call) -> bool:
+        """Whether the code visibly writes into the call's input afterwards.
+
+        This answer errs towards no: a needless copy costs time, and autograd reports a missed one.
+        """
+        nodes = [node for node in ast.walk(self.tree) if isinstance(node, (ast.expr, ast.stmt))]
+        nodes.sort(key=lambda node: (end(node), isinstance(node, ast.stmt)))
+        if any(isinstance(node, (ast.For, ast.While)) for node in nodes):
+            nodes *= 2
+        #: For each variable, the assignments whose memory it may share.
+        origins: dict[str, set[object]] = {n: {n} for n in self.locals - {self.owner}}
+        read: set[object] = set()
+
+        def origins_of(value: ast.expr) -> set[object]:
+            while isinstance(value, (ast.Attribute, ast.Subscript, ast.Call)):  # maybe a view
+                value = value.func if isinstance(value, ast.Call) else value.value
+            return origins.get(_root(value) or "", set())
+
+        for node in nodes:
+            if node is call:
+                read |= origins_of(call.args[0])
+            elif any(origins_of(target) & read for target in _written(node)):
+                return True
+            elif isinstance(node, ast.Assign):
+                shared = origins_of(node.value) | {node}
+                origins |= {name: shared for name in origins if assigns(node.targets, name)}
+        return False
 
     def _names(self, node: ast.AST) -> set[str]:
         """The variables whose memory the expression may write into, or give a view of."""

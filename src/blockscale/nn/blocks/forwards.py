@@ -48,7 +48,7 @@ class FusedForward(Fusion):
         kind: type[Module],
         forward: Callable[..., Any],
         rewritten: _Rewritten,
-        functions: tuple[Any, ...],
+        outcomes: tuple[rotations.Rotation | str, ...],
     ) -> None:
         self.kind, self.forward = kind, forward
         self.function, self.sites, self.globals, is_transparent = rewritten
@@ -56,11 +56,11 @@ class FusedForward(Fusion):
             self.slots = frozenset(self.sites.inputs)
         self.rotations: dict[str, rotations.Rotation] = {}
         self.refusals: dict[str, str] = {}
-        for name, function in zip(self.sites.rotations, functions, strict=True):
-            try:
-                self.rotations[name] = rotations.recognise(function)
-            except Unrecognised as refusal:
-                self.refusals[name] = str(refusal)
+        for name, outcome in zip(self.sites.rotations, outcomes, strict=True):
+            if isinstance(outcome, str):
+                self.refusals[name] = outcome
+            else:
+                self.rotations[name] = outcome
 
     def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.function(module, *args, **kwargs)
@@ -92,6 +92,10 @@ class FusedForward(Fusion):
             if fusion is not None and slot in fusion.slots:
                 return self.defer(module, norm, x)
         return getattr(module, norm)(x)
+
+    def spare(self, x: Any) -> Any:
+        """A fused norm keeps its input for backward, where the model's may keep a wider copy."""
+        return x.clone() if isinstance(x, torch.Tensor) and torch.is_grad_enabled() else x
 
     def rotate(self, name: str, function: Callable[..., Any], *tensors: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -178,17 +182,24 @@ def recognise(kind: type[Module], children: Children) -> FusedForward | None:
     rewritten = _rewrite(kind.forward, children)
     if not any(rewritten.sites):
         return None
-    found = map(rewritten.globals.get, rewritten.sites.rotations)
-    functions = tuple(function if isinstance(function, Hashable) else None for function in found)
-    fusion: FusedForward = _fusion(kind, kind.forward, children, functions)
+    outcomes = tuple(_rotation(rewritten.globals.get(name)) for name in rewritten.sites.rotations)
+    fusion: FusedForward = _fusion(kind, kind.forward, children, outcomes)
     return fusion
+
+
+def _rotation(function: Any) -> rotations.Rotation | str:
+    """Or why it is none."""
+    try:
+        return rotations.recognise(function if isinstance(function, Hashable) else None)
+    except Unrecognised as refusal:
+        return str(refusal)
 
 
 @remembered
 def _fusion(
-    kind: type[Module], forward: Callable[..., Any], children: Children, functions: tuple[Any, ...]
+    kind: type[Module], forward: Callable[..., Any], children: Children, outcomes: tuple[Any, ...]
 ) -> FusedForward:
-    return FusedForward(kind, forward, _rewrite(forward, children), functions)
+    return FusedForward(kind, forward, _rewrite(forward, children), outcomes)
 
 
 @remembered

@@ -24,7 +24,30 @@ class Fused(Module):
     def __setstate__(self, state: Any) -> None:
         """It is recognised anew, since its class may have other code where it is loaded."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        fuse(self)
+        if _is_restored(self):
+            fuse(self)
+        else:
+            vars(self)[FUSION] = _Postponed(own_class(self))
+
+
+def _is_restored(module: Module) -> bool:
+    """A copy that starts at a child which refers to its parent restores the parent first."""
+    return all(map(vars, module.modules()))
+
+
+class _Postponed(Fusion):
+    def __init__(self, kind: type[Module]) -> None:
+        self.kind, self.forward = kind, kind.forward
+
+    def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.compiler.is_compiling():
+            fuse(module)
+            if fusion := vars(module).get(FUSION):
+                return fusion.run(module, args, kwargs)
+        return self.forward(module, *args, **kwargs)
+
+    def findings(self, module: Module) -> Iterator[Finding]:
+        yield Finding(forwards.WHAT, "this copy is recognised at its first eager call")
 
 
 def _empty(kind: type) -> Module:

@@ -14,6 +14,7 @@ from ...ops.planning.plans import PLAIN_TYPES
 from ...torch_private import has_hooks, is_compiled_in_place, is_exporting
 from ..linear import Linear
 from ..projections import can_fuse, can_stack
+from ..step.recomputation import is_hooked
 
 #: The attribute in which a fused module holds its `Fusion`.
 FUSION = "_blockscale_fusion"
@@ -75,7 +76,7 @@ def direct_fusion(module: Module | None) -> Fusion | None:
 
 
 def is_intercepted(module: Module) -> bool:
-    return has_hooks(module) or "forward" in module.__dict__
+    return is_hooked(module) or "forward" in module.__dict__
 
 
 def is_plain_tensor(x: Any) -> bool:

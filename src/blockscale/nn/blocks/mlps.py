@@ -106,7 +106,7 @@ class FusedMLP(Fusion):
     def obstacle(self, module: Module) -> str | None:
         children = children_of(module)
         if not self.settings.hold_for(module):
-            return "an attribute has changed since convert"
+            return "an attribute or a global has changed since convert"
         if name := self._changed_child(module):
             return why_called(name, children.get(name))
         groups = self.gate_up, (self.down,)

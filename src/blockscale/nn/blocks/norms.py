@@ -105,7 +105,7 @@ class FusedNorm(Fusion):
 
     def obstacle(self, module: Module) -> str | None:
         if not self.settings.hold_for(module):
-            return "an attribute has changed since convert"
+            return "an attribute or a global has changed since convert"
         if self.weight is not None:
             weight = parameters_of(module).get(self.weight)
             if weight is None or weight.dtype not in FLOAT_DTYPES:

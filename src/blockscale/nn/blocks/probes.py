@@ -48,12 +48,31 @@ class _Only(TorchFunctionMode):
         name = (func.__self__ if func.__name__ == "__get__" else func).__name__.strip("_")
         if name not in self.operations:
             raise Unrecognised(f"it uses {name}")
+        if _takes_some_rows(name, args, kwargs or {}):
+            raise Unrecognised(f"it uses {name} on its rows")
         result = func(*args, **kwargs or {})
         if name in ("shape", "size"):
             if isinstance(result, tuple):
                 return *(_Unknown() for _ in result[:-1]), result[-1]
             return result if args[1:] == (-1,) or kwargs == {"dim": -1} else _Unknown()
         return result
+
+
+def _takes_some_rows(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """A cut such as `x[:4096]` would leave a trial's few rows whole."""
+    if name == "getitem":
+        index = args[1] if isinstance(args[1], tuple) else (args[1],)
+        axes = [item for item in index if item is not None]
+        if any(item is ... for item in axes) or len(axes) == args[0].dim():
+            axes.pop()  # of the features
+        return not all(
+            item is ... or (type(item) is slice and item == slice(None)) for item in axes
+        )
+    if name in ("chunk", "split", "narrow"):
+        place = 1 if name == "narrow" else 2
+        axis = args[place] if len(args) > place else kwargs.get("dim", kwargs.get("axis", 0))
+        return axis not in (-1, args[0].dim() - 1)
+    return False
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ With `f` for the module's `FusedForward`, these are all the changes:
 | `self.norm(x)`, read only by such calls | `f.defer(self, "norm", x)` |
 | `self.norm(x)`, read only by `self.mlp` | `f.defer_to(self, "norm", "mlp", 0, x)` |
 | `self.q(self.norm(x))` | `f.linear(self, "q", f.defer(self, "norm", x))` |
+| `self.norm(x)`, and later `x += ...` | The same with `f.spare(x)` for `x` |
 | `rope(q, k, cos, sin)` | `f.rotate("rope", rope, q, k, cos, sin)` |
 """  # noqa: E501
 
@@ -46,6 +47,8 @@ class Sites(NamedTuple):
     rotations: list[str]
     #: The parameters that may be a `Deferred` norm, with the Linears that read each.
     inputs: dict[Slot, tuple[str, ...]]
+    #: The norms that get a copy of their input.
+    spared: list[str]
 
 
 @dataclasses.dataclass
@@ -68,13 +71,14 @@ def rewrite(tree: ast.FunctionDef, code: CodeType, children: Children) -> Sites:
 class _Rewriter(ast.NodeTransformer):
     def __init__(self, flow: Flow, children: Children) -> None:
         self.flow, self.children = flow, children
-        self.sites = Sites([], [], [], {})
+        self.sites = Sites([], [], [], {}, [])
         self.groups: list[_Group] = []
         # The tree changes only once all is found, because the answers of `flow` rest on it.
         #: For a call, the helper that replaces it, and what that takes before the call's arguments.
         self.helpers: dict[ast.AST, tuple[str, list[ast.expr]]] = {}
         #: For a call of a group, the expression of its result.
         self.results: dict[ast.AST, str] = {}
+        self.spared: set[ast.AST] = set()
         self.before: dict[ast.AST, list[ast.stmt]] = {}
         self.after: dict[ast.AST, list[ast.stmt]] = {}
 
@@ -92,6 +96,7 @@ class _Rewriter(ast.NodeTransformer):
                     self._find_nested_norms(call)
         for node in ast.walk(tree):
             self._find_rotation(node)
+            self._find_overwritten_input(node)
         for number, group in enumerate(self.groups):
             if len(group.calls) > 1 or group.takes_norm:
                 self._share(group, f"_blockscale_{number}")
@@ -199,6 +204,12 @@ class _Rewriter(ast.NodeTransformer):
                         self.sites.rotations.append(name)
                     self.helpers[node] = "rotate", [ast.Constant(name), function]
 
+    def _find_overwritten_input(self, node: Any) -> None:
+        """`x += self.mlp(self.norm(x))`"""
+        if self._is_norm(node) and self.flow.is_written_later(node):
+            self.sites.spared.append(node.func.attr)
+            self.spared.add(node)
+
     def _share(self, group: _Group, results: str) -> None:
         x, names, owner = group.variable, tuple(group.calls), self.flow.owner
         first, last = group.block[group.first], group.block[group.last]
@@ -215,6 +226,9 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit(self, node: ast.AST) -> Any:
         self.generic_visit(node)
+        if isinstance(node, ast.Call) and node in self.spared:
+            spare = _parse(f"{self.flow.owner}.{FUSION}.spare()", node).value
+            spare.args, node.args = node.args, [spare]
         if isinstance(node, ast.Call) and node in self.helpers:
             helper, leading = self.helpers[node]
             node.func = _parse(f"{self.flow.owner}.{FUSION}.{helper}", node).value

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ...ops.blocks.rotary import MAX_FEATURES
 from ..step.rotary import can_rotate, rotate
+from .bindings import Binding, bindings_of
 from .fusion import Unrecognised, is_intercepted
 from .probes import agree, probing, remembered
 
@@ -22,8 +24,14 @@ _HEAD = 16
 class Rotation:
     """A function of `(q, k, cos, sin)` that has proved to be the rotary embedding."""
 
-    def __init__(self, function: Callable[..., Any], interleaved: bool, is_partial: bool) -> None:
-        self.function, self.interleaved = function, interleaved
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        bindings: tuple[Binding, ...],
+        interleaved: bool,
+        is_partial: bool,
+    ) -> None:
+        self.function, self.bindings, self.interleaved = function, bindings, interleaved
         #: Whether it takes tables that are narrower than a head.
         self.is_partial = is_partial
         #: Of the two results, by those of the arguments.
@@ -31,6 +39,9 @@ class Rotation:
 
     def stands_for(self, function: object) -> bool:
         """The `kernels` package makes modules of such functions."""
+        for binding in self.bindings:
+            if not binding.holds():
+                return False
         return function is self.function and not (
             isinstance(function, Module) and is_intercepted(function)
         )
@@ -50,15 +61,21 @@ class Rotation:
         )
 
 
+def recognise(function: Any) -> Rotation:
+    code = type(function).forward if isinstance(function, Module) else function
+    rotation: Rotation = _confirm(function, bindings_of([code]))
+    return rotation
+
+
 @remembered
-def recognise(function: Callable[..., Any]) -> Rotation:
+def _confirm(function: Callable[..., Any], bindings: tuple[Binding, ...]) -> Rotation:
     for interleaved in False, True:
         if _is_rotation(function, interleaved, _HEAD):
             try:
                 is_partial = _is_rotation(function, interleaved, _HEAD // 4)
             except Unrecognised:
                 is_partial = False
-            return Rotation(function, interleaved, is_partial)
+            return Rotation(function, bindings, interleaved, is_partial)
     raise Unrecognised("it computes something else")
 
 
@@ -68,6 +85,7 @@ def _is_rotation(function: Callable[..., Any], interleaved: bool, features: int)
     cases = (
         (torch.float32, 1, 2, 1),
         (torch.float32, 1e6, 1, 2),
+        (torch.float32, 1, 1, MAX_FEATURES // _HEAD),  # past any fixed bound of a slice
         (torch.bfloat16, 1, 2, 1),
         (torch.float16, 1, 2, 1),
     )

@@ -4,15 +4,15 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, CodeType, FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
+from .bindings import Binding, bindings_of, is_constant, with_inner
 from .fusion import FUSION, Unrecognised
 
-_CONSTANTS = bool, int, float, str, type(None), torch.dtype, FunctionType, BuiltinFunctionType
 _OF_EVERY_MODULE = frozenset(dir(Module()))
 
 
@@ -44,6 +44,7 @@ class Settings:
     absent: tuple[str, ...]
     #: The module's other attributes.
     unread: tuple[str, ...]
+    bindings: tuple[Binding, ...]
 
     def hold_for(self, module: Module) -> bool:
         for name, value in self.values:
@@ -55,6 +56,9 @@ class Settings:
                 return False
         for name, method in self.methods:
             if getattr(self.kind, name) is not method or name in module.__dict__:
+                return False
+        for binding in self.bindings:
+            if not binding.holds():
                 return False
         return not (self.absent and any(hasattr(module, name) for name in self.absent))
 
@@ -74,22 +78,20 @@ def settings_of(module: Module, kind: type[Module]) -> Settings:
         elif "hasattr" in read or "getattr" in read:
             absent.append(name)
     unread = sorted(vars(module).keys() - read - _OF_EVERY_MODULE - {FUSION})
-    return Settings(kind, kind.forward, tuple(values), tuple(methods), tuple(absent), tuple(unread))
+    held = (value.func if isinstance(value, Partial) else value for _, value in values)
+    bindings = bindings_of([*_methods(kind), *held])
+    return Settings(
+        kind, kind.forward, tuple(values), tuple(methods), tuple(absent), tuple(unread), bindings
+    )
 
 
 def _as_value(name: str, value: object) -> object:
     if isinstance(value, functools.partial) and not value.args:
-        if _is_constant((value.func, *value.keywords.values())):
+        if is_constant((value.func, *value.keywords.values())):
             return Partial(value.func, tuple(value.keywords.items()))
-    elif _is_constant(value):
+    elif is_constant(value):
         return value
     raise Unrecognised(f"its forward reads {name}, which is no plain value")
-
-
-def _is_constant(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_constant, value))
-    return isinstance(value, _CONSTANTS)
 
 
 def names_in_forward(kind: Any) -> frozenset[str]:
@@ -104,24 +106,27 @@ def _names(kind: Any, forward: object) -> frozenset[str]:
 
 
 def code_of_forward(kind: type[Module]) -> Iterator[CodeType]:
-    """With that of the methods which it names, in this class and its bases."""
+    for method in _methods(kind):
+        yield from _code_of(method)
+
+
+def _methods(kind: type[Module]) -> Iterator[FunctionType]:
+    """`forward` and the methods which it names, in this class and its bases."""
     names: set[str] = set()
     pending = [["forward"]]
     while pending:
         for name in set(pending.pop()) - names:
             names.add(name)
-            methods = (vars(base).get(name) for base in kind.__mro__ if base is not Module)
-            for method in filter(inspect.isfunction, methods):
-                for code in with_inner(getattr(inspect.unwrap(method), "__code__", None)):
-                    pending.append(list(code.co_names))
-                    yield code
+            members = (vars(base).get(name) for base in kind.__mro__ if base is not Module)
+            for member in members:
+                method = member.__func__ if isinstance(member, staticmethod) else member
+                if inspect.isfunction(method):
+                    pending += (list(code.co_names) for code in _code_of(method))
+                    yield method
 
 
-def with_inner(code: object) -> Iterator[CodeType]:
-    if isinstance(code, CodeType):
-        yield code
-        for constant in code.co_consts:
-            yield from with_inner(constant)
+def _code_of(method: FunctionType) -> Iterator[CodeType]:
+    return with_inner(getattr(inspect.unwrap(method), "__code__", None))
 
 
 def input_name(forward: Callable[..., Any]) -> str:

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from .bindings import with_inner
 from .fusion import Unrecognised
-from .settings import with_inner
 
 _DEFINITIONS = ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 

@@ -19,6 +19,24 @@ from ...ops.planning import plans
 
 #: For each region, the copies by the address of their owner.
 _copies: weakref.WeakKeyDictionary[Any, dict[int, torch.Tensor]] = weakref.WeakKeyDictionary()
+#: For each non-reentrant checkpoint, the groups of modules that had hooks in its first run.
+_hooked: weakref.WeakKeyDictionary[Any, set[tuple[int, ...]]] = weakref.WeakKeyDictionary()
+
+
+def is_hooked(*modules: torch.nn.Module) -> bool:
+    """Whether any has a hook, or had one when this forward first ran: both runs must save the
+    same tensors, and a hook that records activations is often removed before backward."""
+    has_hooks = torch_private.has_hooks(*modules)
+    if torch.compiler.is_compiling():
+        return has_hooks
+    if has_hooks:
+        for frame in torch_private.checkpoint_frames():
+            _hooked.setdefault(frame, set()).add(tuple(map(id, modules)))
+        return True
+    if torch_private.current_graph_task() < 0 or not _hooked:
+        return False
+    group = tuple(map(id, modules))
+    return any(group in _hooked.get(frame, ()) for frame in torch_private.checkpoint_frames())
 
 
 def as_in_first_run(state: torch.Tensor, owner: torch.Tensor, requires_grad: bool) -> torch.Tensor:
