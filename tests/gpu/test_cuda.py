@@ -102,7 +102,7 @@ def test_launch_switches_to_the_tensors_device(monkeypatch):
     with use_backend("triton"):
         with monkeypatch.context() as patch:
             real = torch_private.current_device
-            patch.setattr(torch_private, "current_device", lambda: real() + bool(entered))
+            patch.setattr(torch_private, "current_device", lambda: real() + (entered == ["armed"]))
             bs.quantize(x, "mxfp8")
         entered.append("armed")
         enter = guard.__enter__

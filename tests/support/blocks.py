@@ -94,7 +94,8 @@ def results(model, run):
     torch.manual_seed(4)
     model.zero_grad()
     y = run(model)
-    y.backward(torch.randn(y.shape).to(y))
+    # A compiled checkpoint on a GPU draws from the default generator.
+    y.backward(torch.randn(y.shape, generator=torch.Generator().manual_seed(4)).to(y))
     return {"output": y.detach()} | {name: p.grad for name, p in model.named_parameters()}
 
 
