@@ -21,6 +21,7 @@ from tests.support.helpers import (
     sample,
     scalar,
 )
+from tests.support.nn import assert_product
 
 
 @pytest.mark.parametrize("call", CALLS)
@@ -47,6 +48,28 @@ def test_threads_share_amax_out(four_threads):
     x, seen = sample((300, 8200)), scalar(0.0)
     bs.quantize(x, "fp8", scale=scalar(1.0), amax_out=seen)
     assert seen == x.abs().max()
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_a_product_depends_on_neither_threads_nor_other_tokens(four_threads, format):
+    q, x = bs.quantize(torch.randn(2051, 4100), format), torch.randn(9, 4100)
+    y = bs.matmul(x, q)
+    assert_product(y, x.double(), bs.dequantize(q).double())
+    for threads in (1, 2, 3):
+        torch.set_num_threads(threads)
+        assert torch.equal(bs.matmul(x, q), y)
+    assert torch.equal(torch.stack([bs.matmul(token, q) for token in x]), y)
+
+
+@pytest.mark.skipif(not torch.set_flush_denormal(False), reason="this CPU cannot flush")
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "nvfp4"])
+def test_a_product_keeps_subnormals(four_threads, format, request):
+    request.addfinalizer(lambda: torch.set_flush_denormal(False))
+    q, x = bs.quantize(torch.randn(2048, 2048) * 2.0**-128, format), torch.randn(4, 2048) * 2.0**90
+    expected = bs.matmul(x, q)
+    assert_product(expected, x.double(), bs.dequantize(q).double())
+    torch.set_flush_denormal(True)
+    assert torch.equal(bs.matmul(x, q), expected)
 
 
 def test_concurrent_callers(four_threads):
@@ -90,6 +113,14 @@ for case in cases.items():
     with use_backend("reference"):
         expected = results(*case)
     assert_same_bytes(results(*case), expected)
+
+for format in "nvfp4", "mxfp8", "mxfp6", "fp8_e5m2":
+    q = TestTensor((64, 79), format).fill_random().quantized
+    q.data.view(torch.uint8)[:, :4] = torch.arange(256).view(64, 4)
+    y, values = bs.matmul(torch.eye(79)[:41], q), bs.dequantize(q, torch.float32)
+    is_finite = values.isfinite().all(1)
+    assert torch.equal(y.isfinite().all(0), is_finite)
+    assert torch.equal(y.T[is_finite], values[is_finite, :41])
 """
 
 # Code for a CPU without masks is portable, so LLVM can lower it again for another target.
@@ -112,12 +143,13 @@ for function in set(step.function for step in steps):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
 @pytest.mark.parametrize(
-    ("cpu", "code"),
-    [("haswell", EVERY_STEP), ("x86-64", LOWER_FOR_NEON)],
-    ids=["avx2", "sse2-neon"],
+    ("cpu", "features", "code"),
+    [("haswell", "+f16c", LOWER_FOR_NEON), ("x86-64", "", EVERY_STEP)],
+    ids=["avx2-neon", "sse2"],
 )
-def test_other_instruction_sets(cpu, code, tmp_path):
-    run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=str(tmp_path))
+def test_other_instruction_sets(cpu, features, code, tmp_path):
+    """Like Haswell, Arm widens fp16 in hardware, so the two get the same code."""
+    run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
 
 
 BEFORE_A_CLOSED_PAGE = """
@@ -138,6 +170,11 @@ for format in "mxfp6", "nvfp4", "fp8_row", "fp8_1x128":
     for options in {"hadamard": True}, {"transposed": True}:
         for q in bs.quantize_both(x, format, layout="linear", **options):
             bs.dequantize(tree_map(fenced, q))
+
+for format in "mxfp6", "nvfp4", "mxfp8", "fp8_row", "fp8_128x128":
+    for depth in 149, 160:
+        q = tree_map(fenced, bs.quantize(torch.randn(131, depth), format))
+        bs.matmul(fenced(torch.randn(5, depth).bfloat16()), q, fenced(torch.randn(131).bfloat16()))
 """
 
 

@@ -1,6 +1,7 @@
+import weakref
+
 import pytest
 import torch
-import torch.nn.functional as F
 
 import blockscale as bs
 from blockscale.nn import QuantizedLinear
@@ -15,15 +16,63 @@ def frozen(format, device, **options):
     return QuantizedLinear.from_linear(layer, format, **options)
 
 
+def assert_near(y, x, layer):
+    expected = x.cpu().double() @ values(layer.weight).T
+    expected += 0 if layer.bias is None else layer.bias.cpu()
+    assert y.shape == expected.shape
+    assert (y.cpu() - expected).norm() < 3e-3 * expected.norm()
+
+
 @pytest.mark.parametrize("format", FORMATS)
 def test_weight_only(native, format):
     layer, x, saved = frozen(format, native), sample((2, 3, 300), device=native), []
     weight = bs.dequantize(layer.weight)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         y, dx, db = step(layer, x)
-    torch.testing.assert_close(y, F.linear(x, weight, layer.bias))
+    assert torch.equal(y, bs.matmul(x, layer.weight, layer.bias))
+    assert_near(y, x, layer)
     torch.testing.assert_close(dx, y @ weight)
     assert (db, saved) == (None, [])
+
+
+@pytest.mark.parametrize("tokens", [4, 700])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+def test_a_planned_call_follows_every_change(native, format, tokens):
+    layer, x = frozen(format, native), torch.randn(tokens, 300).to(native, torch.bfloat16)
+
+    def check(x, dtype=torch.bfloat16):
+        for _ in range(2):
+            y = layer(x)
+            assert y.dtype == dtype
+            assert y.requires_grad == (x.requires_grad and torch.is_grad_enabled())
+            assert_near(y, x.to(dtype), layer)
+
+    check(x)
+    layer.load_state_dict(frozen(format, native).state_dict())
+    check(x)
+    layer.load_state_dict(frozen(format, native).state_dict(), assign=True)
+    check(x.T.contiguous().T)
+    with torch.no_grad():
+        check(x.requires_grad_())
+    check(x)
+    x = x.detach().float()
+    check(x, torch.float32)
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast(native, dtype):
+            check(x, dtype)
+    layer.bias = None
+    check(x, torch.float32)
+    layer.bias = torch.nn.Parameter(x[0, :129], requires_grad=False)
+    with pytest.raises(ValueError, match=r"bias must have shape \(130,\)"):
+        layer(x)
+
+
+def test_a_plan_holds_no_buffer(native):
+    layer = frozen("nvfp4", native)
+    layer(torch.ones(300, device=native))
+    buffers = [weakref.ref(buffer) for buffer in layer.buffers()]
+    del layer
+    assert [buffer() for buffer in buffers] == [None] * 3
 
 
 @pytest.mark.parametrize(

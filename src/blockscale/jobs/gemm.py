@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..formats import WHOLE, Format
+from ..layouts import matrix_shape
 from .casts import Blocking, DequantizeJob
 
 #: Of an operand: its codes, its scales and any tensor scale.
@@ -17,9 +18,16 @@ Bias = torch.Tensor | None
 #: What a backend makes of a `MatmulJob`. It takes `a`, `b` and any bias, and unlike a `Kernel` it
 #: returns a new tensor, because torch's `scaled_mm` allocates its result.
 Product = Callable[[Buffers, Buffers, Bias], torch.Tensor]
+#: What a backend makes of a `PackedJob`. It takes `x`, the weight and any bias, and returns a new
+#: tensor. The weight's fp32 buffers may come as int32, as a layer holds them.
+PackedProduct = Callable[[torch.Tensor, Buffers, Bias], torch.Tensor]
 
 #: The sign, the exponent and three bits of an fp32 scale. bf16 holds their product with a code.
 COARSE_SCALE_BITS = -1 << 20
+
+
+def as_floats(buffers: Buffers) -> Buffers:
+    return [b.view(torch.float32) if b.dtype == torch.int32 else b for b in buffers]
 
 
 class Direct(NamedTuple):
@@ -67,6 +75,10 @@ class MatmulJob:
         return self.a.rows, self.b.rows
 
     @property
+    def outer_scale_counts(self) -> tuple[int, int]:
+        return self.a.outer_scale_count, self.b.outer_scale_count
+
+    @property
     def has_fp32_blocks(self) -> bool:
         return self.a.has_fp32_blocks or self.b.has_fp32_blocks
 
@@ -90,3 +102,46 @@ class BlockProductJob(MatmulJob):
     """
 
     decoded_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class PackedJob:
+    """`x @ weight.T + bias` for a plain `x`, with the values that the weight decodes to.
+
+    Tensors of a `Kernel`: `x`, the weight's buffers, any bias and the result. All but the weight's
+    scales are contiguous.
+    """
+
+    input_shape: tuple[int, ...]
+    input_dtype: torch.dtype
+    weight: Operand
+    #: Whether the decode must undo the transform.
+    hadamard: bool
+    bias_dtype: torch.dtype | None
+    dtype: torch.dtype
+
+    @property
+    def tokens(self) -> int:
+        return matrix_shape(self.input_shape)[0]
+
+    @property
+    def depth(self) -> int:
+        return self.input_shape[-1]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the result, as a matrix."""
+        return self.tokens, self.weight.rows
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return *self.input_shape[:-1], self.weight.rows
+
+    @property
+    def outer_scale_counts(self) -> tuple[int, int]:
+        return 0, self.weight.outer_scale_count
+
+    def decode_job(self, operand: Operand, dtype: torch.dtype) -> DequantizeJob:
+        format, layout, rows, scale_strides = operand
+        blocking = Blocking(1, layout, hadamard=self.hadamard)
+        return DequantizeJob(format, dtype, rows, self.depth, blocking, scale_strides)

@@ -6,22 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.autograd.function import once_differentiable
 
 from ..checks import check_dense, check_device
 from ..formats import Format, get_format
-from ..layouts import matrix_shape
-from ..ops import dequantize, quantize, swizzle
-from ..ops.casts.requests import gemm_layout
-from ..ops.gemm.product import multiply
-from ..ops.planning import exported
+from ..jobs.gemm import Bias, PackedProduct
+from ..ops import quantize, swizzle
+from ..ops.gemm import frozen, packed
+from ..ops.planning import guarded, plans
 from ..tensor import QuantizedTensor
+from ..torch_private import buffers_of, is_in_dual_level, parameters_of
 from .layer import result_dtype
 from .step.description import check_features
 
 #: The state dict names the format in a key. A value would just be overwritten by a load in place.
 _FORMAT = "weight_format_"
+_BUFFERS = "weight_data", "weight_scales", "weight_tensor_scale"
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -30,8 +29,8 @@ class QuantizedLinear(torch.nn.Module):
     Args:
         weight: a rowwise cast of shape `[out_features, in_features]`.
         bias: a vector of `out_features`, which does not train.
-        activations: a format to cast the input to, for `matmul`. Without it the weight is decoded
-            for each call.
+        activations: a format to cast the input to, for `matmul`. Without it only the weight is
+            quantized.
     """
 
     def __init__(
@@ -67,8 +66,8 @@ class QuantizedLinear(torch.nn.Module):
             # As integers, fp32 scales are safe from `Module.to(dtype)`.
             held = buffer.view(torch.int32) if buffer.is_floating_point() else buffer
             self.register_buffer(f"weight_{part}", held.contiguous())
-        frozen = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
-        self.register_parameter("bias", frozen)
+        fixed = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
+        self.register_parameter("bias", fixed)
 
     @classmethod
     def from_linear(
@@ -152,18 +151,37 @@ class QuantizedLinear(torch.nn.Module):
         return super()._apply(keeping_bytes, recurse)  # type: ignore[no-untyped-call]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        is_plain = self.activations is None and plans.is_eager(input)
+        if not is_plain or input.is_nested or is_in_dual_level():
+            return self._multiply(input)
+        # The module's attributes and the views of `weight` take longer than a small product.
+        held, parameters = buffers_of(self), parameters_of(self)
+        buffers = [held[name] for name in _BUFFERS if name in held]
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        tensors = (input, *buffers) if bias is None else (input, *buffers, bias)
+        dtype, trains = result_dtype(input), torch.is_grad_enabled()
+        key = self._encoding, self.out_features, input.shape, dtype, trains
+        product: PackedProduct | None = guarded.find(key, tensors)
+        if product is None:
+            if frozen.wants_gradient(input, bias) or type(buffers[0]) not in plans.PLAIN_TYPES:
+                return self._multiply(input)
+            product = guarded.keep(key, tensors, self._plan(input, bias, dtype))
+        return product(input, buffers, bias)
+
+    def _multiply(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         check_features(input, self.in_features, weight.device)
-        matrix = input if input.dim() == 2 else input.reshape(matrix_shape(input.shape))
         dtype = result_dtype(input)
-        bias: Any = self.bias
-        bias = None if bias is None else bias.to(dtype)
-        trains = matrix.requires_grad or (bias is not None and bias.requires_grad)
-        if trains and torch.is_grad_enabled():
-            y = exported.apply(_Frozen, matrix, bias, weight, self.activations, dtype)
-        else:
-            y = _forward(matrix, bias, weight, self.activations, dtype)
-        return y if input.dim() == 2 else y.view(*input.shape[:-1], self.out_features)
+        x = input.to(dtype) if self.activations is None else input
+        return frozen.linear(x, weight, _converted(self.bias, dtype), self.activations, dtype)
+
+    def _plan(self, input: torch.Tensor, bias: Bias, dtype: torch.dtype) -> PackedProduct:
+        weight = self.weight
+        check_features(input, self.in_features, weight.device)
+        product = packed.plan(input.to(dtype), weight, _converted(bias, dtype), dtype)
+        if input.dtype == dtype and (bias is None or bias.dtype == dtype):
+            return product
+        return lambda x, buffers, bias: product(x.to(dtype), buffers, _converted(bias, dtype))
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations.name}" if self.activations else ""
@@ -173,36 +191,5 @@ class QuantizedLinear(torch.nn.Module):
         )
 
 
-def _forward(
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    weight: QuantizedTensor,
-    activations: Format | None,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    if activations is None:
-        return F.linear(x.to(dtype), dequantize(weight, dtype), bias)
-    q = quantize(x, activations, layout=gemm_layout(activations), hadamard=weight.hadamard)
-    return multiply(q, weight, bias, dtype)
-
-
-class _Frozen(torch.autograd.Function):
-    """Backward decodes the weight again, where autograd would keep the decoded one."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: torch.Tensor,
-        bias: torch.Tensor | None,
-        weight: QuantizedTensor,
-        activations: Format | None,
-        dtype: torch.dtype,
-    ) -> torch.Tensor:
-        ctx.weight = weight
-        return _forward(x, bias, weight, activations, dtype)
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        dx = dy @ dequantize(ctx.weight, dy.dtype) if ctx.needs_input_grad[0] else None
-        return dx, dy.sum(0) if ctx.needs_input_grad[1] else None, None, None, None
+def _converted(bias: Any, dtype: torch.dtype) -> Bias:
+    return None if bias is None else bias.to(dtype)

@@ -8,8 +8,8 @@ from .casts.groups import group_offsets as group_offsets
 from .casts.quantize import quantize as quantize
 from .casts.quantize import quantize_both as quantize_both
 from .casts.quantize import quantize_grouped as quantize_grouped
+from .gemm.matmul import matmul as matmul
 from .gemm.paths import matmul_path as matmul_path
-from .gemm.product import matmul as matmul
 from .swizzles.scales import swizzle_scales as swizzle_scales
 from .swizzles.scales import unswizzle_scales as unswizzle_scales
 from .swizzles.tensors import swizzle as swizzle

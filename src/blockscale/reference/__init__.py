@@ -6,6 +6,6 @@ from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, pl
 from .blocks import plan_norm_gradients, plan_rotation, plan_split
 from .casts import dequantize, find_amax, quantize
 from .fused import plan_fused
-from .gemm import plan_matmul
+from .gemm import plan_matmul, plan_packed
 from .multi_tensor import plan_adam, plan_histories, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle

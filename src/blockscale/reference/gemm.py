@@ -1,8 +1,17 @@
-"""The product of two quantized matrices: decode to fp32, multiply, and scale the sums."""
+"""Products with quantized matrices: decode to fp32, multiply, and scale the sums."""
 
 import torch
 
-from ..jobs.gemm import Buffers, MatmulJob, Operand, Product
+from ..jobs.gemm import (
+    Bias,
+    Buffers,
+    MatmulJob,
+    Operand,
+    PackedJob,
+    PackedProduct,
+    Product,
+    as_floats,
+)
 from .backend import plan_dequantize
 
 
@@ -42,5 +51,18 @@ def plan_matmul(job: MatmulJob) -> Product:
             return (sums if bias is None else sums + bias).to(job.dtype)
         scaled = sums * factors[0] if bias is None else torch.addcmul(bias, sums, factors[0])
         return scaled.to(job.dtype)
+
+    return multiply
+
+
+def plan_packed(job: PackedJob) -> PackedProduct:
+    decode = plan_dequantize(job.decode_job(job.weight, torch.float32))
+
+    def multiply(x: torch.Tensor, weight: Buffers, bias: Bias) -> torch.Tensor:
+        left = x.detach().float().view(job.tokens, job.depth)
+        right, sums = left.new_empty((job.weight.rows, job.depth)), left.new_empty(job.result_shape)
+        decode([*as_floats(weight), right], [])
+        fp32_gemm(left, right.t(), sums.view(job.shape), fits_bf16=False)
+        return (sums if bias is None else sums + bias.detach()).to(job.dtype)
 
     return multiply

@@ -5,6 +5,7 @@ one by one and called by address, so a new mix of options costs only the steps t
 """
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,8 @@ from . import compiler, threads
 from .operands import HERE, NEXT, SCRATCH_WORD, STAGED, TENSOR_WORDS, TRANSPOSED, Address, Window
 
 _ALIGNMENT = 64
+#: The first word of the steps.
+_CODE = 6
 _HERE, _TRANSPOSED, _NEXT = HERE.word, TRANSPOSED.word, NEXT.word
 
 
@@ -37,10 +40,15 @@ class Program:
     def __init__(self, matrix: Shape, panel: Shape) -> None:
         self.matrix, self.panel = matrix, Shape(*map(min, matrix, panel))
         self.steps: list[compiler.Step] = []
+        self._preparations: list[compiler.Step] = []
         self._scratch_bytes = 0
 
     def add(self, emit: compiler.Emit, *constants: object, **operands: object) -> None:
         self.steps.append(compiler.step(emit, *constants, **operands))
+
+    def prepare(self, emit: compiler.Emit, *constants: object, **operands: object) -> None:
+        """A step that each thread runs once, before its first panel."""
+        self._preparations.append(compiler.step(emit, *constants, **operands))
 
     def scratch(self, size: int) -> Address:
         address = Address(SCRATCH_WORD, self._scratch_bytes)
@@ -53,12 +61,14 @@ class Program:
         row_bytes = (cdiv(round_up(shape.columns, LANES) * bits, 8 * _ALIGNMENT) | 1) * _ALIGNMENT
         return Window(self.scratch(shape.rows * row_bytes), STAGED, row_bytes, bits)
 
-    def finish(self) -> Kernel:
-        steps, matrix, panel = self.steps, self.matrix, self.panel
+    def finish(self, cost: float = 1.0) -> Kernel:
+        """`cost` is the time for an element, as a multiple of a cast's."""
+        steps, matrix, panel = [*self._preparations, *self.steps], self.matrix, self.panel
         code = [word for s in steps for word in (s.function.address, len(s.words), *s.words)]
-        words = np.array([*matrix, *panel, self._scratch_bytes, *code], np.int64)
+        repeated = _CODE + sum(2 + len(s.words) for s in self._preparations)
+        words = np.array([*matrix, *panel, self._scratch_bytes, repeated, *code], np.int64)
         panels = cdiv(matrix.rows, panel.rows) * cdiv(matrix.columns, panel.columns)
-        loop, elements = _loop(), matrix.rows * matrix.columns
+        loop, elements = _loop(), math.ceil(matrix.rows * matrix.columns * cost)
 
         def kernel(tensors: object, addresses: Addresses, keep_alive: object = steps) -> None:
             threads.run(loop, panels, elements, words, np.array(addresses, np.int64))
@@ -77,8 +87,8 @@ def _call(typing_context: Any, function: Any, frame: Any, words: Any) -> Any:
 
 
 def _run_steps(work: Any, is_caller: bool, words: Any, addresses: Any) -> None:
-    """`words` are the matrix's shape, the panel's, the bytes of scratch memory, and then for each
-    step its address, its number of operands and the operands."""
+    """`words` are the matrix's shape, the panel's, the bytes of scratch memory, the word after the
+    preparations, and then for each step its address, its number of operands and the operands."""
     rows, columns, height, width = words[0], words[1], words[2], words[3]
     across = (columns - 1) // width + 1
     # The scratch follows the frame in one array, which the loop's stores keep alive.
@@ -90,7 +100,7 @@ def _run_steps(work: Any, is_caller: bool, words: Any, addresses: Any) -> None:
 
     if not threads.enter(work, is_caller):
         return
-    index = threads.next_item(work, -1)
+    index, at = threads.next_item(work, -1), _CODE
     while index >= 0:
         following = threads.next_item(work, index)  # claimed early, so that steps can prefetch it
         ahead = following if following >= 0 else index
@@ -99,11 +109,10 @@ def _run_steps(work: Any, is_caller: bool, words: Any, addresses: Any) -> None:
         panel = row, column, min(height, rows - row), min(width, columns - column)
         for i in range(4):
             frame[_HERE + i] = frame[_TRANSPOSED + (i ^ 1)] = panel[i]
-        at = 5
         while at < len(words):
             _call(words[at], frame.ctypes.data, words.ctypes.data + 8 * (at + 2))
             at += 2 + words[at + 1]
-        index = following
+        index, at = following, words[5]
     threads.leave(work, is_caller)
 
 

@@ -1,14 +1,13 @@
 """Loads and stores for vector code. Addresses are 64-bit integers."""
 
-import functools
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 
 from .control import Count, when
-from .vector import LANES, Value
+from .target import has_avx512
+from .vector import LANES, Value, call
 
 _CACHE_LINE = 64
 _I32 = ir.IntType(32)
@@ -19,20 +18,9 @@ def _pointer(address: Value, pointee: ir.Type) -> Any:
     return address.builder.inttoptr(address.ir, pointee.as_pointer())
 
 
-@functools.cache
-def _has_masks() -> bool:
-    """Whether the CPU can mask any access. Elsewhere LLVM would branch on each lane."""
-    return "+avx512bw" in cpu_target.target_context.codegen().magic_tuple()[2]
-
-
 def _mask(count: Value, lanes: int) -> Any:
     count = count.resize(8)
     return (count.constants(range(lanes)) < count).ir
-
-
-def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Any) -> Any:
-    signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def load_scalar(address: Value, bits: int) -> Value:
@@ -45,9 +33,9 @@ def load(address: Value, bits: int, count: Count = None, lanes: int = LANES) -> 
     source, zeros = _pointer(address, vector), ir.Constant(vector, None)
     if count is None:
         return address.wrap(builder.load(source, align=1))
-    if _has_masks():
+    if has_avx512():  # elsewhere LLVM would branch on each lane of a mask
         name, mask = f"llvm.masked.load.v{lanes}i{bits}.p0", _mask(count, lanes)
-        return address.wrap(_call(builder, name, vector, source, _UNALIGNED, mask, zeros))
+        return address.wrap(call(builder, name, vector, source, _UNALIGNED, mask, zeros))
     padded = cgutils.alloca_once_value(builder, zeros)
     cgutils.raw_memcpy(builder, padded, source, count.ir, bits // 8)
     return address.wrap(builder.load(padded))
@@ -58,9 +46,9 @@ def store(address: Value, value: Value, count: Count = None) -> None:
     builder, target = address.builder, _pointer(address, value.ir.type)
     if count is None:
         builder.store(value.ir, target, align=1)
-    elif _has_masks():
+    elif has_avx512():
         name, mask = f"llvm.masked.store.v{value.lanes}i{value.bits}.p0", _mask(count, value.lanes)
-        _call(builder, name, ir.VoidType(), value.ir, target, _UNALIGNED, mask)
+        call(builder, name, ir.VoidType(), value.ir, target, _UNALIGNED, mask)
     else:
         source = cgutils.alloca_once_value(builder, value.ir)
         cgutils.raw_memcpy(builder, target, source, count.ir, value.bits // 8)
@@ -86,4 +74,4 @@ def prefetch(address: Value, size: int) -> None:
     for_reading, into_l2, data = _I32(0), _I32(2), _I32(1)
     for offset in range(0, size, _CACHE_LINE):
         line = _pointer(address + offset, ir.IntType(8))
-        _call(address.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_l2, data)
+        call(address.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_l2, data)

@@ -10,8 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
 LANES = 32
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Any) -> Any:
+    """One of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
 
 
 def _operator(for_ints: str, for_floats: str = "") -> Callable[[Value, Operand], Value]:
@@ -106,6 +113,14 @@ class Value:
     def int_to_float(self) -> Value:
         return self.wrap(self.builder.sitofp(self.ir, self._type(ir.FloatType())))
 
+    def fp16_to_float(self) -> Value:
+        """Only for a target that `widens_fp16`."""
+        halves = self.builder.bitcast(self.ir, self._type(ir.HalfType()))
+        return self.wrap(self.builder.fpext(halves, self._type(ir.FloatType())))
+
+    def extend_sign(self, bits: int) -> Value:
+        return self.wrap(self.builder.sext(self.ir, self._type(ir.IntType(bits))))
+
     def resize(self, bits: int) -> Value:
         """Integers zero-extended or truncated to this width."""
         convert = self.builder.zext if bits > self.bits else self.builder.trunc
@@ -121,6 +136,11 @@ class Value:
     def minimum(self, other: Operand) -> Value:
         return self.where(self > other, other)
 
+    def multiply_add(self, factor: Value, addend: Value) -> Value:
+        """Of fp32 vectors. It rounds once if the CPU has such an instruction, and else twice."""
+        name = f"llvm.fmuladd.v{self.lanes}f32"
+        return self.wrap(call(self.builder, name, self.ir.type, self.ir, factor.ir, addend.ir))
+
     def is_nan(self) -> Value:
         return self.wrap(self.builder.fcmp_unordered("uno", self.ir, self.ir))
 
@@ -135,6 +155,14 @@ class Value:
 
     def pick(self, lanes: Sequence[int]) -> Value:
         return self.shuffle(self, lanes)
+
+    def split(self, lanes: int) -> list[Value]:
+        return [self.pick(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
+    def look_up(self, indices: Value) -> Value:
+        """Of these 16 floats, those that the low four bits of `indices` name. Only for AVX-512."""
+        name = "llvm.x86.avx512.permvar.sf.512"
+        return self.wrap(call(self.builder, name, self.ir.type, self.ir, indices.ir))
 
     def partners(self, distance: int) -> Value:
         """Each lane changes places with the one whose number differs in the bit `distance`."""

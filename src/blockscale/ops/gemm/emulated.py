@@ -11,7 +11,16 @@ from collections.abc import Callable
 import torch
 
 from ...jobs.casts import present
-from ...jobs.gemm import SCALES, Bias, BlockProductJob, Buffers, MatmulJob, Operand, Product
+from ...jobs.gemm import (
+    SCALES,
+    Bias,
+    BlockProductJob,
+    Buffers,
+    MatmulJob,
+    Operand,
+    PackedJob,
+    Product,
+)
 from ...memory import allocator
 from ...reference.gemm import fp32_gemm
 from ..casts.kernels import plan_dequantize
@@ -53,7 +62,7 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
         block_job = BlockProductJob(job.a, job.b, job.depth, fused_bias, written, decoded)
         planner = functools.partial(plan_block_product, arch=arch)
         block_product = plans.Plan(planner, block_job, device)
-    decode_a, decode_b = (_plan_decode(job, operand, decoded, device) for operand in operands)
+    decode_a, decode_b = (plan_decode(job, operand, decoded, device) for operand in operands)
     tries_torch = coarsen is None or job.expects_powers_of_two
 
     def multiply(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
@@ -72,8 +81,8 @@ def plan_matmul(job: MatmulJob, device: torch.device, arch: int | None) -> Produ
     return lambda a, b, bias: finish(multiply(a, b, None), a, b, bias)
 
 
-def _plan_decode(
-    job: MatmulJob, operand: Operand, dtype: torch.dtype, device: torch.device
+def plan_decode(
+    job: MatmulJob | PackedJob, operand: Operand, dtype: torch.dtype, device: torch.device
 ) -> Callable[[Buffers], torch.Tensor]:
     """The result gives the operand's values without its outer scales."""
     has_outer_scales = bool(operand.outer_scale_count)

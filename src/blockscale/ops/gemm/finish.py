@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from ...jobs.gemm import OUTER_SCALES, Bias, Buffers, MatmulJob
+from ...jobs.gemm import OUTER_SCALES, Bias, Buffers, MatmulJob, PackedJob
 from ...jobs.multi_tensor import Lists, MultiTensorJob
 from ...memory import allocator
 from ..multi_tensor.kernels import plan_scale
@@ -17,12 +17,15 @@ Finish = Callable[[torch.Tensor, Buffers, Buffers, Bias], torch.Tensor]
 
 
 def plan_finish(
-    job: MatmulJob, written: torch.dtype, device: torch.device, applies_outer_scales: bool
+    job: MatmulJob | PackedJob,
+    written: torch.dtype,
+    device: torch.device,
+    applies_outer_scales: bool,
 ) -> Finish:
     """For sums of the dtype `written`, which it may overwrite. It rounds once, and takes as few
     passes as torch allows."""
     rows, columns = job.shape
-    a_count, b_count = (x.outer_scale_count * applies_outer_scales for x in (job.a, job.b))
+    a_count, b_count = job.outer_scale_counts if applies_outer_scales else (0, 0)
     new_result = allocator(job.shape, (columns, 1), job.dtype, device)
     is_in_place, scale = written == job.dtype, None
     if max(a_count, b_count) == 1 and job.bias_dtype is None and rows * columns >= FILLS_A_GPU:

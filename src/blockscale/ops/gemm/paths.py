@@ -1,4 +1,4 @@
-"""Which pairs of formats a GPU multiplies as they are."""
+"""Which products take the codes as they are, and which decode them first."""
 
 import ctypes
 import functools
@@ -8,16 +8,21 @@ import torch
 from torch.torch_version import TorchVersion
 
 from ... import torch_private
-from ...checks import check_float_dtype
+from ...checks import check_float_dtype, check_input
 from ...formats import E5M2, WHOLE, Format, get_format
+from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
 from ..planning import backends
+
+#: The most tokens for which the CPU's kernel beats a decode and torch's GEMM.
+CPU_KERNEL_TOKENS = 64
 
 
 class Path(NamedTuple):
     """What `matmul_path` gives."""
 
-    #: Whether `scaled_mm` takes the codes. If not, they are decoded and multiplied in software.
+    #: Whether the codes are multiplied as they are: by `scaled_mm` or, with a plain operand, by a
+    #: kernel that decodes them in registers. If not, they are first decoded to memory.
     native: bool
     reason: str
 
@@ -33,27 +38,62 @@ class Gpu(NamedTuple):
 
 
 def matmul_path(
-    a: QuantizedTensor | Format | str,
+    a: QuantizedTensor | Format | str | torch.Tensor | torch.dtype,
     b: QuantizedTensor | Format | str,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | None = None,
+    tokens: int | None = None,
 ) -> Path:
-    """The path that `matmul` takes for these operands or formats, and why. No size changes it.
+    """The path that `matmul` takes for these operands or formats, and why.
+
+    No size changes the path of two casts. That of a plain `a` depends on its number of rows.
 
     Args:
-        a: the first operand, its format, or the name of that. Likewise `b`.
+        a: the first operand, its format, or the name of that; or a plain tensor, or its dtype.
+        b: the second operand, its format, or the name of that.
         out_dtype: of the result. A call whose bias has another dtype takes the path of fp32.
         device: defaults to that of the operands, else to the GPU if there is one.
+        tokens: the rows of a plain `a`. It defaults to those of the tensor, and a dtype needs it.
     """
     check_float_dtype("out_dtype", out_dtype)
     if device is None:
-        devices = [q.device for q in (a, b) if isinstance(q, QuantizedTensor)]
+        devices = [x.device for x in (a, b) if isinstance(x, (QuantizedTensor, torch.Tensor))]
         device = devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
-    first, second = (q.format if isinstance(q, QuantizedTensor) else get_format(q) for q in (a, b))
-    if is_reference_forced():
-        return Path(False, "use_backend has chosen the reference")
-    return choose(first, second, out_dtype, gpu_of(torch.device(device)))
+    second = _format_of(b)
+    if isinstance(a, (torch.Tensor, torch.dtype)):
+        hadamard = isinstance(b, QuantizedTensor) and b.hadamard
+        path = choose_packed(_checked_tokens(a, tokens), hadamard, torch.device(device))
+    else:
+        path = choose(_format_of(a), second, out_dtype, gpu_of(torch.device(device)))
+    return Path(False, "use_backend has chosen the reference") if is_reference_forced() else path
+
+
+def _format_of(operand: QuantizedTensor | Format | str) -> Format:
+    return operand.format if isinstance(operand, QuantizedTensor) else get_format(operand)
+
+
+def _checked_tokens(a: torch.Tensor | torch.dtype, tokens: int | None) -> int:
+    if isinstance(a, torch.Tensor):
+        check_input(a, "a")
+        tokens = matrix_shape(a.shape)[0] if tokens is None else tokens
+    else:
+        check_float_dtype("a", a)
+    if not isinstance(tokens, int) or tokens < 0:
+        raise ValueError(f"tokens must be the number of rows of the plain operand, got {tokens!r}")
+    return tokens
+
+
+def choose_packed(tokens: int, hadamard: bool, device: torch.device) -> Path:
+    """For plain tokens and a packed weight."""
+    decodes = "the weight is decoded for torch's GEMM"
+    if device.type != "cpu" or not backends.choose(device).is_numba:
+        return Path(False, f"only the CPU's kernel reads packed weights, so {decodes}")
+    if hadamard:
+        return Path(False, f"the CPU's kernel undoes no Hadamard transform, so {decodes}")
+    if tokens > CPU_KERNEL_TOKENS:
+        return Path(False, f"above {CPU_KERNEL_TOKENS} tokens it is faster if {decodes}")
+    return Path(True, f"up to {CPU_KERNEL_TOKENS} tokens, the CPU's kernel decodes in registers")
 
 
 def is_reference_forced() -> bool:

@@ -1,0 +1,22 @@
+"""What the CPU that Numba compiles for can do."""
+
+import functools
+
+from numba.core.registry import cpu_target
+
+
+@functools.cache
+def _description() -> tuple[str, str, str]:
+    triple, name, features = cpu_target.target_context.codegen().magic_tuple()
+    return triple, name, features
+
+
+def has_avx512() -> bool:
+    """32 registers of 16 floats, and a mask for any access."""
+    return "+avx512bw" in _description()[2]
+
+
+def widens_fp16() -> bool:
+    """Whether an instruction does that. Elsewhere LLVM calls a library that Numba lacks."""
+    triple, _, features = _description()
+    return "+f16c" in features or triple.startswith(("aarch64", "arm64"))
