@@ -11,7 +11,7 @@ from ..jobs import Kernel
 from ..jobs.gemm import PackedJob
 from ..layouts import round_up
 from .math import codec, scaling, weights
-from .runtime.operands import HERE, NEXT, Address, Panel, Rows
+from .runtime.operands import HERE, NEXT, STAGED, Address, Panel, Rows, Window
 from .runtime.program import Program, Shape
 from .simd import memory, target
 from .simd.control import Count, Variable, for_chunks, for_vectors, repeat, when
@@ -33,14 +33,16 @@ def _tile() -> tuple[int, int]:
     return (4, 16) if target.has_avx512() else (2, 8)
 
 
-def widen_tokens(dtype: torch.dtype, bits: int, *, tokens: Panel, x: Rows, wide: Rows) -> None:
+def widen_tokens(
+    dtype: torch.dtype, bits: int, *, panel: Panel, tokens: Value, x: Rows, wide: Rows
+) -> None:
     """To fp32, in the order in which codes of so many `bits` are decoded."""
 
     def each_vector(token: Value, column: Value, count: Count) -> None:
         values = codec.widen(x.load(token, column, codec.width(dtype), count), dtype)
         wide.store(token, column, values.pick(weights.order(bits)).as_bits())
 
-    tokens.for_each_vector(each_vector)
+    panel._replace(rows=tokens).for_each_vector(each_vector)
 
 
 def find_factors(
@@ -158,6 +160,11 @@ def write_sums(
     panel._replace(rows=tokens, columns=panel.rows).for_each_vector(each_vector)
 
 
+def _matrix(number: int, columns: int, dtype: torch.dtype) -> Window:
+    """All of the job's tensor `number`, whatever the panel."""
+    return Window(Address.of_tensor(number), STAGED, columns * dtype.itemsize, codec.width(dtype))
+
+
 def plan_packed(job: PackedJob) -> Kernel:
     format, layout, features, scale_strides = job.weight
     element, length, tokens = format.element, format.block_length, job.tokens
@@ -168,14 +175,15 @@ def plan_packed(job: PackedJob) -> Kernel:
     )
     after_weight = 3 + format.has_tensor_scale
     bias = None if job.bias_dtype is None else Address.of_tensor(after_weight)
-    y = Rows(Address.of_tensor(after_weight + (bias is not None)), features * job.dtype.itemsize)
-    x = Rows(Address.of_tensor(0), job.depth * job.input_dtype.itemsize)
+    x = _matrix(0, job.depth, job.input_dtype)
+    y = _matrix(after_weight + (bias is not None), features, job.dtype)
     wide = program.stage(Shape(tokens, job.depth), 32)
     sums = program.stage(Shape(tokens, program.panel.rows), 32)
     table = Table.reserve(program, program.panel, 1, 2)
 
-    whole = Panel(0, 0, tokens, job.depth)
-    program.prepare(widen_tokens, job.input_dtype, element.bits, tokens=whole, x=x, wide=wide)
+    program.prepare(
+        widen_tokens, job.input_dtype, element.bits, panel=HERE, tokens=tokens, x=x, wide=wide
+    )
     program.add(
         find_factors,
         *(format.scale_type, length),

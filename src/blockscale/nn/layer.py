@@ -230,6 +230,6 @@ _NO_STATE = State()
 
 
 def result_dtype(x: torch.Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else x.device.type  # the first is quicker
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type  # the last is slow
     is_autocast = kind != "meta" and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_autocast else x.dtype

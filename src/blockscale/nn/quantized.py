@@ -20,7 +20,6 @@ from .step.description import check_features
 
 #: The state dict names the format in a key. A value would just be overwritten by a load in place.
 _FORMAT = "weight_format_"
-_BUFFERS = "weight_data", "weight_scales", "weight_tensor_scale"
 
 
 class QuantizedLinear(torch.nn.Module):
@@ -156,11 +155,13 @@ class QuantizedLinear(torch.nn.Module):
             return self._multiply(input)
         # The module's attributes and the views of `weight` take longer than a small product.
         held, parameters = buffers_of(self), parameters_of(self)
-        buffers = [held[name] for name in _BUFFERS if name in held]
-        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        buffers: tuple[torch.Tensor, ...] = held["weight_data"], held["weight_scales"]
+        if "weight_tensor_scale" in held:
+            buffers += (held["weight_tensor_scale"],)
+        bias: Any = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         tensors = (input, *buffers) if bias is None else (input, *buffers, bias)
         dtype, trains = result_dtype(input), torch.is_grad_enabled()
-        key = self._encoding, self.out_features, input.shape, dtype, trains
+        key = self._encoding, self.out_features, len(tensors), input.shape, dtype, trains
         product: PackedProduct | None = guarded.find(key, tensors)
         if product is None:
             if frozen.wants_gradient(input, bias) or type(buffers[0]) not in plans.PLAIN_TYPES:

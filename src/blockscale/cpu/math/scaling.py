@@ -9,7 +9,7 @@ from typing_extensions import Self
 from ...formats import E4M3, TENSOR_RANGE, Element, Format
 from ..simd.control import Variable
 from ..simd.vector import Value
-from . import codec
+from . import codec, weights
 from .codec import INF, RAW_INF
 
 _FMAX = torch.finfo(torch.float32).max
@@ -136,5 +136,5 @@ def decoding_factor(stored: Value, scale_type: str, tensor_scale: Value | None) 
         byte = stored.resize(32)
         return codec.nan_where(byte.equals(_NAN_BYTE), _power_of_two(byte))
     if tensor_scale is not None:
-        return codec.decode(stored, E4M3) * tensor_scale
+        return weights.decode(stored, E4M3) * tensor_scale
     return stored.as_float()
