@@ -200,12 +200,7 @@ def test_tangents_and_vmap(native):
 def test_the_path_of_a_call(native, monkeypatch):
     decodes, plan = [], decoded.plan_packed
     monkeypatch.setattr(decoded, "plan_packed", lambda *call: decodes.append(1) or plan(*call))
-    most = paths.CPU_KERNEL_TOKENS
-    for tokens, hadamard, cause in (
-        (most, False, "up to"),
-        (most + 1, False, "above"),
-        (1, True, "Had"),
-    ):
+    for tokens, hadamard, cause in (256, False, "up to"), (257, False, "above"), (1, True, "Had"):
         q, x = weight("mxfp8", 3, 48, native, hadamard=hadamard), torch.ones(tokens, 48).to(native)
         decodes.clear()
         bs.matmul(x, q)
@@ -213,6 +208,15 @@ def test_the_path_of_a_call(native, monkeypatch):
         assert path == bs.matmul_path(x.dtype, q, tokens=tokens)
         assert path.native == (not decodes) == (native == "cpu" and cause == "up to")
         assert (cause if native == "cpu" else "only the CPU's") in path.reason
+
+
+def test_a_large_weight_keeps_the_kernel_for_more_tokens(monkeypatch):
+    from blockscale.cpu.simd import target
+
+    monkeypatch.setattr(target, "multiplies_bf16", lambda: True)
+    weights = "nvfp4", *(bs.empty((rows, 4096), "nvfp4", device="meta") for rows in (4095, 4096))
+    found = [bs.matmul_path(torch.bfloat16, q, tokens=64, device="cpu").native for q in weights]
+    assert found == [False, False, True]
 
 
 @pytest.mark.slow

@@ -20,12 +20,21 @@ from .steps import buffers
 from .steps.blocks import AlongRows, Table
 from .steps.scale_index import Scales
 
+# The constants and rules were timed on a Zen 5 EPYC, for weights from 1536x576 to 14336x4096.
 #: The tokens that share one decode of a vector.
 _TOKENS = 4
 #: The elements of a panel. With their factors, they stay in the second-level cache.
 _AREA = 1 << 16
 #: A cast of one element takes about as long as this many products.
 _PRODUCTS_PER_CAST = 8
+
+
+def most_tokens(dtype: torch.dtype, elements: int) -> int:
+    """Above so many, a decode of a weight of so many `elements` and torch's GEMM are faster."""
+    if dtype != torch.bfloat16 or not target.multiplies_bf16():
+        return 256  # the kernel is still ahead, but each thread holds all tokens in fp32
+    # From 32 MiB, glibc maps new pages for each decoded weight, which makes it five times as slow.
+    return 16 if elements < 1 << 24 else 80
 
 
 def _tile() -> tuple[int, int]:

@@ -16,6 +16,11 @@ def has_avx512() -> bool:
     return "+avx512bw" in _description()[2]
 
 
+def multiplies_bf16() -> bool:
+    features = _description()[2]
+    return "+avx512bf16" in features or "+bf16" in features
+
+
 def widens_fp16() -> bool:
     """Whether an instruction does that. Elsewhere LLVM calls a library that Numba lacks."""
     triple, _, features = _description()

@@ -38,7 +38,8 @@ def plan_packed(job: PackedJob, device: torch.device) -> PackedProduct:
         return functools.partial(_bias_alone, job.result_shape, job.dtype, device)
     if paths.is_reference_forced():
         return reference.plan_packed(job)
-    if not paths.choose_packed(job.tokens, job.hadamard, device).native:
+    elements = job.weight.rows * job.depth
+    if not paths.choose_packed(job.tokens, job.input_dtype, elements, job.hadamard, device).native:
         return decoded.plan_packed(job, device)
     run = plans.Plan(_packed_kernel, job, device).run
     new = allocator(job.result_shape, contiguous_strides(job.result_shape), job.dtype, device)

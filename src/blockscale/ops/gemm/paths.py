@@ -7,15 +7,12 @@ from typing import NamedTuple
 import torch
 from torch.torch_version import TorchVersion
 
-from ... import torch_private
+from ... import forks, torch_private
 from ...checks import check_float_dtype, check_input
 from ...formats import E5M2, WHOLE, Format, get_format
 from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
 from ..planning import backends
-
-#: The most tokens for which the CPU's kernel beats a decode and torch's GEMM.
-CPU_KERNEL_TOKENS = 64
 
 
 class Path(NamedTuple):
@@ -47,7 +44,8 @@ def matmul_path(
 ) -> Path:
     """The path that `matmul` takes for these operands or formats, and why.
 
-    No size changes the path of two casts. That of a plain `a` depends on its number of rows.
+    No size changes the path of two casts. That of a plain `a` depends on its number of rows, and
+    on the size of `b`, for which a format stands as a small weight.
 
     Args:
         a: the first operand, its format, or the name of that; or a plain tensor, or its dtype.
@@ -62,8 +60,9 @@ def matmul_path(
         device = devices[0] if devices else "cuda" if torch.cuda.is_available() else "cpu"
     second = _format_of(b)
     if isinstance(a, (torch.Tensor, torch.dtype)):
-        hadamard = isinstance(b, QuantizedTensor) and b.hadamard
-        path = choose_packed(_checked_tokens(a, tokens), hadamard, torch.device(device))
+        dtype = a.dtype if isinstance(a, torch.Tensor) else a
+        weight = (b.shape.numel(), b.hadamard) if isinstance(b, QuantizedTensor) else (0, False)
+        path = choose_packed(_checked_tokens(a, tokens), dtype, *weight, torch.device(device))
     else:
         path = choose(_format_of(a), second, out_dtype, gpu_of(torch.device(device)))
     return Path(False, "use_backend has chosen the reference") if is_reference_forced() else path
@@ -84,16 +83,22 @@ def _checked_tokens(a: torch.Tensor | torch.dtype, tokens: int | None) -> int:
     return tokens
 
 
-def choose_packed(tokens: int, hadamard: bool, device: torch.device) -> Path:
-    """For plain tokens and a packed weight."""
+def choose_packed(
+    tokens: int, dtype: torch.dtype, elements: int, hadamard: bool, device: torch.device
+) -> Path:
+    """For plain tokens of `dtype`, and a packed weight of so many `elements`."""
     decodes = "the weight is decoded for torch's GEMM"
     if device.type != "cpu" or not backends.choose(device).is_numba:
         return Path(False, f"only the CPU's kernel reads packed weights, so {decodes}")
     if hadamard:
         return Path(False, f"the CPU's kernel undoes no Hadamard transform, so {decodes}")
-    if tokens > CPU_KERNEL_TOKENS:
-        return Path(False, f"above {CPU_KERNEL_TOKENS} tokens it is faster if {decodes}")
-    return Path(True, f"up to {CPU_KERNEL_TOKENS} tokens, the CPU's kernel decodes in registers")
+    with forks.postponed:
+        from ...cpu.gemm import most_tokens
+
+        most = most_tokens(dtype, elements)
+    if tokens > most:
+        return Path(False, f"above {most} tokens it is faster if {decodes}")
+    return Path(True, f"up to {most} tokens, the CPU's kernel decodes in registers")
 
 
 def is_reference_forced() -> bool:
