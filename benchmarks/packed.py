@@ -18,7 +18,7 @@ from blockscale.bench import timing
 from blockscale.layouts import cdiv
 from blockscale.nn import QuantizedLinear
 
-#: N x K of Llama-3-8B's o, of its q, k and v together, of its gate and up together, and of its down.
+#: N x K in Llama-3-8B: o; q, k and v together; gate and up together; and down.
 SHAPES = ("4096x4096", "6144x4096", "28672x4096", "4096x14336")
 #: Each contender goes through this many bytes of weights, so that none is found in a cache.
 ROTATED_BYTES = 280 << 20

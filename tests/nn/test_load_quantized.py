@@ -1,6 +1,7 @@
 """`load_quantized` fills a model from a checkpoint, or changes nothing."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -17,6 +18,20 @@ def build(name, device="cpu"):
     config = transformers.AutoConfig.from_pretrained(SAMPLES / f"original-{name}-bf16")
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def assert_decodes_to(model, plain, ids):
+    """The CPU's kernel does not round the weights to bf16, so the logits are only near."""
+    rounded = copy.deepcopy(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantizedLinear):
+            linear = torch.nn.Linear(1, 1)
+            linear.weight = torch.nn.Parameter(bs.dequantize(layer.weight, torch.bfloat16))
+            linear.bias = layer.bias
+            rounded.set_submodule(name, linear)
+    expected = plain(ids).logits
+    torch.testing.assert_close(rounded(ids).logits, expected)
+    assert (model(ids).logits - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.slow
@@ -46,7 +61,7 @@ def test_a_transformers_model_is_filled(
 
     plain = type(model).from_pretrained(tmp_path / "decoded").to(native)
     ids = torch.arange(16, device=native)[None]
-    torch.testing.assert_close(model(ids).logits, plain(ids).logits)
+    assert_decodes_to(model, plain, ids)
     assert model.generate(ids, max_new_tokens=2, min_new_tokens=2).shape == (1, 18)
 
 
@@ -92,7 +107,7 @@ def test_other_families_however_they_are_built(family, tmp_path):
         assert any(isinstance(module, QuantizedLinear) for module in model.modules())
         is_tied = model.lm_head.weight is model.get_input_embeddings().weight
         assert is_tied == (family in ("llama", "mamba"))
-        torch.testing.assert_close(model(ids).logits, plain(ids).logits)
+        assert_decodes_to(model, plain, ids)
         for name, buffer in plain.named_buffers():
             assert torch.equal(model.get_buffer(name), buffer)
 

@@ -22,7 +22,11 @@ def test_version_1_pickles_and_state_dicts(stored):
     untrained = stored["layers"]["delayed, untrained"]
     outputs["delayed, untrained"] = copy.deepcopy(untrained).eval()(x)  # it had a scale of 1
     for name, layer in stored["layers"].items():
-        torch.testing.assert_close(layer(x.requires_grad_()), outputs[name], msg=name)
+        y = layer(x.requires_grad_())
+        if isinstance(layer, QuantizedLinear) and layer.activations is None:
+            assert (y - outputs[name]).norm() < 2**-8 * y.norm(), name  # it rounded the weight
+            y = torch.nn.functional.linear(x, bs.dequantize(layer.weight, x.dtype), layer.bias)
+        torch.testing.assert_close(y, outputs[name], msg=name)
         blank = copy.deepcopy(layer)
         for tensor in (*blank.parameters(), *blank.buffers()):
             tensor.detach().zero_()
