@@ -256,6 +256,7 @@ def test_a_replayed_graph_reads_the_new_cast(dtype):
 def test_errors():
     q, x = weight("mxfp8", 16, 32, "cpu"), torch.ones(4, 32)
     for arguments, message in (
+        (([1.0], q), "a must be a QuantizedTensor or a torch.Tensor"),
         ((x.double(), q), "a's dtype must be"),
         ((x[0, 0], q), "a must have at least one dimension"),
         ((x[:, :16], q), r"b must be \[N, 16\]"),

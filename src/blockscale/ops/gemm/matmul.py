@@ -36,9 +36,11 @@ def matmul(
         packed.check_operands(a, b)
         dtype = _check_rest(a, b, bias, out_dtype, out, a.dtype)
         y = frozen.linear(a, _as_checked(b), bias, None, dtype)
-    else:
+    elif isinstance(a, QuantizedTensor):
         product.check_operands(a, b)
         y = _of_casts(a, b, bias, _check_rest(a, b, bias, out_dtype, out, torch.bfloat16))
+    else:
+        raise TypeError(f"a must be a QuantizedTensor or a torch.Tensor, got {type(a).__name__}")
     return y if out is None else out.copy_(y)
 
 
