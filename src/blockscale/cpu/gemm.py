@@ -25,8 +25,9 @@ from .steps.scale_index import Scales
 _TOKENS = 4
 #: The elements of a panel. With their factors, they stay in the second-level cache.
 _AREA = 1 << 16
-#: A cast of one element takes about as long as this many products.
-_PRODUCTS_PER_CAST = 8
+#: The time for an element's decode, or for its product with one token, as a share of a cast's. A
+#: second thread then starts at 2048x2048 for one token, from where it gains.
+_COST = 1 / 8
 
 
 def most_tokens(dtype: torch.dtype, elements: int) -> int:
@@ -84,7 +85,7 @@ def find_factors(
     # A checkpoint's scales lie just as the entries do, and are read in place.
     is_dense = scales.inner_4.equals(4 * size) & scales.outer_1.equals(blocks.pitch * size)
     is_dense &= blocks.pitch.equals(blocks.blocks)
-    when(is_dense, lambda: None, gather)
+    when(is_dense.equals(0), gather)
     convert(stored.address.where(is_dense, scales.at(panel.row, panel.row.like(0))))
 
 
@@ -219,4 +220,4 @@ def plan_packed(job: PackedJob) -> Kernel:
     program.add(
         write_sums, job.bias_dtype, job.dtype, panel=HERE, tokens=tokens, sums=sums, bias=bias, y=y
     )
-    return program.finish(cost=(tokens + 1) / (2 * _PRODUCTS_PER_CAST))
+    return program.finish(cost=(1 + tokens) * _COST)

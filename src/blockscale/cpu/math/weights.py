@@ -1,4 +1,4 @@
-"""Packed bytes to fp32 in the fewest instructions, for a product. No memory access.
+"""Packed bytes to fp32 in few instructions, for products and factors. No memory access.
 
 The values are those of `codec.decode`, but a NaN may have any bits, and lanes are in `order`.
 """
