@@ -76,7 +76,7 @@ def verdict(source: Path, to: str, edit: Callable[[Any], Any] | None = None, **o
     return RIGHT
 
 
-def _error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     actual, expected = (t.detach().float().nan_to_num(1e9, 1e9, -1e9) for t in (actual, expected))
     return ((actual - expected).norm() / expected.norm().clamp(min=1e-20)).item()
 
@@ -87,7 +87,7 @@ def _compare_weights(actual: dict[str, Any], expected: torch.nn.Module, limit: f
             continue  # it holds them as Linears when it is quantized, so the output must tell
         assert name in actual, f"{name} is missing"
         assert actual[name].shape == weight.shape, f"{name} has the shape {actual[name].shape}"
-        assert (error := _error(actual[name], weight)) < limit, f"{name} is off by {error:.2g}"
+        assert (error := relative_error(actual[name], weight)) < limit, f"{name} is off by {error:.2g}"
 
 
 def _compare(source: Path, output: Path, decoded: Path) -> None:
@@ -98,7 +98,7 @@ def _compare(source: Path, output: Path, decoded: Path) -> None:
             other.state_dict()[name].copy_(plain.state_dict()[name])
     _compare_weights(plain.state_dict(), original, 0.2)
     if inputs := tiny_models.inputs_for(plain):
-        error = _error(*(tiny_models.output_of(m, inputs) for m in (model, plain)))
+        error = relative_error(*(tiny_models.output_of(m, inputs) for m in (model, plain)))
         # Its decoder rounds twice, and declared inputs are rounded too.
         assert error < 0.1, f"the output is off by {error:.2g}"
     _compare_weights(model.state_dict(), plain, 0.01)
@@ -163,13 +163,13 @@ def tiny_source(kind: str, folder: Path) -> Path | None:
     return source
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(doc: str, verdict: Callable[..., str], default_targets: list[str]) -> int:
+    parser = argparse.ArgumentParser(description=doc.splitlines()[0])
     parser.add_argument("folder", type=Path)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--to", action="append", help="FORMAT or FORMAT/DIALECT; may be repeated")
     arguments = parser.parse_args()
-    targets = arguments.to or ["mxfp8", "fp8_row", "nvfp4", "mxfp4", "fp8_128x128/deepseek"]
+    targets = arguments.to or default_targets
 
     def verdicts(kind: str) -> list[str] | None:
         if source := tiny_source(kind, arguments.folder):
@@ -189,4 +189,4 @@ def main() -> int:
 
 if __name__ == "__main__":
     os.environ["HF_HUB_OFFLINE"] = "1"
-    sys.exit(main())
+    sys.exit(main(__doc__, verdict, ["mxfp8", "fp8_row", "nvfp4", "mxfp4", "fp8_128x128/deepseek"]))

@@ -19,6 +19,7 @@ from .files.container import FLOATS, CheckpointError, StoredTensor
 from .files.source import PathLike, Source, natural_order, open_source
 from .matching import Resolved, holds_codes, resolve
 from .ranks import split_ranks
+from .rows import has_packed_rows
 from .weights import PackedWeight, SavedWeight, Weight, decoded, swapped
 
 
@@ -183,7 +184,7 @@ def load_weight(
         return weight.load(device)
     if weight.format is None:
         return weight.parts["data"].load().to(device)
-    if len(weight.shape) == 2 and weight.movable and not weight.transposed:
+    if has_packed_rows(weight):
         (q,) = weight.slabs(device, whole=True)
         assert isinstance(q, QuantizedTensor)
         # `matmul` would take the default rule's scales for powers of two.

@@ -57,6 +57,16 @@ class Transfer:
                 scalar = kept or Scalar(q.tensor_scale.cpu())
                 yield "tensor_scale", scalar.in_sense(step.storage.divides)
 
+    def tensors(self, step: Step) -> dict[Part, torch.Tensor]:
+        """The step's outputs as a file would hold them, on the CPU."""
+        specs, filled = step.specs, dict.fromkeys(step.specs, 0)
+        raw = {p: torch.empty(s.nbytes, dtype=torch.uint8, device="cpu") for p, s in specs.items()}
+        for part, values in self.slabs(step):
+            run = values.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            raw[part][filled[part] : filled[part] + len(run)] = run
+            filled[part] += len(run)
+        return {p: raw[p].view(DTYPES[spec.dtype]).view(spec.shape) for p, spec in specs.items()}
+
     def _plain(self, step: Step) -> Slabs:
         weight, spec = step.weight, step.specs["data"]
         dtype, error = DTYPES[spec.dtype], Snr()

@@ -1,22 +1,21 @@
 """`load_quantized`: fills a model from a checkpoint, one weight at a time."""
 
 import itertools
+import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from ...checkpoint.files.source import PathLike
-from ...checkpoint.model import load_weight, open_model
+from ...checkpoint.held import Derived, values_of
+from ...checkpoint.model import open_model
 from ...formats import Format, get_format
-from ...names import leaf_of
-from ...ops import dequantize
-from ...tensor import QuantizedTensor
-from ..linear import Linear
-from ..quantized import QuantizedLinear
-from .bypasses import MOSTLY_READ, set_fast_paths
-from .slots import match
+from ...names import module_of
+from .bypasses import set_fast_paths
+from .packing import packed_layer, stays_packed
+from .slots import Slot, match
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -34,7 +33,9 @@ def load_quantized(
     """Fill `model` from any checkpoint that `blockscale.checkpoint` reads, and return it.
 
     Each `torch.nn.Linear` whose weight is quantized there becomes a `QuantizedLinear`. Build the
-    model on the meta device, and no more than one weight is ever decoded in memory.
+    model on the meta device, and no more than one weight is ever decoded in memory. A model of
+    transformers comes in evaluation mode, with the checkpoint's generation config, and
+    `save_pretrained` and peft take it.
 
     Args:
         source: a safetensors file, a model folder or a Hugging Face id or URL.
@@ -45,70 +46,69 @@ def load_quantized(
     """
     format = None if activations is None else get_format(activations)
     checkpoint = open_model(source, revision, subfolder).check()
-    slots, unused = match(model, checkpoint.weights)
+    if not _is_of_transformers(model):
+        stored = {name: Derived(weight, [weight]) for name, weight in checkpoint.weights.items()}
+        _fill(model, *match(model, stored), format, device)
+    else:
+        from ...hf.adoption import adopting
 
-    def place(tensor: torch.Tensor) -> torch.device:
-        return torch.device(device or ("cpu" if tensor.is_meta else tensor.device))
+        with adopting(model, checkpoint) as (slots, unused):
+            _fill(model, slots, unused, format, device)
+    return model if device is None else model.to(device)
+
+
+def _is_of_transformers(model: torch.nn.Module) -> bool:
+    """Of its version 5, without an import."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(model, base) and "transformers.core_model_loading" in sys.modules
+
+
+def _fill(
+    model: torch.nn.Module,
+    slots: Sequence[Slot],
+    unused: Sequence[str],
+    activations: Format | None,
+    device: torch.device | str | None,
+) -> None:
+    def place(slot: Slot) -> torch.device:
+        return torch.device(device or ("cpu" if slot.tensor.is_meta else slot.tensor.device))
 
     _compute_buffers(model, {name for slot in slots for name in slot.names})
-    decoded, packed = [], {}
-    for names, tensor, weights in slots:
-        values = (load_weight(weight, checkpoint.dtype, place(tensor)) for weight in weights)
-        first = next(values)
-        is_rowwise = isinstance(first, QuantizedTensor) and first._encoding.axis == 1
-        if _is_replaceable(model, names) and is_rowwise:
-            packed[names[0]] = first
-            continue
-        decoded += [weight.name for weight in weights if weight.format]
-        _fill(model, names, tensor, itertools.chain([first], values), place(tensor))
-    for name, weight in packed.items():
-        path = name.removesuffix(".weight")
-        assert isinstance(weight, QuantizedTensor)
-        layer = QuantizedLinear(weight, model.get_submodule(path).bias, activations=format)  # type: ignore[arg-type]
-        model.set_submodule(path, layer.train(model.training))
+    packed = {slot.names[0]: slot for slot in slots if stays_packed(model, slot)}
+    plain = [slot for slot in slots if slot.names[0] not in packed]
+    for slot in plain:
+        _fill_tensor(model, slot, place(slot))
+    for name, slot in packed.items():
+        bias: Any = model.get_submodule(module_of(name)).bias
+        layer = packed_layer(slot, bias, activations, place(slot))
+        model.set_submodule(module_of(name), layer.train(model.training))
     set_fast_paths(model)
-    if decoded:
+    warn_of(plain, unused, stacklevel=5)
+
+
+def warn_of(plain: Sequence[Slot], unused: Sequence[str], stacklevel: int) -> None:
+    """`plain` has the slots that do not stay packed."""
+    if decoded := list({s.name: s for slot in plain for s in slot.sources if s.format}):
         warnings.warn(
             f"{len(decoded)} quantized weights, such as {decoded[0]!r}, were decoded to the "
             "model's dtype: they are experts, or a QuantizedLinear cannot stand in for their layer",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
     if unused:
         warnings.warn(
             f"the model has no place for {len(unused)} of the checkpoint's tensors, "
             f"such as {unused[0]!r}",
-            stacklevel=3,
+            stacklevel=stacklevel,
         )
-    return model if device is None else model.to(device)
 
 
-def _is_replaceable(model: torch.nn.Module, names: list[str]) -> bool:
-    """Whether the tensor of these names is the untied weight of a plain Linear within the model."""
-    path, _, leaf = names[0].rpartition(".")
-    if len(names) > 1 or leaf != "weight" or leaf_of(path) in ("", MOSTLY_READ):
-        return False
-    return type(model.get_submodule(path)) in (torch.nn.Linear, Linear)
-
-
-def _fill(
-    model: torch.nn.Module,
-    names: list[str],
-    old: torch.Tensor,
-    values: Iterator[torch.Tensor | QuantizedTensor],
-    device: torch.device,
-) -> None:
+def _fill_tensor(model: torch.nn.Module, slot: Slot, device: torch.device) -> None:
+    old = slot.tensor
     new = old if old.device == device else torch.empty_like(old, device=device)
-    first = 0
-    for value in values:
-        plain = dequantize(value, new.dtype) if isinstance(value, QuantizedTensor) else value
-        if plain.shape == new.shape:
-            new.copy_(plain)
-        else:
-            new.view(-1, new.shape[-1])[first : first + len(plain)] = plain
-            first += len(plain)
+    new.copy_(values_of(slot.weight, new.dtype, device))
     if isinstance(old, torch.nn.Parameter) and new is not old:
         new = torch.nn.Parameter(new, old.requires_grad)
-    for name in names:
+    for name in slot.names:
         module, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(module), leaf, new)
 

@@ -1,77 +1,94 @@
-"""Finds the weights of a checkpoint that fill each tensor of a model, and changes neither."""
+"""Finds the weight of a checkpoint that fills each tensor of a model, and changes neither."""
 
 import collections
 import copy
-import sys
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint import CheckpointError
+from ...checkpoint import CheckpointError, experts
 from ...checkpoint.files.container import StoredTensor
-from ...checkpoint.weights import Weight
+from ...checkpoint.held import CPU, Derived, held_plain
+from ...checkpoint.weights import Weight, decoded, swapped
+from ...names import leaf_of, module_of
 
-#: transformers holds a layer's experts as one tensor. Its parts, in checkpoints by expert:
-_EXPERT_PARTS = {
-    "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),
-    "down_proj": (("down_proj",), ("w2",)),
-}
+#: What checkpoints call the gate, up and down layers of an expert.
+EXPERT_LAYERS = experts.LAYERS, ("w1", "w3", "w2"), ("fc1", "fc3", "fc2")
 
 
 class Slot(NamedTuple):
-    """A tensor of the model, under all its names, and the weights whose rows fill it in turn."""
+    """A tensor of the model, under all its names, and what fills it."""
 
     names: list[str]
     tensor: torch.Tensor
-    weights: list[Weight]
+    weight: Weight
+    #: The checkpoint's own weights, of which `weight` is made.
+    sources: list[Weight]
 
 
-def match(model: torch.nn.Module, stored: Mapping[str, Weight]) -> tuple[list[Slot], list[str]]:
-    """A slot for each tensor of the state dict, and the names of the weights that are left over."""
-    state, known = model.state_dict(keep_vars=True), {**_renamed(model, stored), **stored}
+def spelling(model: torch.nn.Module, name: str, known: Container[str]) -> str | None:
+    """The name as `known` has it. A checkpoint may be of the base model, or of one with a head."""
     prefix = getattr(model, "base_model_prefix", "")
-
-    def find(name: str) -> Weight | None:
-        # A checkpoint may be of the base model, or of one with a head.
-        spellings = name, name.removeprefix(prefix + "."), f"{prefix}.{name}"
-        return next((known[key] for key in spellings if key in known), None)
-
-    def parts(name: str) -> list[Weight]:
-        if whole := find(name):
-            return [whole]
-        module, _, leaf = name.rpartition(".")
-        for leaves in _EXPERT_PARTS.get(leaf, ()) if module.endswith("experts") else ():
-            experts = range(len(state[name]))
-            weights = [find(f"{module}.{e}.{n}.weight") for e in experts for n in leaves]
-            if all(weights):
-                return [weight for weight in weights if weight]
-        return []
-
-    found = {name: parts(name) for name in state}
-    ties = ({name: found[name] for name in names} for names in _ties(model, state))
-    slots = [slot for tie in ties for slot in _untie(tie, state)]
-    for slot in slots:
-        _check_shape(slot)
-    used = {weight.name for weights in found.values() for weight in weights}
-    return slots, [weight.name for weight in stored.values() if weight.name not in used]
+    spellings = name, name.removeprefix(prefix + "."), f"{prefix}.{name}"
+    return next((key for key in spellings if key in known), None)
 
 
-def _renamed(model: torch.nn.Module, stored: Mapping[str, Weight]) -> dict[str, Weight]:
-    """transformers 5 stores many models under older names than those of their modules."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None or not isinstance(model, base):
-        return {}
-    try:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-    except ImportError:
-        return {}
-    renamed = dict(stored)
-    for rule in get_model_conversion_mapping(model):
-        if isinstance(rule, WeightRenaming):
-            renamed = {rule.rename_source_key(name)[0]: weight for name, weight in renamed.items()}
-    return renamed
+def match(
+    model: torch.nn.Module,
+    stored: Mapping[str, Derived],
+    may_lack: Callable[[str], bool] = lambda name: False,
+) -> tuple[list[Slot], list[str]]:
+    """A slot for each tensor of the state dict, and the names of the weights that are left over."""
+    state = model.state_dict(keep_vars=True)
+
+    def find(name: str) -> Derived | None:
+        return stored.get(spelling(model, name, stored) or "")
+
+    found = {name: d for name in state if (d := find(name) or _stacked(name, state, find))}
+    slots: list[Slot] = []
+    for names in _ties(model, state):
+        if any(name in found for name in names):
+            slots += _untie(names, found, state)
+        elif not any(map(may_lack, names)):
+            raise CheckpointError(f"the checkpoint has no {names[0]!r}, which the model needs")
+    for names, tensor, weight, _ in slots:
+        if weight.shape != tensor.shape:
+            raise CheckpointError(
+                f"{names[0]!r} is {list(weight.shape)} in the checkpoint and "
+                f"{list(tensor.shape)} in the model"
+            )
+    used = {source.name for derived in found.values() for source in derived.sources}
+    offered = (source.name for derived in stored.values() for source in derived.sources)
+    return slots, [name for name in dict.fromkeys(offered) if name not in used]
+
+
+def _stacked(
+    name: str, state: Mapping[str, Any], find: Callable[[str], Derived | None]
+) -> Derived | None:
+    """A 3-D tensor of experts, from a checkpoint that has a layer for each."""
+    tensor, in_by_out = state[name], experts.is_in_by_out(name, state)
+    if in_by_out is None:
+        return None
+    for gate, up, down in EXPERT_LAYERS:
+        leaves = {"gate_up_proj": (gate, up), "up_proj": (up,), "down_proj": (down,)}[leaf_of(name)]
+        keys = [[f"{module_of(name)}.{e}.{n}.weight" for n in leaves] for e in range(len(tensor))]
+        parts = [[part for key in expert if (part := find(key))] for expert in keys]
+        if all(len(expert) == len(leaves) for expert in parts):
+            break
+    else:
+        return None
+    _, rows, columns = swapped(tensor.shape, in_by_out)
+    for layer, _ in (part for expert in parts for part in expert):
+        if layer.shape != (shape := (rows // len(leaves), columns)):
+            raise CheckpointError(
+                f"{layer.name!r} is {list(layer.shape)} in the checkpoint and {list(shape)} in the "
+                "model"
+            )
+    layers, dtype = [[part.weight for part in expert] for expert in parts], tensor.dtype
+    stack = experts.ExpertStack(name, tuple(tensor.shape), {}, layers, in_by_out)
+    weight = held_plain(name, stack.shape, dtype, lambda: torch.cat([*decoded(stack, dtype, CPU)]))
+    return Derived(weight, [s for expert in parts for part in expert for s in part.sources])
 
 
 def _ties(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> list[list[str]]:
@@ -85,39 +102,23 @@ def _ties(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> list[lis
     return list(ties.values())
 
 
-def _untie(found: dict[str, list[Weight]], state: Mapping[str, torch.Tensor]) -> Iterator[Slot]:
+def _untie(
+    names: list[str], found: Mapping[str, Derived], state: Mapping[str, torch.Tensor]
+) -> Iterator[Slot]:
     """Tied names stay so unless the checkpoint holds other values for one, as for some heads."""
-    first = next((name for name, weights in found.items() if weights), None)
-    if first is None:
-        raise CheckpointError(f"the checkpoint has no {next(iter(found))!r}, which the model needs")
-    apart = [name for name, ws in found.items() if ws and not _are_same(ws, found[first])]
-    yield Slot([name for name in found if name not in apart], state[first], found[first])
+    first, *others = (name for name in names if name in found)
+    apart = [name for name in others if not _are_same(found[name].weight, found[first].weight)]
+    yield Slot([name for name in names if name not in apart], state[first], *found[first])
     for name in apart:
-        yield Slot([name], copy.deepcopy(state[name]), found[name])
+        yield Slot([name], copy.deepcopy(state[name]), *found[name])
 
 
-def _are_same(ours: list[Weight], theirs: list[Weight]) -> bool:
-    return len(ours) == len(theirs) and all(
-        a is b
-        or (
-            a.parts.keys() == b.parts.keys()
-            and all(torch.equal(_bytes(a.parts[p]), _bytes(b.parts[p])) for p in a.parts)
-        )
-        for a, b in zip(ours, theirs, strict=True)
+def _are_same(a: Weight, b: Weight) -> bool:
+    return a is b or (
+        a.parts.keys() == b.parts.keys()
+        and all(torch.equal(_bytes(a.parts[p]), _bytes(b.parts[p])) for p in a.parts)
     )
 
 
 def _bytes(part: StoredTensor) -> torch.Tensor:
     return part.load().flatten().view(torch.uint8)
-
-
-def _check_shape(slot: Slot) -> None:
-    names, tensor, weights = slot
-    shape = weights[0].shape
-    is_by_expert = tensor.dim() == 3 and len(shape) == 2 and len(weights) >= len(tensor)
-    if is_by_expert and all(weight.shape == shape for weight in weights):
-        shape = len(tensor), shape[0] * len(weights) // len(tensor), shape[1]
-    if shape != tensor.shape:
-        raise CheckpointError(
-            f"{names[0]!r} is {list(shape)} in the checkpoint and {list(tensor.shape)} in the model"
-        )

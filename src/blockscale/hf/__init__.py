@@ -1,0 +1,18 @@
+"""Packed models in transformers and peft. Importing this module registers blockscale with both."""
+
+import importlib.util
+
+if importlib.util.find_spec("transformers") is None:
+    raise ModuleNotFoundError(
+        "blockscale.hf needs transformers: pip install 'blockscale[hf]'", name="transformers"
+    )
+
+from .config import BlockscaleConfig
+from .pretrained import from_pretrained
+
+if importlib.util.find_spec("peft") is not None:
+    from . import lora
+
+    lora.register()
+
+__all__ = ["BlockscaleConfig", "from_pretrained"]

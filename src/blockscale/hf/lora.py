@@ -1,0 +1,104 @@
+"""peft's LoRA on a `QuantizedLinear`."""
+
+import functools
+from typing import Any
+
+import torch
+from peft.tuners import lora, tuners_utils
+
+from ..nn.quantized import QuantizedLinear
+from ..ops import dequantize
+
+#: The others rewrite the base layer's weight.
+_INITIALISATIONS = True, False, "gaussian", "orthogonal", "eva"
+
+
+class LoraLinear(lora.Linear):
+    """A merge gives an unquantized Linear, since a cast would round most of an update away."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        #: While merged, the packed layer. A list keeps it out of the state dict.
+        self._unmerged: list[QuantizedLinear] = []
+
+    def _get_in_out_features(self, module: Any) -> tuple[int, int]:
+        return module.in_features, module.out_features
+
+    def update_layer(self, *args: Any, config: Any, **kwargs: Any) -> None:
+        if config.use_dora:
+            raise ValueError("DoRA reads the base weight in each step, and a packed layer has none")
+        if config.init_lora_weights not in _INITIALISATIONS:
+            raise ValueError(
+                f"init_lora_weights={config.init_lora_weights!r} rewrites the base weight, which is "
+                f"packed; use one of {_INITIALISATIONS}"
+            )
+        super().update_layer(*args, config=config, **kwargs)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        packed = self.get_base_layer()
+        if getattr(getattr(packed, "_hf_hook", None), "offload", False):
+            raise ValueError("an offloaded packed layer cannot be merged; load it on one device")
+        if not self._unmerged:
+            self.base_layer, self._unmerged = _decoded(packed), [packed]
+        try:
+            super().merge(safe_merge, adapter_names)
+        finally:
+            if not self.merged:
+                self._restore()
+
+    def unmerge(self) -> None:
+        if not self.merged:
+            super().unmerge()  # which warns
+            return
+        self.merged_adapters.clear()
+        self._restore()
+
+    def _restore(self) -> None:
+        weight = self.base_layer.weight  # the model may have moved since
+        self.base_layer = self._unmerged.pop().to(weight.device, weight.dtype)
+
+
+def _decoded(layer: QuantizedLinear) -> torch.nn.Linear:
+    linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    linear.weight = torch.nn.Parameter(dequantize(layer.weight), requires_grad=False)
+    bias: Any = layer.bias
+    if bias is not None:
+        linear.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
+    return linear.train(layer.training)
+
+
+@functools.cache
+def register() -> None:
+    """peft takes new layers only for one config object, and `all-linear` takes none."""
+    create = lora.LoraModel._create_new_module
+    expand = tuners_utils._maybe_include_all_linear_layers
+
+    @functools.wraps(create)
+    def create_new_module(config: Any, adapter_name: str, target: Any, **kwargs: Any) -> Any:
+        is_custom = any(isinstance(target, kind) for kind in config._custom_modules or ())
+        if isinstance(target, QuantizedLinear) and not is_custom:
+            return LoraLinear(target, adapter_name, config=config, **kwargs)
+        return create(config, adapter_name, target, **kwargs)
+
+    @functools.wraps(expand)
+    def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
+        targets = getattr(peft_config, "target_modules", None)
+        peft_config = expand(peft_config, model)
+        if isinstance(targets, str) and targets.lower() == "all-linear":
+            peft_config.target_modules |= _packed_layers(model)
+        return peft_config
+
+    lora.LoraModel._create_new_module = staticmethod(create_new_module)
+    tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
+
+
+def _packed_layers(model: Any) -> set[str]:
+    """But for the head, and for those within an adapter's layer, which peft finds itself."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return {
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, QuantizedLinear)
+        and module is not head
+        and not name.endswith(".base_layer")
+    }

@@ -1,0 +1,121 @@
+"""`from_pretrained`: a packed model from any checkpoint that blockscale reads."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+import transformers
+
+from ..checkpoint import CheckpointError
+from ..checkpoint.files.source import PathLike
+from ..checkpoint.model import Model, open_model
+from ..formats import Format, get_format
+from . import saving
+from .adoption import generation_config
+from .quantizer import Reading, ReadingConfig
+
+#: Options of transformers that concern files or weights, which it does not read here.
+_REFUSED = {
+    "quantization_config": "give BlockscaleConfig to the from_pretrained of transformers",
+    "token": "set HF_TOKEN",
+    "cache_dir": "set HF_HUB_CACHE",
+    "local_files_only": "set HF_HUB_OFFLINE=1",
+    **dict.fromkeys(("variant", "gguf_file", "state_dict"), "name the safetensors file or index"),
+}
+
+
+def from_pretrained(
+    source: PathLike,
+    model_class: Any = None,
+    *,
+    device: torch.device | str | int | None = None,
+    activations: Format | str | None = None,
+    fuse: bool = True,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    **options: Any,
+) -> Any:
+    """A model of transformers with packed weights, in evaluation mode and ready to generate.
+
+    Args:
+        source: a model folder, or a Hugging Face id or URL, in any dialect.
+        model_class: such as `AutoModelForSequenceClassification`. By default the config names it.
+        device: where the whole model goes.
+        activations: as in `QuantizedLinear`.
+        fuse: whether to fuse the norms and the rotary embedding around the packed layers.
+        revision: a branch, a tag or a commit of a Hugging Face model.
+        subfolder: where in `source` the model is.
+        options: those of transformers, such as `dtype`, `device_map`, `max_memory`,
+            `offload_folder`, `attn_implementation`, `trust_remote_code` and fields of the config.
+    """
+    for name in options.keys() & _REFUSED.keys():
+        raise TypeError(f"blockscale.hf.from_pretrained takes no {name}; {_REFUSED[name]}")
+    if device is not None:
+        if options.get("device_map") is not None:
+            raise TypeError("give device or device_map, and not both")
+        options["device_map"] = {"": torch.device(device)}
+    format = None if activations is None else get_format(activations).name
+    checkpoint = open_model(source, revision, subfolder).check()
+    trust = options.pop("trust_remote_code", False)
+    config, options = _config(checkpoint, trust, options)
+    kind, config = _class_of(config, model_class, trust)
+
+    older = options.pop("torch_dtype", None)
+    if options.setdefault("dtype", older) in (None, "auto"):
+        options["dtype"] = config.dtype or checkpoint.dtype
+    if options.get("generation_config") is None:
+        default = transformers.GenerationConfig.from_model_config
+        options["generation_config"] = generation_config(checkpoint) or default(config)
+    reading = Reading(checkpoint, kind.__name__ not in (config.architectures or ()))
+    loaded = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=reading.state,
+        quantization_config=ReadingConfig(reading, format, fuse),
+        **options,
+    )
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = os.fspath(source)  # adapters record it
+    return loaded
+
+
+def _config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Without its quantization, and the options that are no fields of it."""
+    folder = checkpoint.source.folder
+    if options.get("config") is not None:
+        config = copy.deepcopy(options.pop("config"))
+    elif folder is None or "model_type" not in (checkpoint.config or {}):
+        raise CheckpointError(
+            f"{checkpoint.source.name} has no config.json with a model_type; build the model, and "
+            "fill it with blockscale.nn.load_quantized"
+        )
+    else:
+        if trust:
+            folder.fetch([name for name in folder.names() if name.endswith(".py")])
+        dtypes = {key: options.pop(key) for key in ("dtype", "torch_dtype") if key in options}
+        config, options = transformers.AutoConfig.from_pretrained(
+            folder.path, trust_remote_code=trust, return_unused_kwargs=True, **options
+        )
+        options = {key: value for key, value in options.items() if key != "name_or_path"} | dtypes
+    saving.undeclare(config)
+    return config, options
+
+
+def _class_of(config: Any, model_class: Any, trust: bool) -> tuple[Any, Any]:
+    """The model's class, and its config, which may be a part of the checkpoint's."""
+    name, *_ = config.architectures or [""]
+    if model_class is None:
+        own = getattr(config, "auto_map", {}) if trust else {}
+        autos = (auto for auto, code in own.items() if str(code).endswith(f".{name}"))
+        model_class = getattr(transformers, next(autos, name), None) if name else None
+    if model_class is None:
+        raise CheckpointError(
+            f"transformers has no architecture {name!r}; give model_class, such as "
+            "AutoModelForCausalLM, or trust_remote_code=True"
+        )
+    if issubclass(model_class, transformers.PreTrainedModel):
+        return model_class, config
+    with torch.device("meta"):
+        empty = model_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+    return type(empty), config if type(empty.config) is type(config) else config.get_text_config()

@@ -1,0 +1,176 @@
+"""The quantizer: what transformers calls while it loads, trains, compiles and saves a model."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.quantizers import HfQuantizer
+from transformers.quantizers.auto import register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..checkpoint import CheckpointError
+from ..checkpoint.held import values_of
+from ..checkpoint.model import Model
+from ..formats import get_format
+from ..names import is_numbered
+from ..nn.models.bypasses import set_fast_paths
+from ..nn.models.loading import warn_of
+from ..nn.models.packing import stays_packed
+from ..nn.models.slots import Slot, match
+from . import saving
+from .casting import cast_weights, open_files
+from .config import METHOD
+from .conversions import to_model
+from .staging import Staging, placeholder
+
+
+@dataclass
+class Reading:
+    """A checkpoint that blockscale reads, for transformers to load as `state`."""
+
+    checkpoint: Model
+    #: Whether the model may have a head that the checkpoint lacks.
+    may_lack_head: bool
+    #: It is filled once there is a model to tell the names.
+    state: dict[str, Any] = field(default_factory=dict)
+
+    def __deepcopy__(self, memo: object) -> "Reading":
+        """transformers copies its configs."""
+        return self
+
+
+class ReadingConfig(QuantizationConfigMixin):
+    """Brings a `Reading` to the quantizer."""
+
+    def __init__(self, reading: Reading | None, activations: str | None, fuse: bool) -> None:
+        self.quant_method, self.reading = METHOD, reading
+        self.activations, self.fuse = activations, fuse
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+
+class _Unread:
+    """An entry of a state dict, which transformers reads as it reads a file's: by `[...]`."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return values_of(self.slot.weight, self.slot.tensor.dtype)[index]
+
+
+@register_quantizer(METHOD)
+class BlockscaleQuantizer(HfQuantizer):
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: Any, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        if self.pre_quantized:
+            raise CheckpointError(
+                f"the model's config has the method {METHOD!r}, which describes no stored weights; "
+                "save_pretrained of a packed model writes the right config"
+            )
+        #: What `save_pretrained` needs: the rules by which the model was loaded, and from where.
+        self.rules: list[Any] = []
+        self.origin: Path | None = None
+        self._loading: tuple[Any, Sequence[str] | None, torch.dtype] | None = None
+        self._staging: Staging | None = None
+        self._beside_packed: set[str] = set()
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **context: Any) -> None:
+        if getattr(model.config, "distributed_config", None) is not None:
+            raise ValueError("packed layers cannot be sharded; device_map spreads whole layers")
+        super().preprocess_model(model, dtype, **context)
+        self._loading = model, context.get("checkpoint_files"), dtype
+
+    def update_weight_conversions(self, rules: list[Any], model: Any = None) -> list[Any]:
+        """The first call that knows the rules, and the last before devices are chosen by size."""
+        if self._loading is None:
+            return rules
+        (model, files, dtype), self._loading = self._loading, None
+        config = self.quantization_config
+        reading: Reading | None = getattr(config, "reading", None)
+        if reading:
+            checkpoint, weights = reading.checkpoint, reading.checkpoint.weights
+        else:
+            checkpoint = open_files(files)
+            weights = cast_weights(checkpoint, config)
+        slots, unused = match(model, to_model(model, weights, rules), _may_lack(model, reading))
+        self.remember(checkpoint, rules)
+
+        # Such layers would overflow in the model's dtype.
+        in_fp32 = _matcher([key.replace("*", ".*") for key in model._get_dtype_plan(dtype)])
+        packed = {s.names[0]: s for s in slots if stays_packed(model, s) and not in_fp32(s.names[0])}
+        activations = get_format(config.activations) if config.activations else None
+        self._staging = Staging(model, packed, activations)
+        if reading is None:
+            if not packed:
+                raise CheckpointError(f"no layer of {type(model).__name__} can be packed")
+            # Of the results of a split, transformers asks only about the first.
+            sources = {source.name for slot in packed.values() for source in slot.sources}
+            self._beside_packed = {s.names[0] for s in slots if s.sources[0].name in sources}
+            return rules
+
+        for slot in slots:
+            names = [name for name in slot.names if name not in model.all_tied_weights_keys]
+            for name in names or slot.names[:1]:
+                reading.state[name] = placeholder() if name in packed else _Unread(slot)
+        is_expected = _matcher(model._keys_to_ignore_on_load_unexpected or ())
+        plain = [slot for slot in slots if slot.names[0] not in packed]
+        warn_of(plain, [name for name in unused if not is_expected(name)], stacklevel=6)
+        return []
+
+    def remember(self, checkpoint: Model, rules: Sequence[Any]) -> None:
+        self.rules = [rule for rule in rules if rule.was_used()]
+        self.origin = saving.origin_of(checkpoint)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **context: Any) -> bool:
+        return self._packed(param_name) is not None or param_name in self._beside_packed
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        slot = self._packed(param_name)
+        return slot.weight.nbytes / param.numel() if slot else param.element_size()
+
+    def _packed(self, name: str) -> Slot | None:
+        return self._staging.slots.get(name) if self._staging else None
+
+    def get_quantize_ops(self) -> Staging | None:
+        return self._staging
+
+    def _process_model_after_weight_loading(self, model: Any, **context: Any) -> Any:
+        assert self._staging is not None
+        self._staging.finish()
+        self._staging, self._beside_packed = None, set()
+        set_fast_paths(model)
+        config = self.quantization_config
+        if reading := getattr(config, "reading", None):
+            config.reading = None
+            reading.state.clear()
+            saving.declare(model, reading.checkpoint.quantization_config)
+        return model
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # transformers saves the adapter alone
+        return saving.stored_tensors(model, self.rules, self.origin), {}
+
+
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    return lambda name: any(re.search(pattern, name) for pattern in patterns)
+
+
+def _may_lack(model: Any, reading: Reading | None) -> Callable[[str], bool]:
+    if reading is None:
+        return lambda name: True  # transformers reports on its own loading
+    is_optional = _matcher(
+        [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
+    )
+    return lambda name: is_optional(name) or (reading.may_lack_head and not is_numbered(name))

@@ -1,0 +1,193 @@
+"""What `save_pretrained` writes of a packed model: a conversion whose source is in memory."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.integrations.accelerate import load_offloaded_parameter
+
+from ..checkpoint import CheckpointError, ConversionWarning, experts
+from ..checkpoint.conversion.plan import Plan, plan_quantizing
+from ..checkpoint.conversion.request import Request
+from ..checkpoint.conversion.target import Target, decodes_as, parse_target
+from ..checkpoint.conversion.transfer import Transfer
+from ..checkpoint.dialects.base import Json
+from ..checkpoint.files.source import Source
+from ..checkpoint.held import CPU, held_packed, held_plain, values_of
+from ..checkpoint.loaders import BLOCKSCALE, TRANSFORMERS, VLLM
+from ..checkpoint.loaders.base import CT, Loader
+from ..checkpoint.model import Model, open_model
+from ..checkpoint.weights import Weight
+from ..formats import Format
+from ..names import module_of
+from ..nn.models.slots import EXPERT_LAYERS, spelling
+from ..nn.quantized import QuantizedLinear
+from ..tensor import QuantizedTensor
+from .conversions import to_checkpoint
+
+_NO_FILES = Source("the model", None, {}, {}, {}, None, False, False)
+
+
+def origin_of(checkpoint: Model) -> Path:
+    """A path on this machine by which the checkpoint opens again."""
+    source = checkpoint.source
+    if source.folder and (source.index or source.is_whole_folder):
+        return (source.folder.path / (source.index.name if source.index else "")).absolute()
+    return next(iter(source.file_names)).absolute()
+
+
+def undeclare(config: Any) -> None:
+    for key in ("quantization_config", "compression_config"):
+        vars(config).pop(key, None)
+    for name in config.sub_configs:
+        if (part := getattr(config, name, None)) is not None:
+            undeclare(part)
+
+
+def declare(model: Any, fields: Json) -> None:
+    undeclare(model.config)
+    if fields:
+        model.config.quantization_config = fields
+
+
+@torch.no_grad()
+def stored_tensors(model: Any, rules: Sequence[Any], origin: Path | None) -> dict[str, Any]:
+    """The tensors of the checkpoint. The model's config then describes them."""
+    weights = to_checkpoint(model, dict(_held_weights(model)), rules)
+    model._weight_conversions = []  # or transformers would revert them once more
+    config = model.config.to_dict()
+    held = Model(_NO_FILES, config, None, weights, {}, False, [], {})
+    plan = None
+    if source := _reopened(origin):
+        kept = dict(_with_unchanged(model, weights, source.weights))
+        try:
+            plan = _plan(dataclasses.replace(source, source=_NO_FILES, config=config, weights=kept))
+        except CheckpointError:  # what was decoded may still be written as it now is
+            plan = None
+    plan = plan or _plan(held)
+    if plan is None:
+        declare(model, {})
+        return {name: weight.parts["data"].load().clone() for name, weight in weights.items()}
+
+    transfer, tensors = Transfer(plan, CPU), {}
+    for step in plan.steps.values():
+        tensors |= {step.outputs[part][0]: t for part, t in transfer.tensors(step).items()}
+    assert isinstance(plan.target, Target)
+    scalar = max(storage.scalar_shape for storage in plan.target.dialect.storages)
+    tensors |= {name: t.load().float().view(scalar) for name, t in plan.cache_scales.items()}
+    declare(model, plan.configs["config.json"]["quantization_config"])
+    for note in plan.notes:
+        warnings.warn(note, ConversionWarning, stacklevel=5)
+    return tensors
+
+
+def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
+    """The state dict, with one weight for each packed layer and one name for each tie."""
+    state = model.state_dict(keep_vars=True)
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {path: layer for path, layer in modules if isinstance(layer, QuantizedLinear)}
+
+    def tensor(name: str) -> Any:
+        return load_offloaded_parameter(model, name) if state[name].is_meta else state[name]
+
+    def packed(path: str) -> QuantizedTensor:
+        form = layers[path].weight
+        parts = (tensor(f"{path}.weight_{key}").view(t.dtype) for key, t in form._parts().items())
+        return QuantizedTensor(form._encoding, tuple(parts))
+
+    for name, value in state.items():
+        if ".base_layer." in name:
+            raise CheckpointError(
+                f"{module_of(module_of(name))} has an adapter; save the PeftModel, or what its "
+                "merge_and_unload returns"
+            )
+        is_tied = state.get(model.all_tied_weights_keys.get(name)) is value
+        if not (is_tied or (module_of(name) in layers and not name.endswith(".bias"))):
+            yield name, held_plain(name, value.shape, value.dtype, functools.partial(tensor, name))
+    for path, layer in layers.items():
+        name, form = f"{path}.weight", layer.weight
+        yield name, held_packed(name, form.shape, form._encoding, functools.partial(packed, path))
+
+
+def _reopened(origin: Path | None) -> Model | None:
+    try:
+        source = open_model(origin).check() if origin else None
+    except (CheckpointError, OSError):  # the model does not depend on its files
+        return None
+    return source if source and source.dialect else None
+
+
+def _with_unchanged(
+    model: Any, weights: Mapping[str, Weight], stored: Mapping[str, Weight]
+) -> Iterator[tuple[str, Weight]]:
+    """Takes the source's weight wherever it has the model's values.
+
+    It has what the model lacks: the codes of decoded experts, and calibrated scales.
+    """
+
+    def unchanged(weight: Weight) -> Weight | None:
+        old, dtype = stored.get(spelling(model, weight.name, stored) or ""), weight.dtype
+        if old is None or old.format is None:
+            return None
+        values = (values_of(each, dtype or torch.float32) for each in (old, weight))
+        return dataclasses.replace(old, name=weight.name) if torch.equal(*values) else None
+
+    def forms(name: str) -> Iterator[list[Weight]]:
+        yield [weights[name]]
+        for layers in EXPERT_LAYERS if len(weights[name].shape) == 3 else ():
+            if parts := experts.split(name, weights, layers):
+                yield list(parts.values())
+
+    for name, weight in weights.items():
+        found = (list(map(unchanged, form)) for form in forms(name))
+        yield from ((w.name, w) for w in next(filter(all, found), [weight]) if w)
+
+
+def _plan(model: Model) -> Plan | None:
+    """For the most readers, and with no weight cast anew. `None` if none is quantized."""
+    formats = {decodes_as(weight.format) for weight in model.weights.values() if weight.format}
+    if not formats:
+        return None
+    if len(formats) > 1:
+        names = " and ".join(sorted(format.name for format in formats))
+        raise CheckpointError(f"save_pretrained writes one format, and the model has {names}")
+    (format,), refusals = formats, []
+    for dialect, loaders, note in _ways(model, format):
+        try:
+            target = parse_target(format.name, dialect, None)
+            assert isinstance(target, Target)
+            plan = plan_quantizing(model, target, Request(loaders, allow_drop=True))
+        except CheckpointError as refusal:
+            refusals.append(str(refusal).partition("; --")[0])
+            continue
+        recast = [name for name, step in plan.steps.items() if step.action.endswith("quantize")]
+        if not recast:
+            return dataclasses.replace(plan, notes=plan.notes + note)
+        refusals.append(f"{recast[0]!r} would have to be cast anew")
+    raise CheckpointError(f"no standard checkpoint holds this model as it is: {refusals[-1]}")
+
+
+def _ways(model: Model, format: Format) -> Iterator[tuple[str, list[Loader], list[str]]]:
+    """Dialects with their loaders. transformers reads each rightly, or raises."""
+    ours = TRANSFORMERS if (model.config or {}).get("dtype") == "bfloat16" else _DECODING
+    for dialect in [model.dialect] * (model.dialect in ("deepseek", "gpt-oss")) + [CT]:
+        assert dialect is not None
+        yield dialect, [ours, VLLM], []
+        yield dialect, [ours], ["vLLM may refuse or misread this checkpoint"]
+    if format.name == "nvfp4":
+        note = "transformers cannot read this model in nvfp4, so it is in ModelOpt's dialect, for"
+        yield "modelopt", [VLLM], [f"{note} vLLM and blockscale"]
+        yield "modelopt", [BLOCKSCALE], [f"{note} blockscale alone"]
+
+
+def _needs_when_decoding(types: frozenset[str], dialect: str | None) -> Any:
+    needs = TRANSFORMERS.needs(types, dialect)
+    return dataclasses.replace(needs, fields={"dequantize": True}) if dialect == CT else needs
+
+
+#: Only in bf16 does transformers run packed layers, and `save_pretrained` keeps the model's dtype.
+_DECODING = dataclasses.replace(TRANSFORMERS, needs=_needs_when_decoding)

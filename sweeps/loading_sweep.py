@@ -1,0 +1,90 @@
+"""Converts a tiny model of each architecture of transformers, and loads it with `blockscale.hf`.
+
+    python sweeps/loading_sweep.py FOLDER [MODEL_TYPE ...] [--to FORMAT[/DIALECT]]...
+
+FOLDER keeps the tiny models between runs. A model is right if it has the weights, and gives the
+results, that transformers gives the checkpoint's decoding to bf16; if what it saves loads to the
+same weights; and if `BlockscaleConfig` packs the same bytes. The exit status is 1 if any is wrong.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import tiny_models
+import torch
+import transformers_sweep
+from transformers_sweep import NOTHING, REFUSED, RIGHT, load, relative_error
+
+import blockscale as bs
+import blockscale.hf
+from blockscale.nn import QuantizedLinear
+
+UNSAVED = "right, and refuses to be saved"
+
+
+def verdict(source: Path, to: str, dialect: str | None = None) -> str:
+    """`RIGHT`, `UNSAVED`, `convert`'s `REFUSED` or `NOTHING`, or what is wrong."""
+    with tempfile.TemporaryDirectory() as work, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        output, decoded, saved = (Path(work, name) for name in ("output", "decoded", "saved"))
+        try:
+            bs.checkpoint.convert(source, output, to, dialect=dialect, loaders="blockscale")
+        except bs.checkpoint.CheckpointError as refusal:
+            return NOTHING if str(refusal).startswith(NOTHING) else REFUSED
+        bs.checkpoint.convert(output, decoded, "bf16", loaders="transformers")
+        stage = "loading"
+        try:
+            (plain, unfilled), model = load(decoded), blockscale.hf.from_pretrained(output)
+            _compare(weights_of(model), weights_of(plain), unfilled)
+            for name in unfilled:  # which is random in each
+                model.state_dict()[name].copy_(plain.state_dict()[name])
+            if inputs := tiny_models.inputs_for(plain):
+                error = relative_error(*(tiny_models.output_of(m, inputs) for m in (model, plain)))
+                assert error < 0.05, f"the output is off by {error:.2g}"
+            if dialect is None and (packed := weights_of(model, only_packed=True)):
+                stage = "BlockscaleConfig"
+                _compare_cast(type(plain), source, to, packed)
+            stage = "saving"
+            try:
+                model.save_pretrained(saved)
+            except bs.checkpoint.CheckpointError:
+                return UNSAVED
+            _compare(weights_of(blockscale.hf.from_pretrained(saved)), weights_of(plain), unfilled)
+        except Exception as error:  # whatever is raised, the user would see it
+            return f"wrong: {stage}: {type(error).__name__}: {' '.join(str(error).split())[:160]}"
+    return RIGHT
+
+
+def weights_of(model: torch.nn.Module, only_packed: bool = False) -> dict[str, torch.Tensor]:
+    """The parameters and buffers, and each packed layer's decoded weight."""
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {name: module for name, module in modules if isinstance(module, QuantizedLinear)}
+    packed = {f"{name}.weight": bs.dequantize(layer.weight) for name, layer in layers.items()}
+    if only_packed:
+        return packed
+    return model.state_dict() | dict(model.named_buffers()) | packed
+
+
+def _compare(actual: dict, expected: dict, unfilled: set[str]) -> None:
+    for name in expected.keys() - unfilled:
+        assert name in actual, f"{name} is missing"
+        torch.testing.assert_close(
+            actual[name], expected[name], rtol=0, atol=0, equal_nan=True, msg=f"{name} differs"
+        )
+
+
+def _compare_cast(kind: type, source: Path, to: str, packed: dict[str, torch.Tensor]) -> None:
+    expected = {name: weight for name, weight in packed.items() if ".experts." not in name}
+    if expected:
+        model = kind.from_pretrained(source, quantization_config=blockscale.hf.BlockscaleConfig(to))
+        _compare(weights_of(model, only_packed=True), expected, set())
+
+
+if __name__ == "__main__":
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    sys.exit(transformers_sweep.main(__doc__, verdict, ["nvfp4", "fp8_128x128"]))
