@@ -39,8 +39,8 @@ def verdict(source: Path, to: str, dialect: str | None = None) -> str:
         bs.checkpoint.convert(output, decoded, "bf16", loaders="transformers")
         stage = "loading"
         try:
-            (plain, unfilled), model = load(decoded), blockscale.hf.from_pretrained(output)
-            _compare(weights_of(model), weights_of(plain), unfilled)
+            (plain, unfilled), model = load(decoded), _load_packed(output)
+            _compare(weights_of(model), expected := weights_of(plain), unfilled)
             for name in unfilled:  # which is random in each
                 model.state_dict()[name].copy_(plain.state_dict()[name])
             if inputs := tiny_models.inputs_for(plain):
@@ -54,10 +54,14 @@ def verdict(source: Path, to: str, dialect: str | None = None) -> str:
                 model.save_pretrained(saved)
             except bs.checkpoint.CheckpointError:
                 return UNSAVED
-            _compare(weights_of(blockscale.hf.from_pretrained(saved)), weights_of(plain), unfilled)
+            _compare(weights_of(_load_packed(saved)), expected, unfilled)
         except Exception as error:  # whatever is raised, the user would see it
             return f"wrong: {stage}: {type(error).__name__}: {' '.join(str(error).split())[:160]}"
     return RIGHT
+
+
+def _load_packed(folder: Path) -> torch.nn.Module:
+    return blockscale.hf.from_pretrained(folder, dtype=torch.bfloat16)
 
 
 def weights_of(model: torch.nn.Module, only_packed: bool = False) -> dict[str, torch.Tensor]:
@@ -73,15 +77,18 @@ def weights_of(model: torch.nn.Module, only_packed: bool = False) -> dict[str, t
 def _compare(actual: dict, expected: dict, unfilled: set[str]) -> None:
     for name in expected.keys() - unfilled:
         assert name in actual, f"{name} is missing"
-        torch.testing.assert_close(
-            actual[name], expected[name], rtol=0, atol=0, equal_nan=True, msg=f"{name} differs"
-        )
+        ours, theirs = actual[name], expected[name]
+        assert ours.dtype == theirs.dtype, f"{name} is {ours.dtype}"
+        if ours.dtype == torch.float32:  # which the decoding may have rounded
+            ours, theirs = ours.bfloat16(), theirs.bfloat16()
+        assert torch.equal(ours, theirs), f"{name} differs"
 
 
 def _compare_cast(kind: type, source: Path, to: str, packed: dict[str, torch.Tensor]) -> None:
     expected = {name: weight for name, weight in packed.items() if ".experts." not in name}
     if expected:
-        model = kind.from_pretrained(source, quantization_config=blockscale.hf.BlockscaleConfig(to))
+        config = blockscale.hf.BlockscaleConfig(to)
+        model = kind.from_pretrained(source, dtype=torch.bfloat16, quantization_config=config)
         _compare(weights_of(model, only_packed=True), expected, set())
 
 

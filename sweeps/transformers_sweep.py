@@ -87,7 +87,9 @@ def _compare_weights(actual: dict[str, Any], expected: torch.nn.Module, limit: f
             continue  # it holds them as Linears when it is quantized, so the output must tell
         assert name in actual, f"{name} is missing"
         assert actual[name].shape == weight.shape, f"{name} has the shape {actual[name].shape}"
-        assert (error := relative_error(actual[name], weight)) < limit, f"{name} is off by {error:.2g}"
+        assert (error := relative_error(actual[name], weight)) < limit, (
+            f"{name} is off by {error:.2g}"
+        )
 
 
 def _compare(source: Path, output: Path, decoded: Path) -> None:

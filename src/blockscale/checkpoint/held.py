@@ -55,7 +55,7 @@ def held_packed(
 
 
 def values_of(weight: Weight, dtype: torch.dtype, device: torch.device = CPU) -> torch.Tensor:
-    """All of a weight. `dtype` is what codes decode to; an unquantized weight keeps its own."""
-    if weight.format is None:
+    """All of a weight, as `dtype` unless it is stored as it is."""
+    if type(weight) is Weight:
         return weight.parts["data"].load().to(device)
     return torch.cat([run.flatten() for run in decoded(weight, dtype, device)]).view(weight.shape)

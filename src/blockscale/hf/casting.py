@@ -9,7 +9,6 @@ import torch
 from ..checkpoint import CheckpointError
 from ..checkpoint.conversion.plan import Step, plan_quantizing
 from ..checkpoint.conversion.request import Request
-from ..checkpoint.conversion.target import Target, parse_target
 from ..checkpoint.conversion.transfer import Transfer
 from ..checkpoint.files.file_names import SUFFIX
 from ..checkpoint.held import CPU, held_tensor
@@ -18,7 +17,7 @@ from ..checkpoint.model import Model, open_model
 from ..checkpoint.storage import Part
 from ..checkpoint.weights import PackedWeight, Weight
 from ..names import is_expert
-from .config import BlockscaleConfig
+from .config import BlockscaleConfig, weight_target
 
 
 def open_files(files: Sequence[str] | None) -> Model:
@@ -40,11 +39,8 @@ def open_files(files: Sequence[str] | None) -> Model:
 
 def cast_weights(checkpoint: Model, config: BlockscaleConfig) -> dict[str, Weight]:
     """Each is cast when it is read. Experts are left, as the model would only decode them again."""
-    target = parse_target(config.format, None, None)
-    assert isinstance(target, Target)
-    plan = plan_quantizing(
-        checkpoint, target, Request([BLOCKSCALE], config.include, config.exclude)
-    )
+    request = Request([BLOCKSCALE], config.include, config.exclude)
+    plan = plan_quantizing(checkpoint, weight_target(config.format), request)
     transfer = Transfer(plan, CPU)
 
     @functools.lru_cache(1)

@@ -13,6 +13,13 @@ from ..formats import Format, get_format
 METHOD = "blockscale"
 
 
+def weight_target(format: Format | str, dialect: str | None = None) -> Target:
+    target = parse_target(format, dialect, None)
+    if not isinstance(target, Target):
+        raise ValueError(f"{format} is no quantized format; pass it as dtype=")
+    return target
+
+
 @register_quantization_config(METHOD)
 class BlockscaleConfig(QuantizationConfigMixin):
     """As `quantization_config=`, it casts an unquantized checkpoint one weight at a time.
@@ -36,12 +43,11 @@ class BlockscaleConfig(QuantizationConfigMixin):
         activations: Format | str | None = None,
         fuse: bool = True,
     ) -> None:
-        target = parse_target(format, None, None)
-        if not isinstance(target, Target):
-            raise ValueError(f"{format} is no quantized format; pass it as dtype=")
+        target = weight_target(format)
         self.quant_method = METHOD
-        # With its rule, since a bare name may stand for another one here.
-        self.format = f"{target.format.with_default_rule.name}:{target.format.scale_rule}"
+        self.format = target.format.name
+        if weight_target(self.format).format != target.format:  # weights have their own default
+            self.format += f":{target.format.scale_rule}"
         self.include, self.exclude = listed("include", include), listed("exclude", exclude)
         self.activations = None if activations is None else get_format(activations).name
         self.fuse = fuse

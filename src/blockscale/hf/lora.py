@@ -16,6 +16,8 @@ _INITIALISATIONS = True, False, "gaussian", "orthogonal", "eva"
 class LoraLinear(lora.Linear):
     """A merge gives an unquantized Linear, since a cast would round most of an update away."""
 
+    base_layer: Any
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         #: While merged, the packed layer. A list keeps it out of the state dict.
@@ -29,8 +31,8 @@ class LoraLinear(lora.Linear):
             raise ValueError("DoRA reads the base weight in each step, and a packed layer has none")
         if config.init_lora_weights not in _INITIALISATIONS:
             raise ValueError(
-                f"init_lora_weights={config.init_lora_weights!r} rewrites the base weight, which is "
-                f"packed; use one of {_INITIALISATIONS}"
+                f"init_lora_weights={config.init_lora_weights!r} rewrites the base weight, which "
+                f"is packed; use one of {_INITIALISATIONS}"
             )
         super().update_layer(*args, config=config, **kwargs)
 

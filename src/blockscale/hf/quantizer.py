@@ -108,7 +108,9 @@ class BlockscaleQuantizer(HfQuantizer):
 
         # Such layers would overflow in the model's dtype.
         in_fp32 = _matcher([key.replace("*", ".*") for key in model._get_dtype_plan(dtype)])
-        packed = {s.names[0]: s for s in slots if stays_packed(model, s) and not in_fp32(s.names[0])}
+        packed = {
+            s.names[0]: s for s in slots if stays_packed(model, s) and not in_fp32(s.names[0])
+        }
         activations = get_format(config.activations) if config.activations else None
         self._staging = Staging(model, packed, activations)
         if reading is None:

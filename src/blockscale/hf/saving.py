@@ -13,13 +13,15 @@ from transformers.integrations.accelerate import load_offloaded_parameter
 from ..checkpoint import CheckpointError, ConversionWarning, experts
 from ..checkpoint.conversion.plan import Plan, plan_quantizing
 from ..checkpoint.conversion.request import Request
-from ..checkpoint.conversion.target import Target, decodes_as, parse_target
+from ..checkpoint.conversion.target import Target, decodes_as
 from ..checkpoint.conversion.transfer import Transfer
 from ..checkpoint.dialects.base import Json
 from ..checkpoint.files.source import Source
 from ..checkpoint.held import CPU, held_packed, held_plain, values_of
-from ..checkpoint.loaders import BLOCKSCALE, TRANSFORMERS, VLLM
+from ..checkpoint.loaders import BLOCKSCALE
 from ..checkpoint.loaders.base import CT, Loader
+from ..checkpoint.loaders.transformers import TRANSFORMERS
+from ..checkpoint.loaders.vllm import VLLM
 from ..checkpoint.model import Model, open_model
 from ..checkpoint.weights import Weight
 from ..formats import Format
@@ -27,6 +29,7 @@ from ..names import module_of
 from ..nn.models.slots import EXPERT_LAYERS, spelling
 from ..nn.quantized import QuantizedLinear
 from ..tensor import QuantizedTensor
+from .config import weight_target
 from .conversions import to_checkpoint
 
 _NO_FILES = Source("the model", None, {}, {}, {}, None, False, False)
@@ -61,27 +64,28 @@ def stored_tensors(model: Any, rules: Sequence[Any], origin: Path | None) -> dic
     model._weight_conversions = []  # or transformers would revert them once more
     config = model.config.to_dict()
     held = Model(_NO_FILES, config, None, weights, {}, False, [], {})
-    plan = None
+    plan, notes = None, []
     if source := _reopened(origin):
         kept = dict(_with_unchanged(model, weights, source.weights))
         try:
             plan = _plan(dataclasses.replace(source, source=_NO_FILES, config=config, weights=kept))
-        except CheckpointError:  # what was decoded may still be written as it now is
-            plan = None
+        except CheckpointError as refusal:
+            notes = [f"what was decoded while loading is written unquantized, since {refusal}"]
     plan = plan or _plan(held)
+    for note in notes + (plan.notes if plan else []):
+        warnings.warn(note, ConversionWarning, stacklevel=4)
     if plan is None:
         declare(model, {})
         return {name: weight.parts["data"].load().clone() for name, weight in weights.items()}
 
-    transfer, tensors = Transfer(plan, CPU), {}
+    transfer = Transfer(plan, CPU)
+    tensors: dict[str, torch.Tensor] = {}
     for step in plan.steps.values():
         tensors |= {step.outputs[part][0]: t for part, t in transfer.tensors(step).items()}
     assert isinstance(plan.target, Target)
     scalar = max(storage.scalar_shape for storage in plan.target.dialect.storages)
     tensors |= {name: t.load().float().view(scalar) for name, t in plan.cache_scales.items()}
     declare(model, plan.configs["config.json"]["quantization_config"])
-    for note in plan.notes:
-        warnings.warn(note, ConversionWarning, stacklevel=5)
     return tensors
 
 
@@ -158,8 +162,7 @@ def _plan(model: Model) -> Plan | None:
     (format,), refusals = formats, []
     for dialect, loaders, note in _ways(model, format):
         try:
-            target = parse_target(format.name, dialect, None)
-            assert isinstance(target, Target)
+            target = weight_target(format.name, dialect)
             plan = plan_quantizing(model, target, Request(loaders, allow_drop=True))
         except CheckpointError as refusal:
             refusals.append(str(refusal).partition("; --")[0])

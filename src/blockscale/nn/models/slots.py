@@ -86,7 +86,7 @@ def _stacked(
                 "model"
             )
     layers, dtype = [[part.weight for part in expert] for expert in parts], tensor.dtype
-    stack = experts.ExpertStack(name, tuple(tensor.shape), {}, layers, in_by_out)
+    stack = experts.ExpertStack(name, tuple(tensor.shape), layers[0][0].parts, layers, in_by_out)
     weight = held_plain(name, stack.shape, dtype, lambda: torch.cat([*decoded(stack, dtype, CPU)]))
     return Derived(weight, [s for expert in parts for part in expert for s in part.sources])
 

@@ -1,0 +1,188 @@
+"""`hf.from_pretrained` and `load_quantized` give the model that transformers gives the decoding."""
+
+import copy
+import io
+import json
+
+import pytest
+import torch
+
+import blockscale as bs
+from tests.hf.helpers import (
+    IDS,
+    assert_same_weights,
+    auto,
+    both_loaders,
+    converted,
+    decoded,
+    error,
+    logits,
+    original,
+    packed_layers,
+    transformers,
+)
+from tests.support.checkpoints import config_of, convert, read, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.* were decoded")]
+Refused = bs.checkpoint.CheckpointError
+
+
+@both_loaders
+@pytest.mark.filterwarnings("error:the model has no place")
+@pytest.mark.parametrize(
+    ("kind", "to", "options", "layers"),
+    [
+        ("llama", "nvfp4", {}, 14),
+        ("llama", "fp8_128x128", {"dialect": "deepseek"}, 14),
+        ("qwen2", "mxfp4", {}, 14),  # a tie, and biases
+        ("falcon", "mxfp8", {}, 8),  # a subclass of Linear
+        ("t5", "nvfp4", {}, 16),  # it initialises its children, and looks at their weights
+        ("nomic_bert", "nvfp4", {"loaders": "blockscale"}, 14),  # q, k and v are stored as one
+        ("nomic_bert", "fp8", {"loaders": "blockscale"}, 14),
+        ("nomic_bert", "fp8_128x128", {"loaders": "blockscale"}, 14),
+        ("qwen3_moe", "mxfp4", {}, 8),
+        ("llama4_text", "nvfp4", {}, 14),  # its experts are [E, in, out], and stored apart
+        ("nemotron_h", "fp8_row", {}, None),  # its experts have no gate
+    ],
+)
+def test_a_model_has_the_checkpoints_weights(load, kind, to, options, layers, tmp_path):
+    folder = converted(tmp_path, kind, to, **options)
+    model, plain = load(folder, kind), decoded(folder, kind)
+    assert len(packed_layers(model)) == layers or (layers is None and packed_layers(model))
+    assert_same_weights(model, plain)
+    assert error(logits(model), logits(plain)) < 0.03
+
+
+def test_a_split_within_a_block_is_decoded(tmp_path):
+    source = original(tmp_path, "nomic_bert", hidden_size=192)
+    convert(source, tmp_path / "packed", "fp8_128x128", loaders="blockscale")
+    with pytest.warns(UserWarning, match="2 quantized weights, such as .*Wqkv.* were decoded"):
+        model = bs.hf.from_pretrained(tmp_path / "packed")
+    assert {name.rpartition(".")[2] for name in packed_layers(model)} >= {"q_proj", "o_proj"}
+    assert not any("k_proj" in name for name in packed_layers(model))
+    assert_same_weights(model, decoded(tmp_path / "packed", "nomic_bert"))
+
+
+@both_loaders
+def test_a_loaded_model_is_ready_to_generate(load, tmp_path):
+    folder = converted(tmp_path)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    model = load(folder)
+    assert not any(module.training for module in model.modules())
+    assert model.generation_config.eos_token_id == [2, 7]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_generation_follows_the_models_own_logits(native, compiled, tmp_path):
+    folder, ids = converted(tmp_path), IDS.to(native)
+    model, options, graphs = bs.hf.from_pretrained(folder, device=native), {}, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._inductor.compile(graph, inputs)
+
+    if compiled:
+        torch.compiler.reset()
+        options = {"cache_implementation": "static"}
+        if torch.device(native).type == "cpu":  # on a GPU, generate compiles with CUDA graphs
+            config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+            config._compile_all_devices = True
+            options["compile_config"] = config
+    lengths = {"max_new_tokens": 6, "min_new_tokens": 6}
+    result = model.generate(
+        ids, **lengths, output_logits=True, return_dict_in_generate=True, **options
+    )
+    with torch.no_grad():
+        expected = decoded(folder).to(native)(result.sequences).logits[:, 15:-1]
+    assert error(torch.stack(result.logits, 1), expected) < 0.03
+    assert hasattr(model, "_compiled_call") == compiled
+    assert len(graphs) == ("compile_config" in options)
+
+
+def test_options_reach_transformers(tmp_path):
+    folder = converted(tmp_path)
+    model = bs.hf.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", use_cache=False
+    )
+    assert (model.config._attn_implementation, model.config.use_cache) == ("eager", False)
+    assert {layer.weight.dtype for layer in packed_layers(model).values()} == {torch.float32}
+    assert model.dtype == torch.float32 and model.name_or_path == str(folder)
+    assert error(logits(model), logits(decoded(folder))) < 0.03
+
+
+@pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
+def test_inputs_are_cast_on_request(tmp_path):
+    folder = converted(tmp_path, to="mxfp8")
+    model = bs.hf.from_pretrained(folder, activations="mxfp8")
+    assert {layer.activations.name for layer in packed_layers(model).values()} == {"mxfp8"}
+    assert_same_weights(model, decoded(folder))
+
+
+def test_layers_that_need_fp32_stay_in_it(tmp_path):
+    model = bs.hf.from_pretrained(converted(tmp_path, "t5"), dtype=torch.float16)
+    assert model.encoder.block[0].layer[1].DenseReluDense.wo.weight.dtype == torch.float32
+    assert len(packed_layers(model)) == 14
+
+
+@pytest.mark.filterwarnings("ignore:the model has no place")
+def test_another_head_may_be_new(tmp_path):
+    task = transformers.AutoModelForSequenceClassification
+    model, info = bs.hf.from_pretrained(
+        converted(tmp_path), task, num_labels=3, output_loading_info=True
+    )
+    assert set(info["missing_keys"]) == {"score.weight"}
+    assert logits(model).shape == (2, 3) and len(packed_layers(model)) == 14
+
+
+def test_a_quantized_head_is_packed(tmp_path):
+    folder = converted(tmp_path, include="lm_head")
+    model = bs.hf.from_pretrained(folder)
+    assert "lm_head" in packed_layers(model)
+    assert_same_weights(model, decoded(folder))
+
+
+def test_an_unquantized_checkpoint_loads_too(tmp_path):
+    folder = original(tmp_path)
+    assert_same_weights(bs.hf.from_pretrained(folder), auto().from_pretrained(folder))
+
+
+@both_loaders
+def test_a_loaded_model_is_copied_and_pickled(load, tmp_path):
+    model, file = load(converted(tmp_path, "qwen3_moe", "mxfp4"), "qwen3_moe"), io.BytesIO()
+    torch.save(model, file)
+    for other in copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert torch.equal(logits(other), logits(model))
+
+
+@both_loaders
+@pytest.mark.parametrize(
+    ("lost", "message"),
+    [
+        ("model.norm.", "has no 'model.norm.weight', which the model needs"),
+        ("0.mlp.experts.3.", r"gate_up_proj' is \[3, 512, 128\] in the checkpoint and \[4,"),
+        ("0.mlp.experts.3.up", "cannot make 'model.layers.0.mlp.experts.gate_up_proj'"),
+    ],
+)
+def test_a_checkpoint_that_lacks_a_weight_is_refused(load, lost, message, tmp_path):
+    folder = converted(tmp_path, "qwen3_moe", "mxfp4")
+    rest = {name: tensor for name, tensor in read(folder).items() if lost not in name}
+    with pytest.raises(Refused, match=message):
+        load(write(tmp_path / "lacking", rest, config=config_of(folder)), "qwen3_moe")
+
+
+def test_what_cannot_be_served_is_refused(tmp_path):
+    folder = converted(tmp_path)
+    with pytest.raises(TypeError, match="device or device_map"):
+        bs.hf.from_pretrained(folder, device="cpu", device_map="auto")
+    with pytest.raises(TypeError, match="takes no token; set HF_TOKEN"):
+        bs.hf.from_pretrained(folder, token="x")
+    with pytest.raises(ValueError, match="offload_folder"):
+        bs.hf.from_pretrained(folder, device_map={"model": "disk", "lm_head": "cpu"})
+    config = config_of(folder) | {"architectures": ["Unheard"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(Refused, match="no architecture 'Unheard'; give model_class"):
+        bs.hf.from_pretrained(folder)
+    assert len(packed_layers(bs.hf.from_pretrained(folder, auto()))) == 14
+    (folder / "config.json").unlink()
+    with pytest.raises(Refused, match=r"no config\.json with a model_type"):
+        bs.hf.from_pretrained(folder)

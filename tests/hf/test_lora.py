@@ -1,0 +1,137 @@
+"""peft trains, saves, loads and merges adapters of packed layers."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import blockscale as bs
+from tests.hf.helpers import (
+    IDS,
+    assert_same_weights,
+    auto,
+    both_loaders,
+    converted,
+    decoded,
+    error,
+    logits,
+    original,
+    packed_layers,
+    transformers,
+)
+from tests.support.checkpoints import config_of
+
+peft = pytest.importorskip("peft")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Unsupported layer type")]
+
+
+def adapted(model, targets="all-linear", **options):
+    torch.manual_seed(0)
+    options = {"init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules=targets, **options))
+
+
+@both_loaders
+@pytest.mark.parametrize(("targets", "count"), [("all-linear", 14), (["q_proj", "v_proj"], 4)])
+def test_packed_and_plain_layers_are_adapted_alike(load, targets, count, tmp_path):
+    folder = converted(tmp_path, exclude="layers.0", include="lm_head")
+    model, plain = adapted(load(folder), targets), adapted(decoded(folder), targets)
+    assert len(model.base_model.targeted_module_names) == count
+    for each in model, plain:
+        each(IDS, labels=IDS).loss.backward()
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    assert len(trained) == 2 * count
+    for name, parameter in trained.items():
+        assert error(parameter.grad, plain.get_parameter(name).grad) < 0.05, name
+
+
+def test_an_adapter_trains_and_loads_again(native, tmp_path):
+    folder, ids = converted(tmp_path), IDS.to(native)
+    model = adapted(bs.hf.from_pretrained(folder, device=native), init_lora_weights=True)
+    model.gradient_checkpointing_enable()
+    optimizer, losses = torch.optim.Adam(model.train().parameters(), 3e-3), []
+    for _ in range(10):
+        losses.append(model(ids, labels=ids).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < 0.8 * losses[0]
+    model.eval().save_pretrained(tmp_path / "adapter")
+    base = config_of(tmp_path / "adapter", "adapter_config.json")["base_model_name_or_path"]
+    again = bs.hf.from_pretrained(base, device=native)
+    assert torch.equal(
+        logits(peft.PeftModel.from_pretrained(again, tmp_path / "adapter")), logits(model)
+    )
+
+
+def test_transformers_own_adapter_methods_work(tmp_path):
+    folder = converted(tmp_path)
+    model, again = bs.hf.from_pretrained(folder), bs.hf.from_pretrained(folder)
+    model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.save_pretrained(tmp_path / "adapter")
+    again.load_adapter(str(tmp_path / "adapter"))
+    assert error(logits(again), logits(model)) < 0.02 < error(logits(decoded(folder)), logits(model))
+
+
+@both_loaders
+@pytest.mark.parametrize(("targets", "left"), [("all-linear", 0), (["q_proj", "v_proj"], 10)])
+@pytest.mark.filterwarnings("ignore:vLLM may refuse")
+def test_a_merge_loses_nothing_and_is_saved(load, targets, left, tmp_path):
+    folder = converted(tmp_path, "qwen2")
+    merged = adapted(load(folder), targets).merge_and_unload()
+    plain = adapted(decoded(folder), targets).merge_and_unload()
+    assert len(packed_layers(merged)) == left
+    assert_same_weights(merged, plain)
+    merged.save_pretrained(tmp_path / "merged")
+    assert ("quantization_config" in config_of(tmp_path / "merged")) == bool(left)
+    assert_same_weights(bs.hf.from_pretrained(tmp_path / "merged"), plain)
+    assert error(logits(auto().from_pretrained(tmp_path / "merged")), logits(plain)) < 0.05
+
+
+def test_an_unmerge_brings_the_packed_layers_back(tmp_path):
+    model = adapted(bs.hf.from_pretrained(converted(tmp_path)))
+    model.add_adapter("other", peft.LoraConfig(target_modules="all-linear"))
+    before, layers = logits(model), packed_layers(model)
+    model.merge_adapter()
+    assert not packed_layers(model) and error(logits(model), before) < 0.03
+    model.unmerge_adapter()
+    assert packed_layers(model) == layers and torch.equal(logits(model), before)
+    assert len(packed_layers(model.unload())) == 14
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"use_dora": True}, "DoRA reads the base"), ({"init_lora_weights": "pissa"}, "rewrites")],
+)
+def test_what_needs_a_plain_weight_is_refused(options, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        adapted(bs.hf.from_pretrained(converted(tmp_path)), **options)
+
+
+def test_the_base_of_an_adapter_is_not_saved_with_it(tmp_path):
+    model = adapted(bs.hf.from_pretrained(converted(tmp_path)))
+    with pytest.raises(bs.checkpoint.CheckpointError, match="q_proj has an adapter"):
+        model.get_base_model().save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_the_example_learns(is_converted, tmp_path, monkeypatch):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = converted(tmp_path) if is_converted else original(tmp_path)
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(256)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0")
+    tokenizer.save_pretrained(folder)
+    (tmp_path / "text").write_text(" ".join(map(str, IDS.flatten().tolist() * 4)))
+    script = Path(__file__).parents[2] / "examples" / "qlora.py"
+    options = "--context", 16, "--steps", 10, "--lr", 3e-3
+    arguments = script, folder, tmp_path / "text", tmp_path / "adapter", *options
+    monkeypatch.setattr(sys, "argv", list(map(str, arguments)))
+    runpy.run_path(str(script), run_name="__main__")
+    model = bs.hf.from_pretrained(tmp_path / "packed" if is_converted else converted(tmp_path))
+    before = model(IDS, labels=IDS).loss
+    model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
+    assert model(IDS, labels=IDS).loss < 0.9 * before
