@@ -1,6 +1,6 @@
 """Perplexity, time and peak memory of `blockscale convert`, beside llm-compressor's.
 
-    python benchmarks/checkpoints.py quality|speed|memory|planning FOLDER [PYTHON]
+    python benchmarks/checkpoints.py quality|packed|speed|memory|planning FOLDER [PYTHON]
 
 FOLDER takes the outputs. PYTHON is an interpreter that has llm-compressor, by default this one.
 """
@@ -69,12 +69,12 @@ def theirs(source, output, format):
 
 
 @torch.no_grad()
-def evaluate(folder):
+def evaluate(folder, load=None):
     """The perplexity on Python's language reference, and a greedy answer."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    model = (load or AutoModelForCausalLM.from_pretrained)(folder, dtype=torch.bfloat16)
     text = " ".join("".join(pydoc_data.topics.topics.values()).split())
     windows = torch.tensor(tokenizer(text).input_ids).unfold(0, WINDOW, WINDOW)
     windows = windows[:: len(windows) // WINDOWS][:WINDOWS, None]
@@ -93,6 +93,16 @@ def quality(source, folder):
         for rule in rules:
             ours(source, folder / "out", format, "--scale-rule", rule, "--for", "transformers")
             print(format, rule, evaluate(folder / "out"), flush=True)
+
+
+def packed(source, folder):
+    """`blockscale.hf` beside transformers on the same weights, decoded."""
+    from blockscale.hf import from_pretrained
+
+    bs.checkpoint.convert(source, folder / "out", "nvfp4", overwrite=True)
+    bs.checkpoint.convert(folder / "out", folder / "decoded", "bf16", overwrite=True)
+    print("nvfp4, packed", evaluate(folder / "out", from_pretrained), flush=True)
+    print("nvfp4, decoded", evaluate(folder / "decoded"))
 
 
 def speed(source, folder):
@@ -180,6 +190,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "planning":
         planning(Path(sys.argv[2]))
     else:
-        measure = {"quality": quality, "speed": speed, "memory": memory}[sys.argv[1]]
+        measure = {f.__name__: f for f in (quality, packed, speed, memory)}[sys.argv[1]]
         patterns = ["model.safetensors", "*.json", "*.txt"]
         measure(Path(snapshot_download(MODEL, allow_patterns=patterns)), Path(sys.argv[2]))

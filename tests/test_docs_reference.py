@@ -5,11 +5,13 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
 FOLDER = Path(__file__).parents[1] / "docs" / "reference"
 
 
 @pytest.fixture(scope="module")
 def script():
+    pytest.importorskip("transformers")  # for the page of `hf`
     return runpy.run_path(str(FOLDER / "generate.py"))
 
 

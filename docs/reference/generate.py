@@ -33,7 +33,7 @@ class Entry(NamedTuple):
 
 def public_modules() -> list[ModuleType]:
     exported = [getattr(blockscale, name) for name in blockscale.__all__]
-    on_request = [importlib.import_module(f"blockscale.{name}") for name in ("testing", "te")]
+    on_request = [importlib.import_module(f"blockscale.{name}") for name in ("hf", "testing", "te")]
     return [blockscale, *filter(inspect.ismodule, exported), *on_request]
 
 

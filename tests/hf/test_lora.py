@@ -72,7 +72,9 @@ def test_transformers_own_adapter_methods_work(tmp_path):
     model.add_adapter(peft.LoraConfig(target_modules="all-linear", init_lora_weights=False))
     model.save_pretrained(tmp_path / "adapter")
     again.load_adapter(str(tmp_path / "adapter"))
-    assert error(logits(again), logits(model)) < 0.02 < error(logits(decoded(folder)), logits(model))
+    assert (
+        error(logits(again), logits(model)) < 0.02 < error(logits(decoded(folder)), logits(model))
+    )
 
 
 @both_loaders
