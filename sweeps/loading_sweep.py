@@ -3,7 +3,7 @@
     python sweeps/loading_sweep.py FOLDER [MODEL_TYPE ...] [--to FORMAT[/DIALECT]]...
 
 FOLDER keeps the tiny models between runs. A model is right if it has the weights, and gives the
-results, that transformers gives the checkpoint's decoding to bf16; if what it saves loads to the
+results, that transformers gives the checkpoint's decoding; if what it saves loads to the
 same weights; and if `BlockscaleConfig` packs the same bytes. The exit status is 1 if any is wrong.
 """
 
@@ -36,10 +36,10 @@ def verdict(source: Path, to: str, dialect: str | None = None) -> str:
             bs.checkpoint.convert(source, output, to, dialect=dialect, loaders="blockscale")
         except bs.checkpoint.CheckpointError as refusal:
             return NOTHING if str(refusal).startswith(NOTHING) else REFUSED
-        bs.checkpoint.convert(output, decoded, "bf16", loaders="transformers")
+        bs.checkpoint.convert(output, decoded, "fp32", loaders="transformers")
         stage = "loading"
         try:
-            (plain, unfilled), model = load(decoded), _load_packed(output)
+            (plain, unfilled), model = load(decoded, dtype=torch.bfloat16), _load_packed(output)
             _compare(weights_of(model), expected := weights_of(plain), unfilled)
             for name in unfilled:  # which is random in each
                 model.state_dict()[name].copy_(plain.state_dict()[name])
@@ -79,7 +79,7 @@ def _compare(actual: dict, expected: dict, unfilled: set[str]) -> None:
         assert name in actual, f"{name} is missing"
         ours, theirs = actual[name], expected[name]
         assert ours.dtype == theirs.dtype, f"{name} is {ours.dtype}"
-        if ours.dtype == torch.float32:  # which the decoding may have rounded
+        if ours.dtype == torch.float32:  # codes decode to the model's dtype first
             ours, theirs = ours.bfloat16(), theirs.bfloat16()
         assert torch.equal(ours, theirs), f"{name} differs"
 

@@ -44,11 +44,12 @@ def source_of(kind: str, folder: Path) -> Path:
     return folder / kind
 
 
-def load(folder: Path) -> tuple[transformers.PreTrainedModel, set[str]]:
+def load(folder: Path, **options: Any) -> tuple[transformers.PreTrainedModel, set[str]]:
     """The model, and the parameters that the checkpoint did not fill."""
     (name,) = json.loads((folder / "config.json").read_text())["architectures"]
     torch.manual_seed(0)
-    model, info = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
+    kind = getattr(transformers, name)
+    model, info = kind.from_pretrained(folder, output_loading_info=True, **options)
     return model, set(info["missing_keys"])
 
 

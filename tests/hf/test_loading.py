@@ -141,6 +141,35 @@ def test_a_quantized_head_is_packed(tmp_path):
     assert_same_weights(model, decoded(folder))
 
 
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+
+class OwnModel(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    monkeypatch.syspath_prepend(tmp_path / "code")
+    folder = converted(tmp_path)
+    plain = decoded(folder)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    fields = {"model_type": "own", "architectures": ["OwnModel"], "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | fields))
+    (folder / "own.py").write_text(OWN_CODE)
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        bs.hf.from_pretrained(folder)
+    model = bs.hf.from_pretrained(folder, trust_remote_code=True)
+    assert type(model).__name__ == "OwnModel" and len(packed_layers(model)) == 14
+    assert_same_weights(model, plain)
+
+
 def test_an_unquantized_checkpoint_loads_too(tmp_path):
     folder = original(tmp_path)
     assert_same_weights(bs.hf.from_pretrained(folder), auto().from_pretrained(folder))

@@ -92,6 +92,12 @@ def test_a_merge_loses_nothing_and_is_saved(load, targets, left, tmp_path):
     assert error(logits(auto().from_pretrained(tmp_path / "merged")), logits(plain)) < 0.05
 
 
+def test_a_merge_takes_the_dtype_that_the_model_has_by_then(tmp_path):
+    model = peft.prepare_model_for_kbit_training(bs.hf.from_pretrained(converted(tmp_path)))
+    before = logits(model := adapted(model))
+    assert error(logits(model.merge_and_unload()), before) < 1e-4
+
+
 def test_an_unmerge_brings_the_packed_layers_back(tmp_path):
     model = adapted(bs.hf.from_pretrained(converted(tmp_path)))
     model.add_adapter("other", peft.LoraConfig(target_modules="all-linear"))

@@ -63,6 +63,14 @@ def test_it_needs_no_source_and_may_replace_it(to, tmp_path):
     assert error_in_transformers(folder, model) < 0.05
 
 
+@both_loaders
+@pytest.mark.parametrize(("kind", "to"), [("llama", "nvfp4"), ("qwen3_moe", "mxfp4")])
+def test_a_model_within_the_model_is_saved_too(load, kind, to, tmp_path):
+    folder = converted(tmp_path, kind, to)
+    load(folder, kind).model.save_pretrained(tmp_path / "base")
+    assert_same_weights(bs.hf.from_pretrained(tmp_path / "base"), decoded(folder).model)
+
+
 def test_what_changed_since_loading_is_saved(tmp_path):
     folder = converted(tmp_path, "qwen3_moe", "fp8_row")
     model = bs.hf.from_pretrained(folder)
@@ -81,6 +89,14 @@ def test_one_changed_expert_is_not_cast_anew(tmp_path):
     model.model.layers[0].mlp.experts.down_proj.data[1].mul_(1.1)
     model.save_pretrained(tmp_path / "again")
     assert_same_weights(model, decoded(tmp_path / "again"))
+
+
+def test_bytes_are_kept_that_only_vllm_would_refuse(tmp_path):
+    source = original(tmp_path, "qwen2", hidden_size=256, num_key_value_heads=1)
+    convert(source, tmp_path / "packed", "fp8_128x128", loaders="transformers")
+    with pytest.warns(bs.checkpoint.ConversionWarning, match="vLLM may refuse"):
+        bs.hf.from_pretrained(tmp_path / "packed").save_pretrained(tmp_path / "again")
+    assert_same_tensors(read(tmp_path / "again"), read(tmp_path / "packed"))
 
 
 def test_calibrated_scales_are_kept(tmp_path):

@@ -1,5 +1,6 @@
 """Packed models in transformers and peft. Importing this module registers blockscale with both."""
 
+import contextlib
 import importlib.util
 
 if importlib.util.find_spec("transformers") is None:
@@ -10,7 +11,7 @@ if importlib.util.find_spec("transformers") is None:
 from .config import BlockscaleConfig
 from .pretrained import from_pretrained
 
-if importlib.util.find_spec("peft") is not None:
+with contextlib.suppress(ImportError):  # peft is optional
     from . import lora
 
     lora.register()

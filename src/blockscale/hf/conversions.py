@@ -63,7 +63,7 @@ def to_checkpoint(
             _add(groups, target, converter, weights[name], pattern)
         else:
             found[name] = weights[name]
-    results = _results(model, list(groups.values()), lambda g: g.weights[0].dtype or model.dtype)
+    results = _results(model, list(groups.values()), lambda g: model.dtype)
     found |= {name: derived.weight for name, derived in results}
     renamed = (dataclasses.replace(w, name=_renamed(name, rules)) for name, w in found.items())
     return {weight.name: weight for weight in renamed}
@@ -93,9 +93,13 @@ def _add(groups: dict[str, _Group], name: str, rule: Any, weight: Weight, patter
 
 
 def _results(
-    model: Any, groups: Sequence[_Group], dtype_of: Callable[[_Group], torch.dtype]
+    model: Any, groups: Sequence[_Group], decoded_as: Callable[[_Group], torch.dtype]
 ) -> Iterator[tuple[str, Derived]]:
     """A result stays packed if it consists of whole rows. Any other is computed when it is read."""
+
+    def dtype_of(group: _Group) -> torch.dtype:
+        dtypes = {weight.dtype or decoded_as(group) for weight in group.weights}
+        return functools.reduce(torch.promote_types, dtypes)
 
     @functools.lru_cache(1)  # a group's results are read one after another
     def compute(index: int) -> dict[str, torch.Tensor]:

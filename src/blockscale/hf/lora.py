@@ -22,6 +22,8 @@ class LoraLinear(lora.Linear):
         super().__init__(*args, **kwargs)
         #: While merged, the packed layer. A list keeps it out of the state dict.
         self._unmerged: list[QuantizedLinear] = []
+        #: Of the merged weight, if not the one that was packed.
+        self.merged_dtype: torch.dtype | None = None
 
     def _get_in_out_features(self, module: Any) -> tuple[int, int]:
         return module.in_features, module.out_features
@@ -41,7 +43,7 @@ class LoraLinear(lora.Linear):
         if getattr(getattr(packed, "_hf_hook", None), "offload", False):
             raise ValueError("an offloaded packed layer cannot be merged; load it on one device")
         if not self._unmerged:
-            self.base_layer, self._unmerged = _decoded(packed), [packed]
+            self.base_layer, self._unmerged = _decoded(packed, self.merged_dtype), [packed]
         try:
             super().merge(safe_merge, adapter_names)
         finally:
@@ -60,9 +62,9 @@ class LoraLinear(lora.Linear):
         self.base_layer = self._unmerged.pop().to(weight.device, weight.dtype)
 
 
-def _decoded(layer: QuantizedLinear) -> torch.nn.Linear:
+def _decoded(layer: QuantizedLinear, dtype: torch.dtype | None) -> torch.nn.Linear:
     linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(dequantize(layer.weight), requires_grad=False)
+    linear.weight = torch.nn.Parameter(dequantize(layer.weight, dtype), requires_grad=False)
     bias: Any = layer.bias
     if bias is not None:
         linear.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
@@ -73,6 +75,7 @@ def _decoded(layer: QuantizedLinear) -> torch.nn.Linear:
 def register() -> None:
     """peft takes new layers only for one config object, and `all-linear` takes none."""
     create = lora.LoraModel._create_new_module
+    check = lora.LoraModel._check_merge_allowed
     expand = tuners_utils._maybe_include_all_linear_layers
 
     @functools.wraps(create)
@@ -81,6 +84,16 @@ def register() -> None:
         if isinstance(target, QuantizedLinear) and not is_custom:
             return LoraLinear(target, adapter_name, config=config, **kwargs)
         return create(config, adapter_name, target, **kwargs)
+
+    @functools.wraps(check)
+    def check_merge_allowed(tuner: Any) -> None:
+        check(tuner)
+        # The model may have another dtype by now, as after `prepare_model_for_kbit_training`.
+        named = tuner.model.named_parameters()
+        dtypes = {p.dtype for n, p in named if p.is_floating_point() and tuner.prefix not in n}
+        for module in tuner.model.modules():
+            if isinstance(module, LoraLinear):
+                module.merged_dtype = next(iter(dtypes)) if len(dtypes) == 1 else None
 
     @functools.wraps(expand)
     def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
@@ -91,6 +104,7 @@ def register() -> None:
         return peft_config
 
     lora.LoraModel._create_new_module = staticmethod(create_new_module)
+    lora.LoraModel._check_merge_allowed = check_merge_allowed
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 from transformers.quantizers import HfQuantizer
 from transformers.quantizers.auto import register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -76,7 +77,7 @@ class BlockscaleQuantizer(HfQuantizer):
                 "save_pretrained of a packed model writes the right config"
             )
         #: What `save_pretrained` needs: the rules by which the model was loaded, and from where.
-        self.rules: list[Any] = []
+        self.rules: list[Any] | None = None
         self.origin: Path | None = None
         self._loading: tuple[Any, Sequence[str] | None, torch.dtype] | None = None
         self._staging: Staging | None = None
@@ -152,6 +153,7 @@ class BlockscaleQuantizer(HfQuantizer):
         self._staging.finish()
         self._staging, self._beside_packed = None, set()
         set_fast_paths(model)
+        attach(model, self.origin)
         config = self.quantization_config
         if reading := getattr(config, "reading", None):
             config.reading = None
@@ -163,6 +165,15 @@ class BlockscaleQuantizer(HfQuantizer):
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # transformers saves the adapter alone
         return saving.stored_tensors(model, self.rules, self.origin), {}
+
+
+def attach(model: torch.nn.Module, origin: Path | None) -> None:
+    """Gives each model of transformers within `model` a quantizer, which saves it rightly."""
+    for inner in model.modules():
+        if isinstance(inner, PreTrainedModel) and getattr(inner, "hf_quantizer", None) is None:
+            config = ReadingConfig(None, None, False)
+            inner.hf_quantizer = BlockscaleQuantizer(config, pre_quantized=False)
+            inner.hf_quantizer.origin = origin
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

@@ -5,9 +5,11 @@ import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ..checkpoint import CheckpointError, ConversionWarning, experts
@@ -35,6 +37,14 @@ from .conversions import to_checkpoint
 _NO_FILES = Source("the model", None, {}, {}, {}, None, False, False)
 
 
+class _Way(NamedTuple):
+    """To write a model."""
+
+    dialect: str
+    loaders: Sequence[Loader]
+    notes: Sequence[str]
+
+
 def origin_of(checkpoint: Model) -> Path:
     """A path on this machine by which the checkpoint opens again."""
     source = checkpoint.source
@@ -58,8 +68,11 @@ def declare(model: Any, fields: Json) -> None:
 
 
 @torch.no_grad()
-def stored_tensors(model: Any, rules: Sequence[Any], origin: Path | None) -> dict[str, Any]:
+def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Path | None) -> dict[str, Any]:
     """The tensors of the checkpoint. The model's config then describes them."""
+    if rules is None:  # it was loaded as a part of another model
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in usual if not isinstance(rule, PrefixChange)]
     weights = to_checkpoint(model, dict(_held_weights(model)), rules)
     model._weight_conversions = []  # or transformers would revert them once more
     config = model.config.to_dict()
@@ -152,39 +165,47 @@ def _with_unchanged(
 
 
 def _plan(model: Model) -> Plan | None:
-    """For the most readers, and with no weight cast anew. `None` if none is quantized."""
+    """With no weight cast anew, and the fewest decoded. `None` if none is quantized."""
     formats = {decodes_as(weight.format) for weight in model.weights.values() if weight.format}
     if not formats:
         return None
     if len(formats) > 1:
         names = " and ".join(sorted(format.name for format in formats))
         raise CheckpointError(f"save_pretrained writes one format, and the model has {names}")
-    (format,), refusals = formats, []
-    for dialect, loaders, note in _ways(model, format):
-        try:
-            target = weight_target(format.name, dialect)
-            plan = plan_quantizing(model, target, Request(loaders, allow_drop=True))
-        except CheckpointError as refusal:
-            refusals.append(str(refusal).partition("; --")[0])
-            continue
-        recast = [name for name, step in plan.steps.items() if step.action.endswith("quantize")]
-        if not recast:
-            return dataclasses.replace(plan, notes=plan.notes + note)
-        refusals.append(f"{recast[0]!r} would have to be cast anew")
-    raise CheckpointError(f"no standard checkpoint holds this model as it is: {refusals[-1]}")
+    (format,), refusal = formats, ""
+    for ways in _ways(model, format):
+        plans = []
+        for way in ways:
+            try:
+                plans.append(_plan_moves(model, format, way))
+            except CheckpointError as error:
+                refusal = str(error).partition("; --")[0]  # options of the command are no help
+        if plans:
+            return min(plans, key=lambda p: sum(s.action == "decode" for s in p.steps.values()))
+    raise CheckpointError(f"no standard checkpoint holds this model as it is: {refusal}")
 
 
-def _ways(model: Model, format: Format) -> Iterator[tuple[str, list[Loader], list[str]]]:
-    """Dialects with their loaders. transformers reads each rightly, or raises."""
-    ours = TRANSFORMERS if (model.config or {}).get("dtype") == "bfloat16" else _DECODING
-    for dialect in [model.dialect] * (model.dialect in ("deepseek", "gpt-oss")) + [CT]:
-        assert dialect is not None
-        yield dialect, [ours, VLLM], []
-        yield dialect, [ours], ["vLLM may refuse or misread this checkpoint"]
+def _plan_moves(model: Model, format: Format, way: _Way) -> Plan:
+    target = weight_target(format.name, way.dialect)
+    plan = plan_quantizing(model, target, Request(way.loaders, allow_drop=True))
+    for name, step in plan.steps.items():
+        if step.action in ("quantize", "requantize"):
+            raise CheckpointError(f"{name!r} would have to be cast anew")
+    return dataclasses.replace(plan, notes=[*plan.notes, *way.notes])
+
+
+def _ways(model: Model, format: Format) -> Iterator[list[_Way]]:
+    """Those that transformers reads rightly, and then those on which it raises."""
+    theirs = TRANSFORMERS if (model.config or {}).get("dtype") == "bfloat16" else _DECODING
+    dialects = [name for name in ("deepseek", "gpt-oss") if name == model.dialect] + [CT]
+    readers = ([theirs, VLLM], ()), ([theirs], ("vLLM may refuse or misread this checkpoint",))
+    yield [_Way(dialect, *each) for dialect in dialects for each in readers]
     if format.name == "nvfp4":
         note = "transformers cannot read this model in nvfp4, so it is in ModelOpt's dialect, for"
-        yield "modelopt", [VLLM], [f"{note} vLLM and blockscale"]
-        yield "modelopt", [BLOCKSCALE], [f"{note} blockscale alone"]
+        yield [
+            _Way("modelopt", [VLLM], [f"{note} vLLM and blockscale"]),
+            _Way("modelopt", [BLOCKSCALE], [f"{note} blockscale alone"]),
+        ]
 
 
 def _needs_when_decoding(types: frozenset[str], dialect: str | None) -> Any:

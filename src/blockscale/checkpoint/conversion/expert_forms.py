@@ -59,7 +59,9 @@ def stack_experts(
 
 def _stacks_transposed(model: Model, names: Sequence[str]) -> bool:
     types = roles.model_types(model.config) & experts.IN_BY_OUT
-    if any(kind.startswith("qwen3_vl") for kind in types):
+    if types == {"qwen3_vl_moe_text"}:  # transformers transposes only within the whole model
+        return False
+    if "qwen3_vl_moe" in types:
         # transformers holds these as `[E, out, in]`, and transposes what has not that shape.
         shapes = (model.weights[n].shape for n in names if n.endswith("experts.0.up_proj.weight"))
         return not any(hidden in (inner, 2 * inner) for inner, hidden in shapes)

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 import torch
 
 from ...checkpoint.files.source import PathLike
-from ...checkpoint.held import Derived, values_of
+from ...checkpoint.held import values_of
 from ...checkpoint.model import open_model
 from ...formats import Format, get_format
 from ...names import module_of
 from .bypasses import set_fast_paths
 from .packing import packed_layer, stays_packed
-from .slots import Slot, match
+from .slots import Slot, as_stored, match
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
@@ -46,9 +46,8 @@ def load_quantized(
     """
     format = None if activations is None else get_format(activations)
     checkpoint = open_model(source, revision, subfolder).check()
-    if not _is_of_transformers(model):
-        stored = {name: Derived(weight, [weight]) for name, weight in checkpoint.weights.items()}
-        _fill(model, *match(model, stored), format, device)
+    if not any(map(_is_of_transformers, model.modules())):
+        _fill(model, *match(model, as_stored(checkpoint.weights)), format, device)
     else:
         from ...hf.adoption import adopting
 

@@ -1,6 +1,8 @@
 """Tells which of a model's layers can hold their weight packed, and makes those layers."""
 
+import dis
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -14,12 +16,13 @@ from ...names import leaf_of, module_of
 from ...tensor import QuantizedTensor
 from ..blocks.fusion import Unrecognised
 from ..blocks.probes import agree, probing, stand_in
-from ..blocks.settings import Settings, settings_of
+from ..blocks.settings import Settings, code_of_forward, settings_of
 from ..linear import Linear
 from ..quantized import QuantizedLinear
 from .bypasses import MOSTLY_READ, never_called
 from .slots import Slot
 
+_LOOKUPS = "LOAD_ATTR", "LOAD_METHOD"
 _PRODUCTS = frozenset({"linear", "matmul", "T", "t", "mT", "transpose"})
 #: What a subclass may define, and yet offer its model nothing that a `QuantizedLinear` lacks.
 _OWN_METHODS = {"__init__", "forward", "reset_parameters", "extra_repr"}
@@ -36,8 +39,10 @@ def stays_packed(model: torch.nn.Module, slot: Slot) -> bool:
         is_rowwise = has_packed_rows(weight)
     if not (is_rowwise and _is_plain_linear(model.get_submodule(path))):
         return False
-    parent: Any = type(model.get_submodule(module_of(path)))
-    return leaf_of(path) not in (MOSTLY_READ, *never_called(parent))
+    owners: list[Any] = [*map(type, itertools.accumulate(path.split("."), getattr, initial=model))]
+    if leaf_of(path) in (MOSTLY_READ, *never_called(owners[-2])):
+        return False
+    return not any(f".{path}".endswith(_weights_used_as_tensors(owner)) for owner in owners[:-1])
 
 
 def packed_layer(
@@ -48,6 +53,20 @@ def packed_layer(
     # Models cast a layer's input to the dtype of its weight.
     weight = QuantizedTensor(weight._encoding._replace(dtype=slot.tensor.dtype), weight._buffers)
     return QuantizedLinear(weight, bias, activations=activations)
+
+
+@functools.cache
+def _weights_used_as_tensors(owner: type[torch.nn.Module]) -> tuple[str, ...]:
+    """The ends of layers' names, as ".mlp.value" if `forward` has `block.mlp.value.weight.div_`."""
+    found = []
+    for code in code_of_forward(owner):
+        steps = (step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG")
+        for is_chain, chain in itertools.groupby(steps, lambda step: step.opname in _LOOKUPS):
+            names = ".".join(step.argval for step in chain) if is_chain else ""
+            layer, _, attribute = names.partition(".weight.")
+            if attribute and attribute.partition(".")[0] not in ("dtype", "device", "shape"):
+                found.append(f".{layer}")
+    return tuple(found)
 
 
 def _is_plain_linear(layer: torch.nn.Module) -> bool:

@@ -27,6 +27,10 @@ class Slot(NamedTuple):
     sources: list[Weight]
 
 
+def as_stored(weights: Mapping[str, Weight]) -> dict[str, Derived]:
+    return {name: Derived(weight, [weight]) for name, weight in weights.items()}
+
+
 def spelling(model: torch.nn.Module, name: str, known: Container[str]) -> str | None:
     """The name as `known` has it. A checkpoint may be of the base model, or of one with a head."""
     prefix = getattr(model, "base_model_prefix", "")
