@@ -16,6 +16,7 @@ from tests.hf.helpers import (
     converted,
     decoded,
     error,
+    filled,
     logits,
     original,
     packed_layers,
@@ -97,6 +98,25 @@ def test_generation_follows_the_models_own_logits(native, compiled, tmp_path):
     assert error(torch.stack(result.logits, 1), expected) < 0.03
     assert hasattr(model, "_compiled_call") == compiled
     assert len(graphs) == ("compile_config" in options)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_norms_and_rotations_are_fused_around_packed_layers(native, fuse, tmp_path, monkeypatch):
+    from blockscale.nn.blocks import norms, rotations
+
+    folder, calls = converted(tmp_path), []
+    model = bs.hf.from_pretrained(folder, device=native, fuse=fuse)
+    for module, name in (norms, "rms_norm"), (rotations, "rotate"):
+
+        def counted(*args, kernel=getattr(module, name), name=name):  # noqa: B008
+            calls.append(name)
+            return kernel(*args)
+
+        monkeypatch.setattr(module, name, counted)
+    assert error(logits(model), logits(decoded(folder))) < 0.03
+    assert (calls.count("rms_norm"), calls.count("rotate")) == ((5, 2) if fuse else (0, 0))
+    assert ("Not fused:" in bs.nn.summary(model)) != fuse
+    assert model.state_dict().keys() == filled(folder).state_dict().keys()
 
 
 def test_options_reach_transformers(tmp_path):

@@ -80,7 +80,7 @@ def test_transformers_own_adapter_methods_work(tmp_path):
 @both_loaders
 @pytest.mark.parametrize(("targets", "left"), [("all-linear", 0), (["q_proj", "v_proj"], 10)])
 @pytest.mark.filterwarnings("ignore:vLLM may refuse")
-def test_a_merge_loses_nothing_and_is_saved(load, targets, left, tmp_path):
+def test_a_merge_is_that_of_the_decoded_model_and_is_saved(load, targets, left, tmp_path):
     folder = converted(tmp_path, "qwen2")
     merged = adapted(load(folder), targets).merge_and_unload()
     plain = adapted(decoded(folder), targets).merge_and_unload()

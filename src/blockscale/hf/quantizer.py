@@ -18,6 +18,7 @@ from ..checkpoint.model import Model
 from ..formats import get_format
 from ..names import is_numbered
 from ..nn.models.bypasses import set_fast_paths
+from ..nn.models.fusing import fuse_blocks
 from ..nn.models.loading import warn_of
 from ..nn.models.packing import stays_packed
 from ..nn.models.slots import Slot, match
@@ -155,6 +156,8 @@ class BlockscaleQuantizer(HfQuantizer):
         set_fast_paths(model)
         attach(model, self.origin)
         config = self.quantization_config
+        if config.fuse:
+            fuse_blocks(model)
         if reading := getattr(config, "reading", None):
             config.reading = None
             reading.state.clear()

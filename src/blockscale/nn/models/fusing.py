@@ -10,6 +10,7 @@ from ..blocks.fusion import FUSION, Finding, Fusion
 from ..gated import GatedMLP
 from ..layer import RecipeLayer
 from ..linear import Linear
+from ..quantized import QuantizedLinear
 from .matrices import is_layer
 
 
@@ -25,13 +26,15 @@ def unfuse_blocks(model: Module) -> None:
 
 
 def _candidates(model: Module) -> list[Module]:
-    """The modules in blocks that have a converted layer, each after its children."""
+    """The modules in blocks that have a converted or packed layer, each after its children."""
 
     def visit(module: Module, is_converted: bool) -> Iterator[Module]:
         if isinstance(module, GatedMLP) or is_layer(module):
             return
         if layers := list(filter(is_layer, module.modules())):
-            is_converted = any(isinstance(layer, RecipeLayer) for layer in layers)
+            is_converted = any(
+                isinstance(layer, (RecipeLayer, QuantizedLinear)) for layer in layers
+            )
         if is_converted:
             for child in module.children():
                 if child not in seen:
