@@ -41,11 +41,9 @@ def verdict(source: Path, to: str, dialect: str | None = None) -> str:
         try:
             (plain, unfilled), model = load(decoded, dtype=torch.bfloat16), _load_packed(output)
             _compare(weights_of(model), expected := weights_of(plain), unfilled)
-            for name in unfilled:  # which is random in each
-                model.state_dict()[name].copy_(plain.state_dict()[name])
             if inputs := tiny_models.inputs_for(plain):
-                error = relative_error(*(tiny_models.output_of(m, inputs) for m in (model, plain)))
-                assert error < 0.05, f"the output is off by {error:.2g}"
+                assert tiny_models.output_of(model, inputs).isfinite().all(), "it gives NaN or Inf"
+                _compare_outputs(output, decoded, inputs)
             if dialect is None and (packed := weights_of(model, only_packed=True)):
                 stage = "BlockscaleConfig"
                 _compare_cast(type(plain), source, to, packed)
@@ -82,6 +80,17 @@ def _compare(actual: dict, expected: dict, unfilled: set[str]) -> None:
         if ours.dtype == torch.float32:  # codes decode to the model's dtype first
             ours, theirs = ours.bfloat16(), theirs.bfloat16()
         assert torch.equal(ours, theirs), f"{name} differs"
+
+
+def _compare_outputs(output: Path, decoded: Path, inputs: dict[str, torch.Tensor]) -> None:
+    """In fp32, since in bf16 one rounding sends a token of a random model to other experts."""
+    plain, unfilled = load(decoded, dtype=torch.float32)
+    model = blockscale.hf.from_pretrained(output, dtype=torch.float32)
+    for name in unfilled:  # which is random in each
+        model.state_dict()[name].copy_(plain.state_dict()[name])
+    inputs = {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}
+    error = relative_error(*(tiny_models.output_of(each, inputs) for each in (model, plain)))
+    assert error < 1e-3, f"the output is off by {error:.2g}"
 
 
 def _compare_cast(kind: type, source: Path, to: str, packed: dict[str, torch.Tensor]) -> None:
