@@ -36,7 +36,7 @@ model(x).square().mean().backward()
 optimizer.step()
 torch.cuda.synchronize()
 seconds = time.perf_counter() - start
-from blockscale.gpu import launch
+from blockscale.gpu.runtime import launch
 print(f"{seconds:.2f} s, {launch._load.cache_info().currsize} kernels")
 """
 
