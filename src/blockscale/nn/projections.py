@@ -7,8 +7,8 @@ import torch
 
 from ..checks import is_dtensor
 from ..jobs.casts import FunctionName
-from .layer import Norm, Stack, run_layers, weight_and_bias
 from .linear import Linear
+from .stacks import Norm, Stack, run_layers, weight_and_bias
 from .step.recomputation import is_hooked
 
 __all__ = ["Norm", "can_fuse", "can_stack", "feed_forward", "is_plain", "project"]

@@ -15,7 +15,7 @@ from ..ops.gemm import frozen, packed
 from ..ops.planning import guarded, plans
 from ..tensor import QuantizedTensor
 from ..torch_private import buffers_of, is_in_dual_level, parameters_of
-from .layer import result_dtype
+from .stacks import result_dtype
 from .step.description import check_features
 
 #: The state dict names the format in a key. A value would just be overwritten by a load in place.

@@ -12,7 +12,8 @@ from ...checks import check_float_dtype, is_dtensor
 from ...formats import Format
 from ...ops import quantize_both
 from ...ops.casts.delayed import choose_scale
-from ..layer import RecipeLayer, Stack
+from ..layer import RecipeLayer
+from ..stacks import Stack
 from ..step.casts import Casts, Results, plan_weight_cast
 from ..step.description import WEIGHT
 from ..step.products import Products

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from ...formats import FORMATS
 from ...jobs.blocks import NormGradientJob
 from ...jobs.casts import Function, FusedJob, Inputs, Rows
 from ...memory import allocator
+from ..casts.fused import NO_CASTS
 from ..casts.kernels import plan_fused
 from ..planning.plans import Plan
 from . import kernels
@@ -28,8 +28,7 @@ def plan_norm(
     """Any weight is contiguous, and has x's dtype or fp32."""
     dtype, function = inputs.x.dtype, Function("rms_norm", eps, values=True, statistics=True)
     matrix = dtype, *shape, inputs.x.stride, 1
-    # No casts, in any format.
-    job = FusedJob(*matrix, (), FORMATS["mxfp8"], (), function=function, inputs=inputs)
+    job = FusedJob(*matrix, *NO_CASTS, function=function, inputs=inputs)
     run = Plan(plan_fused, job, device).run
     new_y = allocator(shape, (shape[1], 1), dtype, device)
     new_rstd = allocator(shape[:1], (1,), torch.float32, device)
