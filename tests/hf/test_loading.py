@@ -161,6 +161,17 @@ def test_a_quantized_head_is_packed(tmp_path):
     assert_same_weights(model, decoded(folder))
 
 
+@both_loaders
+def test_a_declared_tie_yields_to_a_quantized_head(load, tmp_path):
+    folder = converted(tmp_path, include="lm_head")
+    plain, config = decoded(folder), config_of(folder) | {"tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    model = load(folder)
+    assert_same_weights(model, plain)
+    model.save_pretrained(tmp_path / "again")
+    assert_same_weights(load(tmp_path / "again"), plain)
+
+
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -1,6 +1,7 @@
 """peft trains, saves, loads and merges adapters of packed layers."""
 
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -64,6 +65,27 @@ def test_an_adapter_trains_and_loads_again(native, tmp_path):
     assert torch.equal(
         logits(peft.PeftModel.from_pretrained(again, tmp_path / "adapter")), logits(model)
     )
+
+
+def test_an_adapters_folder_loads_on_a_base_that_is_cast(tmp_path):
+    folder, config = original(tmp_path), bs.hf.BlockscaleConfig("nvfp4")
+    model = adapted(auto().from_pretrained(folder, quantization_config=config))
+    model.save_pretrained(tmp_path / "adapter")
+    again = auto().from_pretrained(tmp_path / "adapter", quantization_config=config)
+    assert len(packed_layers(again)) == 14 and error(logits(again), logits(model)) < 0.02
+
+
+WITHOUT_THE_IMPORT = """
+import sys, blockscale as bs, peft, transformers as t
+model = t.AutoModelForCausalLM.from_config(t.AutoConfig.from_pretrained(sys.argv[1]))
+bs.nn.load_quantized(model, sys.argv[1])
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+assert len(model.base_model.targeted_module_names) == 14
+"""
+
+
+def test_load_quantized_registers_the_layer_itself(tmp_path):
+    subprocess.run([sys.executable, "-c", WITHOUT_THE_IMPORT, converted(tmp_path)], check=True)
 
 
 def test_transformers_own_adapter_methods_work(tmp_path):
