@@ -21,6 +21,8 @@ Product = Callable[[Buffers, Buffers, Bias], torch.Tensor]
 #: What a backend makes of a `PackedJob`. It takes `x`, the weight and any bias, and returns a new
 #: tensor. The weight's fp32 buffers may come as int32, as a layer holds them.
 PackedProduct = Callable[[torch.Tensor, Buffers, Bias], torch.Tensor]
+#: The same for several jobs with one `x`: a weight and a bias for each, and a new tensor from each.
+PackedProducts = Callable[[torch.Tensor, Sequence[Buffers], Sequence[Bias]], list[torch.Tensor]]
 
 #: The sign, the exponent and three bits of an fp32 scale. bf16 holds their product with a code.
 COARSE_SCALE_BITS = -1 << 20

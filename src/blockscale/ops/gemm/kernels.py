@@ -1,12 +1,22 @@
 """The kernel of each product, from the backend of its device."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
 from ... import forks, reference
 from ...jobs import Kernel
-from ...jobs.gemm import Bias, Buffers, Direct, MatmulJob, PackedJob, PackedProduct, Product
+from ...jobs.gemm import (
+    Bias,
+    Buffers,
+    Direct,
+    MatmulJob,
+    PackedJob,
+    PackedProduct,
+    PackedProducts,
+    Product,
+)
 from ...layouts import contiguous_strides
 from ...memory import allocator
 from ..planning import backends, plans
@@ -50,6 +60,15 @@ def plan_packed(job: PackedJob, device: torch.device) -> PackedProduct:
         return y
 
     return product
+
+
+def plan_packed_stack(jobs: Sequence[PackedJob], device: torch.device) -> PackedProducts:
+    """For any jobs that have the same input."""
+    products = [plan_packed(job, device) for job in jobs]
+    return lambda x, weights, biases: [
+        product(x, weight, bias)
+        for product, weight, bias in zip(products, weights, biases, strict=True)
+    ]
 
 
 def _packed_kernel(job: PackedJob, device: torch.device) -> Kernel:
