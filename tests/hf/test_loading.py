@@ -246,3 +246,9 @@ def test_what_cannot_be_served_is_refused(tmp_path):
     (folder / "config.json").unlink()
     with pytest.raises(Refused, match=r"no config\.json with a model_type"):
         bs.hf.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("model_class", ["AutoModel", torch.nn.Linear])
+def test_a_model_class_must_be_of_transformers(model_class, tmp_path):
+    with pytest.raises(TypeError, match="model_class must be a class of transformers"):
+        bs.hf.from_pretrained(tmp_path, model_class)

@@ -133,7 +133,12 @@ def test_an_unmerge_brings_the_packed_layers_back(tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"use_dora": True}, "DoRA reads the base"), ({"init_lora_weights": "pissa"}, "rewrites")],
+    [
+        ({"use_dora": True}, "DoRA reads the base"),
+        ({"init_lora_weights": "pissa"}, "rewrites"),
+        ({"targets": ["q_proj"], "modules_to_save": ["down_proj"]}, "cannot train"),
+        ({"targets": ["q_proj"], "modules_to_save": ["mlp"]}, "cannot train"),
+    ],
 )
 def test_what_needs_a_plain_weight_is_refused(options, message, tmp_path):
     with pytest.raises(ValueError, match=message):

@@ -1,6 +1,10 @@
 """`save_pretrained` writes a standard checkpoint with the model's bytes, or refuses."""
 
+import copy
+import io
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,6 +12,7 @@ import torch
 import blockscale as bs
 from blockscale.nn import QuantizedLinear
 from tests.hf.helpers import (
+    SMALL,
     assert_same_tensors,
     assert_same_weights,
     auto,
@@ -18,6 +23,7 @@ from tests.hf.helpers import (
     logits,
     original,
     packed_layers,
+    transformers,
 )
 from tests.support.checkpoints import config_of, convert, read, write
 
@@ -84,11 +90,16 @@ def test_what_changed_since_loading_is_saved(tmp_path):
     assert len(packed_layers(bs.hf.from_pretrained(tmp_path / "again"))) == 8
 
 
-def test_one_changed_expert_is_not_cast_anew(tmp_path):
-    model = bs.hf.from_pretrained(converted(tmp_path, "qwen3_moe", "fp8_row"))
-    model.model.layers[0].mlp.experts.down_proj.data[1].mul_(1.1)
+@pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning")
+@pytest.mark.parametrize(("to", "dialect"), [("fp8_row", None), ("fp8_128x128", "deepseek")])
+@pytest.mark.parametrize("experts", [1, slice(None)])
+def test_a_changed_expert_leaves_its_layer_unquantized(experts, to, dialect, tmp_path):
+    model = bs.hf.from_pretrained(converted(tmp_path, "qwen3_moe", to, dialect=dialect))
+    model.model.layers[0].mlp.experts.down_proj.data[experts].mul_(1.1)
     model.save_pretrained(tmp_path / "again")
     assert_same_weights(model, decoded(tmp_path / "again"))
+    assert not [n for n in read(tmp_path / "again") if ".0.mlp.experts." in n and "scale" in n]
+    assert error_in_transformers(tmp_path / "again", model) < 0.05
 
 
 def test_bytes_are_kept_that_only_vllm_would_refuse(tmp_path):
@@ -99,17 +110,166 @@ def test_bytes_are_kept_that_only_vllm_would_refuse(tmp_path):
     assert_same_tensors(read(tmp_path / "again"), read(tmp_path / "packed"))
 
 
-def test_calibrated_scales_are_kept(tmp_path):
-    folder = converted(tmp_path)
+def calibrated(folder):
+    """An NVFP4 checkpoint with scales for its inputs and its KV cache."""
     tensors, config = read(folder), config_of(folder)
     for name in [name for name in tensors if name.endswith("weight_global_scale")]:
         tensors[name.replace("weight_global", "input_global")] = torch.tensor([37.0])
-    (group,) = config["quantization_config"]["config_groups"].values()
+        if name.endswith(("k_proj.weight_global_scale", "v_proj.weight_global_scale")):
+            tensors[name.replace("_proj.weight_global", "")] = torch.tensor([0.25])
+    fields = config["quantization_config"]
+    (group,) = fields["config_groups"].values()
     group["input_activations"] = group["weights"] | {"dynamic": "local"}
-    model = bs.hf.from_pretrained(write(tmp_path / "calibrated", tensors, config=config))
+    fields["kv_cache_scheme"] = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+    fields["kv_cache_scheme"] |= {"dynamic": False, "symmetric": True}
+    return write(folder.with_name("calibrated"), tensors, config=config)
+
+
+@both_loaders
+@pytest.mark.parametrize("source", ["deleted", "changed", "the destination"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_codes_and_calibrated_scales_outlast_the_source(load, source, kind, tmp_path):
+    if kind == "llama":
+        folder = calibrated(converted(tmp_path))
+    else:
+        folder = converted(tmp_path, kind, "mxfp4")
+    tensors, config, model = read(folder), config_of(folder), load(folder, kind)
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}
+    if source != "the destination":
+        shutil.rmtree(folder)
+    if source == "changed":
+        write(
+            folder,
+            {
+                n: t * 2 if t.dtype == torch.float32 else t.view(torch.uint8).flip(0).view(t.dtype)
+                for n, t in tensors.items()
+            },
+            config=config,
+        )
+    again = folder if source == "the destination" else tmp_path / "again"
+    for shard in ("200KB", "1GB"):
+        model.save_pretrained(again, max_shard_size=shard)
+        assert_same_tensors(read(again), tensors)
+        assert config_of(again)["quantization_config"] == config["quantization_config"]
+
+
+@pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("to", "options"),
+    [
+        ("nvfp4", {"dialect": "modelopt", "loaders": "vllm"}),
+        ("fp8_128x128", {"dialect": "deepseek"}),
+    ],
+)
+def test_a_copy_in_any_dtype_has_the_codes_of_its_experts(to, options, dtype, tmp_path):
+    folder = converted(tmp_path, "qwen3_moe", to, **options)
+    expected = {n: t.clone() for n, t in read(folder).items() if ".experts." in n}
+    model, pickled = bs.hf.from_pretrained(folder), io.BytesIO()
+    shutil.rmtree(folder)
+    torch.save(copy.deepcopy(model), pickled)
+    model = torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)
+    model.to(dtype).save_pretrained(folder)
+    assert_same_tensors({n: t for n, t in read(folder).items() if ".experts." in n}, expected)
+
+
+@pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning")
+@pytest.mark.parametrize("layers", [1, 2])
+def test_trained_experts_cost_no_other_layer_its_calibrated_scales(layers, tmp_path):
+    folder = calibrated(converted(tmp_path, "qwen3_moe", loaders="vllm"))
+    model = bs.hf.from_pretrained(folder)
+    for layer in model.model.layers[:layers]:
+        layer.mlp.experts.down_proj.data[0, 0, 0] += 0.001
+        layer.mlp.experts.gate_up_proj.data.mul_(1.1)
     model.save_pretrained(tmp_path / "again")
-    assert_same_tensors(read(tmp_path / "again"), tensors)
-    assert config_of(tmp_path / "again")["quantization_config"] == config["quantization_config"]
+    assert_same_weights(model, decoded(tmp_path / "again"))
+    saved = read(tmp_path / "again")  # in ModelOpt's dialect, whose scales multiply
+    for attention in ("model.layers.0.self_attn", "model.layers.1.self_attn"):
+        assert saved[f"{attention}.o_proj.input_scale"].item() == pytest.approx(1 / 37)
+        assert saved[f"{attention}.k_proj.k_scale"].item() == 0.25
+
+
+def test_no_file_of_an_earlier_model_hides_the_new_one(tmp_path):
+    folder = converted(tmp_path, dialect="modelopt", loaders="vllm")
+    model = bs.hf.from_pretrained(folder)
+    for name, layer in packed_layers(model).items():  # as a merge of adapters does
+        plain = torch.nn.Linear(layer.in_features, layer.out_features, False, dtype=model.dtype)
+        model.set_submodule(name, plain)
+    model.save_pretrained(folder, max_shard_size="200KB")
+    assert_same_weights(bs.hf.from_pretrained(folder), model)
+    assert_same_weights(auto().from_pretrained(folder), model)
+
+
+def swapped(model, format, ends, **options):
+    for name, layer in list(model.named_modules()):
+        if name.endswith(ends):
+            model.set_submodule(name, QuantizedLinear.from_linear(layer, format, **options))
+    return model
+
+
+@pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning")
+@pytest.mark.parametrize(
+    ("kind", "format", "ends"),
+    [
+        ("llama", "nvfp4", "_proj"),
+        ("llama", "mxfp8", "0.self_attn.q_proj"),
+        ("qwen2", "fp8_row", ("_proj", "lm_head")),
+        ("qwen3_moe", "fp8_row", "o_proj"),
+    ],
+)
+def test_layers_that_were_swapped_by_hand_are_saved(kind, format, ends, tmp_path):
+    model = swapped(auto(kind).from_pretrained(original(tmp_path, kind)), format, ends)
+    state, config = model.state_dict(), model.config.to_dict()
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_weights(model, decoded(tmp_path / "saved"))
+    untied = packed_layers(model).keys() - {"lm_head"}  # which is written decoded
+    assert packed_layers(bs.hf.from_pretrained(tmp_path / "saved")).keys() == untied
+    assert error_in_transformers(tmp_path / "saved", model) < 0.05
+    assert_same_tensors(model.state_dict(), state)
+    assert model.config.to_dict() == config
+    assert getattr(model, "hf_quantizer", None) is None
+
+
+def test_a_layer_that_is_older_than_the_import_of_transformers_is_saved(tmp_path):
+    program = f"""
+import sys, torch, blockscale as bs
+layer = bs.nn.QuantizedLinear(bs.quantize(torch.randn(128, 128), "mxfp8"))
+assert "transformers" not in sys.modules
+import transformers
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{SMALL}))
+model.model.layers[0].self_attn.o_proj = layer
+model.save_pretrained(sys.argv[1])
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    assert [*packed_layers(bs.hf.from_pretrained(tmp_path))] == ["model.layers.0.self_attn.o_proj"]
+
+
+def test_swapped_layers_that_no_checkpoint_holds_leave_the_folder_as_it_was(tmp_path):
+    folder = original(tmp_path)
+    model = swapped(swapped(auto().from_pretrained(folder), "nvfp4", "o_proj"), "mxfp8", "up_proj")
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(Refused, match="writes one format"):
+        model.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
+def test_a_packed_layer_in_the_place_of_a_conv1d_is_refused(tmp_path):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2))
+    attention = model.transformer.h[0].attn
+    attention.c_proj = QuantizedLinear(bs.quantize(attention.c_proj.weight.T, "mxfp8"))
+    with pytest.raises(Refused, match="c_proj as a Conv1D"):
+        model.save_pretrained(tmp_path)
+
+
+def test_a_state_dict_that_would_be_ignored_is_refused(tmp_path):
+    folder = converted(tmp_path)
+    model = bs.hf.from_pretrained(folder)
+    state = model.state_dict()
+    model.save_pretrained(tmp_path / "again", state_dict=state)
+    assert_same_tensors(read(tmp_path / "again"), read(folder))
+    state["model.norm.weight"] = state["model.norm.weight"] * 2
+    with pytest.raises(Refused, match="state_dict has others"):
+        model.save_pretrained(tmp_path / "again", state_dict=state)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora, tuners_utils
+from peft.utils import ModulesToSaveWrapper
 
 from ..nn.quantized import QuantizedLinear
 from ..ops import dequantize
@@ -77,6 +78,7 @@ def register() -> None:
     create = lora.LoraModel._create_new_module
     check = lora.LoraModel._check_merge_allowed
     expand = tuners_utils._maybe_include_all_linear_layers
+    copy_module = ModulesToSaveWrapper.update
 
     @functools.wraps(create)
     def create_new_module(config: Any, adapter_name: str, target: Any, **kwargs: Any) -> Any:
@@ -103,6 +105,16 @@ def register() -> None:
             peft_config.target_modules |= _packed_layers(model)
         return peft_config
 
+    @functools.wraps(copy_module)
+    def update(wrapper: Any, *args: Any, **kwargs: Any) -> None:
+        if any(isinstance(m, QuantizedLinear) for m in wrapper.original_module.modules()):
+            raise ValueError(
+                "modules_to_save names a module with a packed weight, which cannot train; put it "
+                "in target_modules, or leave it unquantized"
+            )
+        copy_module(wrapper, *args, **kwargs)
+
+    ModulesToSaveWrapper.update = update
     lora.LoraModel._create_new_module = staticmethod(create_new_module)
     lora.LoraModel._check_merge_allowed = check_merge_allowed
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers

@@ -51,6 +51,13 @@ def from_pretrained(
     """
     for name in options.keys() & _REFUSED.keys():
         raise TypeError(f"blockscale.hf.from_pretrained takes no {name}; {_REFUSED[name]}")
+    if model_class is not None and not (
+        isinstance(model_class, type) and hasattr(model_class, "from_pretrained")
+    ):
+        raise TypeError(
+            "model_class must be a class of transformers, such as AutoModelForCausalLM, "
+            f"got {model_class!r}"
+        )
     if device is not None:
         if options.get("device_map") is not None:
             raise TypeError("give device or device_map, and not both")

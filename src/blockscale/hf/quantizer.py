@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,10 +21,13 @@ from ..nn.models.fusing import fuse_blocks
 from ..nn.models.loading import warn_of
 from ..nn.models.packing import stays_packed
 from ..nn.models.slots import Slot, match
+from ..nn.pretrained import watch_saving
+from ..nn.quantized import QuantizedLinear
 from . import saving
 from .casting import cast_weights, open_files
 from .config import METHOD
 from .conversions import to_model
+from .origin import origin_of
 from .staging import Staging, placeholder
 
 
@@ -79,7 +81,7 @@ class BlockscaleQuantizer(HfQuantizer):
             )
         #: What `save_pretrained` needs: the rules by which the model was loaded, and from where.
         self.rules: list[Any] | None = None
-        self.origin: Path | None = None
+        self.origin: Model | None = None
         self._loading: tuple[Any, Sequence[str] | None, torch.dtype] | None = None
         self._staging: Staging | None = None
         self._beside_packed: set[str] = set()
@@ -106,13 +108,13 @@ class BlockscaleQuantizer(HfQuantizer):
             checkpoint = open_files(files)
             weights = cast_weights(checkpoint, config)
         slots, unused = match(model, to_model(model, weights, rules), _may_lack(model, reading))
-        self.remember(checkpoint, rules)
 
         # Such layers would overflow in the model's dtype.
         in_fp32 = _matcher([key.replace("*", ".*") for key in model._get_dtype_plan(dtype)])
         packed = {
             s.names[0]: s for s in slots if stays_packed(model, s) and not in_fp32(s.names[0])
         }
+        self.rules, self.origin = used(rules), origin_of(checkpoint, packed.values())
         activations = get_format(config.activations) if config.activations else None
         self._staging = Staging(model, packed, activations)
         if reading is None:
@@ -131,10 +133,6 @@ class BlockscaleQuantizer(HfQuantizer):
         plain = [slot for slot in slots if slot.names[0] not in packed]
         warn_of(plain, [name for name in unused if not is_expected(name)], stacklevel=6)
         return []
-
-    def remember(self, checkpoint: Model, rules: Sequence[Any]) -> None:
-        self.rules = [rule for rule in rules if rule.was_used()]
-        self.origin = saving.origin_of(checkpoint)
 
     def param_needs_quantization(self, model: Any, param_name: str, **context: Any) -> bool:
         return self._packed(param_name) is not None or param_name in self._beside_packed
@@ -170,13 +168,23 @@ class BlockscaleQuantizer(HfQuantizer):
         return saving.stored_tensors(model, self.rules, self.origin), {}
 
 
-def attach(model: torch.nn.Module, origin: Path | None) -> None:
+def attach(model: torch.nn.Module, origin: Model | None) -> None:
     """Gives each model of transformers within `model` a quantizer, which saves it rightly."""
+    watch_saving(QuantizedLinear)  # though all its weights may have been decoded
     for inner in model.modules():
         if isinstance(inner, PreTrainedModel) and getattr(inner, "hf_quantizer", None) is None:
-            config = ReadingConfig(None, None, False)
-            inner.hf_quantizer = BlockscaleQuantizer(config, pre_quantized=False)
-            inner.hf_quantizer.origin = origin
+            inner.hf_quantizer = saver(None, origin)
+
+
+def saver(rules: list[Any] | None, origin: Model | None) -> BlockscaleQuantizer:
+    """A quantizer for a model that is loaded already."""
+    quantizer = BlockscaleQuantizer(ReadingConfig(None, None, False), pre_quantized=False)
+    quantizer.rules, quantizer.origin = rules, origin
+    return quantizer
+
+
+def used(rules: Sequence[Any]) -> list[Any]:
+    return [rule for rule in rules if rule.was_used()]
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -12,29 +11,27 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange
 from transformers.integrations.accelerate import load_offloaded_parameter
 
-from ..checkpoint import CheckpointError, ConversionWarning, experts
+from ..checkpoint import CheckpointError, ConversionWarning, experts, roles
 from ..checkpoint.conversion.plan import Plan, plan_quantizing
 from ..checkpoint.conversion.request import Request
 from ..checkpoint.conversion.target import Target, decodes_as
 from ..checkpoint.conversion.transfer import Transfer
 from ..checkpoint.dialects.base import Json
-from ..checkpoint.files.source import Source
-from ..checkpoint.held import CPU, held_packed, held_plain, values_of
+from ..checkpoint.held import CPU, held_packed, held_plain
 from ..checkpoint.loaders import BLOCKSCALE
 from ..checkpoint.loaders.base import CT, Loader
 from ..checkpoint.loaders.transformers import TRANSFORMERS
 from ..checkpoint.loaders.vllm import VLLM
-from ..checkpoint.model import Model, open_model
+from ..checkpoint.model import Model
 from ..checkpoint.weights import Weight
 from ..formats import Format
-from ..names import module_of
+from ..names import experts_of, module_of
 from ..nn.models.slots import EXPERT_LAYERS, spelling
 from ..nn.quantized import QuantizedLinear
 from ..tensor import QuantizedTensor
 from .config import weight_target
 from .conversions import to_checkpoint
-
-_NO_FILES = Source("the model", None, {}, {}, {}, None, False, False)
+from .origin import NO_FILES, restored
 
 
 class _Way(NamedTuple):
@@ -43,14 +40,6 @@ class _Way(NamedTuple):
     dialect: str
     loaders: Sequence[Loader]
     notes: Sequence[str]
-
-
-def origin_of(checkpoint: Model) -> Path:
-    """A path on this machine by which the checkpoint opens again."""
-    source = checkpoint.source
-    if source.folder and (source.index or source.is_whole_folder):
-        return (source.folder.path / (source.index.name if source.index else "")).absolute()
-    return next(iter(source.file_names)).absolute()
 
 
 def undeclare(config: Any) -> None:
@@ -68,7 +57,7 @@ def declare(model: Any, fields: Json) -> None:
 
 
 @torch.no_grad()
-def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Path | None) -> dict[str, Any]:
+def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Model | None) -> dict[str, Any]:
     """The tensors of the checkpoint. The model's config then describes them."""
     if rules is None:  # it was loaded as a part of another model
         usual = get_model_conversion_mapping(model, add_legacy=False)
@@ -76,17 +65,12 @@ def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Path | None)
     weights = to_checkpoint(model, dict(_held_weights(model)), rules)
     model._weight_conversions = []  # or transformers would revert them once more
     config = model.config.to_dict()
-    held = Model(_NO_FILES, config, None, weights, {}, False, [], {})
-    plan, notes = None, []
-    if source := _reopened(origin):
-        kept = dict(_with_unchanged(model, weights, source.weights))
-        try:
-            plan = _plan(dataclasses.replace(source, source=_NO_FILES, config=config, weights=kept))
-        except CheckpointError as refusal:
-            notes = [f"what was decoded while loading is written unquantized, since {refusal}"]
-    plan = plan or _plan(held)
+    _check_orientation(config, weights)
+    plan, notes = _plan_keeping(
+        model, Model(NO_FILES, config, None, weights, {}, False, [], {}), origin
+    )
     for note in notes + (plan.notes if plan else []):
-        warnings.warn(note, ConversionWarning, stacklevel=4)
+        warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
         declare(model, {})
         return {name: weight.parts["data"].load().clone() for name, weight in weights.items()}
@@ -100,6 +84,35 @@ def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Path | None)
     tensors |= {name: t.load().float().view(scalar) for name, t in plan.cache_scales.items()}
     declare(model, plan.configs["config.json"]["quantization_config"])
     return tensors
+
+
+def _check_orientation(config: Json, weights: Mapping[str, Weight]) -> None:
+    if roles.has_conv1d(config, {}):
+        for name, weight in weights.items():
+            if weight.format and roles.is_conv1d_name(name):
+                raise CheckpointError(
+                    f"transformers builds {module_of(name)} as a Conv1D, and would not read a "
+                    "QuantizedLinear there; save the model's state_dict()"
+                )
+
+
+def _plan_keeping(model: Any, held: Model, origin: Model | None) -> tuple[Plan | None, list[str]]:
+    """With as much of the origin as a checkpoint can hold, and a note on the rest."""
+    if origin is None:
+        return _plan(held), []
+    weights = dict(_with_unchanged(model, held.weights, origin.weights))
+    modules = {module_of(module_of(name)) for name in weights}
+    scales = {
+        (spelling(model, module, modules) or module, kind): scale
+        for (module, kind), scale in origin.cache_scales.items()
+    }
+    kept = dataclasses.replace(origin, config=held.config, weights=weights, cache_scales=scales)
+    try:
+        return _plan(kept), []
+    except CheckpointError as refusal:
+        notes = [f"what was decoded while loading is written unquantized, since {refusal}"]
+    packed = {name: weights[name] if w.format else w for name, w in held.weights.items()}
+    return _plan(dataclasses.replace(kept, weights=packed)), notes
 
 
 def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
@@ -130,14 +143,6 @@ def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
         yield name, held_packed(name, form.shape, form._encoding, functools.partial(packed, path))
 
 
-def _reopened(origin: Path | None) -> Model | None:
-    try:
-        source = open_model(origin).check() if origin else None
-    except (CheckpointError, OSError):  # the model does not depend on its files
-        return None
-    return source if source and source.dialect else None
-
-
 def _with_unchanged(
     model: Any, weights: Mapping[str, Weight], stored: Mapping[str, Weight]
 ) -> Iterator[tuple[str, Weight]]:
@@ -147,11 +152,8 @@ def _with_unchanged(
     """
 
     def unchanged(weight: Weight) -> Weight | None:
-        old, dtype = stored.get(spelling(model, weight.name, stored) or ""), weight.dtype
-        if old is None or old.format is None:
-            return None
-        values = (values_of(each, dtype or torch.float32) for each in (old, weight))
-        return dataclasses.replace(old, name=weight.name) if torch.equal(*values) else None
+        old = stored.get(spelling(model, weight.name, stored) or "")
+        return restored(old, weight) if old else None
 
     def forms(name: str) -> Iterator[list[Weight]]:
         yield [weights[name]]
@@ -159,9 +161,22 @@ def _with_unchanged(
             if parts := experts.split(name, weights, layers):
                 yield list(parts.values())
 
+    found = {
+        name: next(filter(all, (list(map(unchanged, form)) for form in forms(name))), None)
+        for name in weights
+    }
+    # Loaders join a layer's experts, and misread them if only some are quantized.
+    changed = {experts_of(n) for n, w in weights.items() if _is_of_experts(w) and not found[n]}
     for name, weight in weights.items():
-        found = (list(map(unchanged, form)) for form in forms(name))
-        yield from ((w.name, w) for w in next(filter(all, found), [weight]) if w)
+        is_beside_changed = _is_of_experts(weight) and experts_of(name) in changed
+        kept = [weight] if is_beside_changed else found[name] or [weight]
+        yield from ((each.name, each) for each in kept if each)
+
+
+def _is_of_experts(weight: Weight) -> bool:
+    """Whether it is a weight of experts that the model holds decoded. Biases are none."""
+    is_decoded = weight.format is None and weight.is_matrix and not weight.name.endswith("bias")
+    return is_decoded and experts_of(weight.name) is not None
 
 
 def _plan(model: Model) -> Plan | None:

@@ -15,6 +15,7 @@ from ..ops.gemm import frozen, packed
 from ..ops.planning import guarded, plans
 from ..tensor import QuantizedTensor
 from ..torch_private import buffers_of, is_in_dual_level, parameters_of
+from .pretrained import watch_saving
 from .stacks import result_dtype
 from .step.description import check_features
 
@@ -67,6 +68,7 @@ class QuantizedLinear(torch.nn.Module):
             self.register_buffer(f"weight_{part}", held.contiguous())
         fixed = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", fixed)
+        watch_saving(QuantizedLinear)
 
     @classmethod
     def from_linear(
@@ -95,6 +97,7 @@ class QuantizedLinear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._name_format()
+        watch_saving(QuantizedLinear)
 
     def _describe(self) -> str:
         encoding = self._encoding

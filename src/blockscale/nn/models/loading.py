@@ -1,7 +1,6 @@
 """`load_quantized`: fills a model from a checkpoint, one weight at a time."""
 
 import itertools
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from ...checkpoint.held import values_of
 from ...checkpoint.model import open_model
 from ...formats import Format, get_format
 from ...names import module_of
+from ..pretrained import is_of_transformers_5
 from .bypasses import set_fast_paths
 from .packing import packed_layer, stays_packed
 from .slots import Slot, as_stored, match
@@ -46,7 +46,7 @@ def load_quantized(
     """
     format = None if activations is None else get_format(activations)
     checkpoint = open_model(source, revision, subfolder).check()
-    if not any(map(_is_of_transformers, model.modules())):
+    if not any(map(is_of_transformers_5, model.modules())):
         _fill(model, *match(model, as_stored(checkpoint.weights)), format, device)
     else:
         from ...hf.adoption import adopting
@@ -54,12 +54,6 @@ def load_quantized(
         with adopting(model, checkpoint) as (slots, unused):
             _fill(model, slots, unused, format, device)
     return model if device is None else model.to(device)
-
-
-def _is_of_transformers(model: torch.nn.Module) -> bool:
-    """Of its version 5, without an import."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return isinstance(model, base) and "transformers.core_model_loading" in sys.modules
 
 
 def _fill(

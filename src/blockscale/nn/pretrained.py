@@ -1,0 +1,54 @@
+"""Makes `save_pretrained` of transformers write packed layers rightly, whoever put them in.
+
+A layer cannot tell which model holds it, so the method itself is wrapped, once a process has both
+a packed layer and transformers. It acts only on models that hold such a layer, or were
+loaded by blockscale.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+
+def pretrained_class() -> Any:
+    """`PreTrainedModel` if it is imported, and otherwise `None`."""
+    return getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+
+
+def is_of_transformers_5(model: torch.nn.Module) -> bool:
+    is_pretrained = isinstance(model, pretrained_class() or ())
+    return is_pretrained and "transformers.core_model_loading" in sys.modules
+
+
+@functools.cache
+def watch_saving(packed: type) -> None:
+    def wrap_if_imported(*registration: Any) -> None:
+        if base := pretrained_class():
+            _wrap(base, packed)
+
+    wrap_if_imported()
+    if not pretrained_class():  # a later model is then the first sign of it
+        torch.nn.modules.module.register_module_module_registration_hook(wrap_if_imported)
+
+
+@functools.cache
+def _wrap(base: Any, packed: type) -> None:
+    save = base.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = type(getattr(model, "hf_quantizer", None)).__module__.startswith("blockscale.")
+        if not (is_ours or any(isinstance(module, packed) for module in model.modules())):
+            return save(model, *args, **kwargs)
+        if not is_of_transformers_5(model):
+            raise ValueError(
+                "save_pretrained of a model with a QuantizedLinear needs transformers 5; "
+                "save its state_dict()"
+            )
+        from ..hf.save_call import save_packed
+
+        return save_packed(save, model, *args, **kwargs)
+
+    base.save_pretrained = save_pretrained
