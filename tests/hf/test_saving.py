@@ -189,6 +189,54 @@ def test_trained_experts_cost_no_other_layer_its_calibrated_scales(layers, tmp_p
         assert saved[f"{attention}.k_proj.k_scale"].item() == 0.25
 
 
+def with_input_scales(folder, **fields):
+    tensors, config = read(folder), config_of(folder)
+    for name in [name for name in tensors if name.endswith(".weight_scale")]:
+        tensors[name.replace("weight_scale", "input_scale")] = torch.tensor(0.5)
+    config["quantization_config"] |= fields
+    for group in config["quantization_config"].get("config_groups", {}).values():
+        group["input_activations"] = group["weights"] | {"strategy": "tensor", "dynamic": False}
+    return write(folder.with_name("calibrated"), tensors, config=config)
+
+
+def test_calibrated_scales_move_to_another_dialect(tmp_path):
+    folder = converted(tmp_path, to="fp8", dialect="modelopt", loaders="blockscale")
+    model = bs.hf.from_pretrained(with_input_scales(folder, quant_algo="FP8"))
+    model.save_pretrained(tmp_path / "again")
+    saved = read(tmp_path / "again")
+    assert [t.item() for name, t in saved.items() if name.endswith("input_scale")] == [0.5] * 14
+
+
+@pytest.mark.filterwarnings("ignore:vLLM may refuse")
+def test_experts_move_to_a_dialect_in_which_transformers_reads_them(tmp_path):
+    folder = converted(tmp_path, "qwen3_moe", "fp8_128x128", loaders="blockscale")
+    model = bs.hf.from_pretrained(folder)
+    model.save_pretrained(tmp_path / "again")
+    weights = [
+        {name: t for name, t in read(each).items() if name.endswith(".weight")}
+        for each in (tmp_path / "again", folder)
+    ]
+    assert_same_tensors(*weights)
+    assert_same_weights(model, decoded(tmp_path / "again"))
+    assert error_in_transformers(tmp_path / "again", model) < 0.05
+
+
+@pytest.mark.parametrize("lost", ["written unquantized", "dropped 14 calibrated input scales"])
+def test_a_loss_is_refused_unless_it_is_allowed(lost, tmp_path):
+    if "calibrated" in lost:
+        folder = with_input_scales(converted(tmp_path, to="fp8_row"))
+    else:
+        folder = converted(tmp_path, "qwen3_moe", "mxfp8", loaders="blockscale")
+    model = bs.hf.from_pretrained(folder)
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    with pytest.warns(bs.checkpoint.ConversionWarning, match=lost):
+        model.save_pretrained(tmp_path / "again", allow_drop=True)
+    assert_same_weights(model, decoded(tmp_path / "again"))
+    with pytest.raises(Refused, match=f"allow_drop=True .*{lost}"):
+        model.save_pretrained(folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
 def test_no_file_of_an_earlier_model_hides_the_new_one(tmp_path):
     folder = converted(tmp_path, dialect="modelopt", loaders="vllm")
     model = bs.hf.from_pretrained(folder)
@@ -230,14 +278,20 @@ def test_layers_that_were_swapped_by_hand_are_saved(kind, format, ends, tmp_path
     assert getattr(model, "hf_quantizer", None) is None
 
 
-def test_a_layer_that_is_older_than_the_import_of_transformers_is_saved(tmp_path):
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_a_layer_that_is_older_than_the_import_of_transformers_is_saved(is_unpickled, tmp_path):
+    model = auto().from_pretrained(original(tmp_path))
+    torch.save(swapped(model, "mxfp8", "0.self_attn.o_proj"), tmp_path / "model.pt")
     program = f"""
 import sys, torch, blockscale as bs
 layer = bs.nn.QuantizedLinear(bs.quantize(torch.randn(128, 128), "mxfp8"))
 assert "transformers" not in sys.modules
-import transformers
-model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{SMALL}))
-model.model.layers[0].self_attn.o_proj = layer
+if {is_unpickled}:
+    model = torch.load(sys.argv[1] + "/model.pt", weights_only=False)
+else:
+    import transformers
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**{SMALL}))
+    model.model.layers[0].self_attn.o_proj = layer
 model.save_pretrained(sys.argv[1])
 """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

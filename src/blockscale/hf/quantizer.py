@@ -71,6 +71,8 @@ class _Unread:
 class BlockscaleQuantizer(HfQuantizer):
     is_trainable = True
     is_compileable = True
+    #: The option of `save_pretrained`, during that call.
+    allow_drop = False
 
     def __init__(self, quantization_config: Any, **options: Any) -> None:
         super().__init__(quantization_config, **options)
@@ -165,7 +167,7 @@ class BlockscaleQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):
             return None, {}  # transformers saves the adapter alone
-        return saving.stored_tensors(model, self.rules, self.origin), {}
+        return saving.stored_tensors(model, self.rules, self.origin, self.allow_drop), {}
 
 
 def attach(model: torch.nn.Module, origin: Model | None) -> None:

@@ -13,7 +13,9 @@ from ..checkpoint.dialects.modelopt import CONFIG_FILE
 from .quantizer import BlockscaleQuantizer, saver
 
 
-def save_packed(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+def save_packed(
+    save: Callable[..., Any], model: Any, *args: Any, allow_drop: bool = False, **kwargs: Any
+) -> Any:
     """Runs `save`. A model whose layers were swapped by hand borrows a quantizer for that."""
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is written
         return save(model, *args, **kwargs)
@@ -35,6 +37,8 @@ def save_packed(save: Callable[..., Any], model: Any, *args: Any, **kwargs: Any)
             stack.enter_context(_restoring(model, "hf_quantizer", "_weight_conversions"))
             stack.enter_context(_restoring(model.config, "quantization_config"))
             model.hf_quantizer = saver(getattr(model, "_weight_conversions", None), None)
+        stack.enter_context(_restoring(model.hf_quantizer, "allow_drop"))
+        model.hf_quantizer.allow_drop = allow_drop
         if given.get("is_main_process", True):
             stack.enter_context(_replacing(Path(given["save_directory"]), given.get("variant")))
         return save(model, *args, **kwargs)

@@ -1,5 +1,6 @@
 """What `save_pretrained` writes of a packed model: a conversion whose source is in memory."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -57,7 +58,9 @@ def declare(model: Any, fields: Json) -> None:
 
 
 @torch.no_grad()
-def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Model | None) -> dict[str, Any]:
+def stored_tensors(
+    model: Any, rules: Sequence[Any] | None, origin: Model | None, allow_drop: bool
+) -> dict[str, Any]:
     """The tensors of the checkpoint. The model's config then describes them."""
     if rules is None:  # it was loaded as a part of another model
         usual = get_model_conversion_mapping(model, add_legacy=False)
@@ -66,9 +69,8 @@ def stored_tensors(model: Any, rules: Sequence[Any] | None, origin: Model | None
     model._weight_conversions = []  # or transformers would revert them once more
     config = model.config.to_dict()
     _check_orientation(config, weights)
-    plan, notes = _plan_keeping(
-        model, Model(NO_FILES, config, None, weights, {}, False, [], {}), origin
-    )
+    held = Model(NO_FILES, config, None, weights, {}, False, [], {})
+    plan, notes = _plan_keeping(model, held, origin, allow_drop)
     for note in notes + (plan.notes if plan else []):
         warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
@@ -96,8 +98,10 @@ def _check_orientation(config: Json, weights: Mapping[str, Weight]) -> None:
                 )
 
 
-def _plan_keeping(model: Any, held: Model, origin: Model | None) -> tuple[Plan | None, list[str]]:
-    """With as much of the origin as a checkpoint can hold, and a note on the rest."""
+def _plan_keeping(
+    model: Any, held: Model, origin: Model | None, allow_drop: bool
+) -> tuple[Plan | None, list[str]]:
+    """With all that still holds of the origin. Only `allow_drop` settles for less."""
     if origin is None:
         return _plan(held), []
     weights = dict(_with_unchanged(model, held.weights, origin.weights))
@@ -109,10 +113,22 @@ def _plan_keeping(model: Any, held: Model, origin: Model | None) -> tuple[Plan |
     kept = dataclasses.replace(origin, config=held.config, weights=weights, cache_scales=scales)
     try:
         return _plan(kept), []
-    except CheckpointError as refusal:
-        notes = [f"what was decoded while loading is written unquantized, since {refusal}"]
-    packed = {name: weights[name] if w.format else w for name, w in held.weights.items()}
-    return _plan(dataclasses.replace(kept, weights=packed)), notes
+    except CheckpointError as error:
+        refusal = error
+    plan, notes = _plan_dropping(kept, held)  # which refuses what no option would mend
+    if not allow_drop:
+        lost = "; ".join(notes + (plan.notes if plan else []))
+        raise CheckpointError(f"{refusal}. With allow_drop=True it is saved, with a loss: {lost}")
+    return plan, notes
+
+
+def _plan_dropping(kept: Model, held: Model) -> tuple[Plan | None, list[str]]:
+    """Without the scales that have no place, or else without the codes of decoded weights too."""
+    with contextlib.suppress(CheckpointError):
+        return _plan(kept, allow_drop=True), []
+    packed = {name: kept.weights[name] if w.format else w for name, w in held.weights.items()}
+    plan = _plan(dataclasses.replace(kept, weights=packed), allow_drop=True)
+    return plan, ["what was decoded while loading is written unquantized"]
 
 
 def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
@@ -179,7 +195,7 @@ def _is_of_experts(weight: Weight) -> bool:
     return is_decoded and experts_of(weight.name) is not None
 
 
-def _plan(model: Model) -> Plan | None:
+def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
     """With no weight cast anew, and the fewest decoded. `None` if none is quantized."""
     formats = {decodes_as(weight.format) for weight in model.weights.values() if weight.format}
     if not formats:
@@ -192,7 +208,7 @@ def _plan(model: Model) -> Plan | None:
         plans = []
         for way in ways:
             try:
-                plans.append(_plan_moves(model, format, way))
+                plans.append(_plan_moves(model, format, way, allow_drop))
             except CheckpointError as error:
                 refusal = str(error).partition("; --")[0]  # options of the command are no help
         if plans:
@@ -200,9 +216,9 @@ def _plan(model: Model) -> Plan | None:
     raise CheckpointError(f"no standard checkpoint holds this model as it is: {refusal}")
 
 
-def _plan_moves(model: Model, format: Format, way: _Way) -> Plan:
+def _plan_moves(model: Model, format: Format, way: _Way, allow_drop: bool) -> Plan:
     target = weight_target(format.name, way.dialect)
-    plan = plan_quantizing(model, target, Request(way.loaders, allow_drop=True))
+    plan = plan_quantizing(model, target, Request(way.loaders, allow_drop=allow_drop))
     for name, step in plan.steps.items():
         if step.action in ("quantize", "requantize"):
             raise CheckpointError(f"{name!r} would have to be cast anew")
@@ -215,6 +231,8 @@ def _ways(model: Model, format: Format) -> Iterator[list[_Way]]:
     dialects = [name for name in ("deepseek", "gpt-oss") if name == model.dialect] + [CT]
     readers = ([theirs, VLLM], ()), ([theirs], ("vLLM may refuse or misread this checkpoint",))
     yield [_Way(dialect, *each) for dialect in dialects for each in readers]
+    if format.name == "fp8_128x128" and "deepseek" not in dialects:  # which has experts too
+        yield [_Way("deepseek", *each) for each in readers]
     if format.name == "nvfp4":
         note = "transformers cannot read this model in nvfp4, so it is in ModelOpt's dialect, for"
         yield [

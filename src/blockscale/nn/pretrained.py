@@ -22,15 +22,19 @@ def is_of_transformers_5(model: torch.nn.Module) -> bool:
     return is_pretrained and "transformers.core_model_loading" in sys.modules
 
 
-@functools.cache
 def watch_saving(packed: type) -> None:
-    def wrap_if_imported(*registration: Any) -> None:
-        if base := pretrained_class():
-            _wrap(base, packed)
+    """Each new layer asks again, since a model that is unpickled registers no module."""
+    if base := pretrained_class():
+        _wrap(base, packed)
+    else:
+        _wait_for_transformers(packed)
 
-    wrap_if_imported()
-    if not pretrained_class():  # a later model is then the first sign of it
-        torch.nn.modules.module.register_module_module_registration_hook(wrap_if_imported)
+
+@functools.cache
+def _wait_for_transformers(packed: type) -> None:
+    """A later model is the first sign of it."""
+    register = torch.nn.modules.module.register_module_module_registration_hook
+    register(lambda *registration: watch_saving(packed))
 
 
 @functools.cache
