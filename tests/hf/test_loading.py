@@ -3,6 +3,8 @@
 import copy
 import io
 import json
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,6 +100,9 @@ def test_generation_follows_the_models_own_logits(native, compiled, tmp_path):
     assert error(torch.stack(result.logits, 1), expected) < 0.03
     assert hasattr(model, "_compiled_call") == compiled
     assert len(graphs) == ("compile_config" in options)
+    for graph in graphs:
+        targets = [str(node.target) for node in graph.graph.nodes]
+        assert targets.count("blockscale.packed_matmul_stack.default") == 4
 
 
 @pytest.mark.parametrize("fuse", [True, False])
@@ -117,6 +122,32 @@ def test_norms_and_rotations_are_fused_around_packed_layers(native, fuse, tmp_pa
     assert (calls.count("rms_norm"), calls.count("rotate")) == ((5, 2) if fuse else (0, 0))
     assert ("Not fused:" in bs.nn.summary(model)) != fuse
     assert model.state_dict().keys() == filled(folder).state_dict().keys()
+
+
+@pytest.mark.parametrize(("kind", "called"), [("llama", 4), ("qwen2", 4), ("qwen3_moe", 2)])
+def test_projections_of_one_input_share_a_call(kind, called, tmp_path, monkeypatch):
+    def counted(layer, x, forward=bs.nn.QuantizedLinear.forward):
+        calls.append(layer)
+        return forward(layer, x)
+
+    model, calls = bs.hf.from_pretrained(converted(tmp_path, kind, "mxfp4")), []
+    monkeypatch.setattr(bs.nn.QuantizedLinear, "forward", counted)
+    together = logits(model)
+    assert len(calls) == called
+    assert "one GEMM for q_proj, k_proj, v_proj (2)" in bs.nn.summary(model)
+    for layer in packed_layers(model).values():
+        layer.register_forward_hook(lambda *_: None)
+    assert torch.equal(logits(model), together)
+    assert len(calls) == called + len(packed_layers(model))
+
+
+@torch.no_grad()
+def test_the_benchmark_of_tokens_times_the_model_that_is_loaded(tmp_path):
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "tokens.py"))
+    loaded = bs.hf.from_pretrained(converted(tmp_path, to="mxfp4"))
+    timed = benchmark["variants"](decoded(tmp_path / "packed"), "mxfp4")["fused"]
+    assert bs.nn.summary(timed) == bs.nn.summary(loaded)
+    assert torch.equal(logits(timed), logits(loaded))
 
 
 def test_options_reach_transformers(tmp_path):

@@ -170,3 +170,14 @@ def test_the_example_learns(is_converted, tmp_path, monkeypatch):
     before = model(IDS, labels=IDS).loss
     model = peft.PeftModel.from_pretrained(model, tmp_path / "adapter")
     assert model(IDS, labels=IDS).loss < 0.9 * before
+
+
+@pytest.mark.parametrize("target", ["q_proj", "v_proj", "up_proj"])
+def test_an_adapter_counts_among_layers_that_share_a_call(target, tmp_path):
+    folder = converted(tmp_path)
+    model = bs.hf.from_pretrained(folder)
+    base = logits(model)
+    model, plain = adapted(model, [target]), adapted(decoded(folder), [target])
+    assert error(logits(model), logits(plain)) < 0.03 < error(base, logits(plain))
+    assert f"{target} was replaced, wrapped or changed" in bs.nn.summary(model)
+    assert torch.equal(logits(model.unload()), base)

@@ -43,7 +43,8 @@ def from_pretrained(
         model_class: such as `AutoModelForSequenceClassification`. By default the config names it.
         device: where the whole model goes.
         activations: as in `QuantizedLinear`.
-        fuse: whether to fuse the norms and the rotary embedding around the packed layers.
+        fuse: whether packed layers that read one input share a call, and the norms and the rotary
+            embedding around them are fused.
         revision: a branch, a tag or a commit of a Hugging Face model.
         subfolder: where in `source` the model is.
         options: those of transformers, such as `dtype`, `device_map`, `max_memory`,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 
 from ..checks import check_dense, check_device
 from ..formats import Format, get_format
-from ..jobs.gemm import Bias, PackedProduct
+from ..jobs.gemm import Bias, Buffers, PackedProduct
 from ..ops import quantize, swizzle
 from ..ops.gemm import frozen, packed
 from ..ops.planning import guarded, plans
@@ -93,6 +94,8 @@ class QuantizedLinear(torch.nn.Module):
     def _name_format(self) -> None:
         """torch.distributed.checkpoint looks for an attribute behind each key of a state dict."""
         vars(self)[_FORMAT + self._describe()] = None
+        #: For the keys of plans. It is quicker to hash and to compare than the encoding.
+        self._form = sys.intern(self._describe())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -156,15 +159,10 @@ class QuantizedLinear(torch.nn.Module):
         is_plain = self.activations is None and plans.is_eager(input)
         if not is_plain or input.is_nested or is_in_dual_level():
             return self._multiply(input)
-        # The module's attributes and the views of `weight` take longer than a small product.
-        held, parameters = buffers_of(self), parameters_of(self)
-        buffers: tuple[torch.Tensor, ...] = held["weight_data"], held["weight_scales"]
-        if "weight_tensor_scale" in held:
-            buffers += (held["weight_tensor_scale"],)
-        bias: Any = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        buffers, bias = self._held()
         tensors = (input, *buffers) if bias is None else (input, *buffers, bias)
         dtype, trains = result_dtype(input), torch.is_grad_enabled()
-        key = self._encoding, self.out_features, len(tensors), input.shape, dtype, trains
+        key = self._form, len(tensors), input.shape, dtype, trains
         product: PackedProduct | None = guarded.find(key, tensors)
         if product is None:
             if frozen.wants_gradient(input, bias) or type(buffers[0]) not in plans.PLAIN_TYPES:
@@ -172,20 +170,28 @@ class QuantizedLinear(torch.nn.Module):
             product = guarded.keep(key, tensors, self._plan(input, bias, dtype))
         return product(input, buffers, bias)
 
+    def _held(self) -> tuple[Buffers, Bias]:
+        """The module's attributes and the views of `weight` take longer than a small product."""
+        held, parameters = buffers_of(self), parameters_of(self)
+        bias: Any = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if "weight_tensor_scale" in held:
+            return (held["weight_data"], held["weight_scales"], held["weight_tensor_scale"]), bias
+        return (held["weight_data"], held["weight_scales"]), bias
+
     def _multiply(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         check_features(input, self.in_features, weight.device)
         dtype = result_dtype(input)
         x = input.to(dtype) if self.activations is None else input
-        return frozen.linear(x, weight, _converted(self.bias, dtype), self.activations, dtype)
+        return frozen.linear(x, weight, in_dtype(self.bias, dtype), self.activations, dtype)
 
     def _plan(self, input: torch.Tensor, bias: Bias, dtype: torch.dtype) -> PackedProduct:
         weight = self.weight
         check_features(input, self.in_features, weight.device)
-        product = packed.plan(input.to(dtype), weight, _converted(bias, dtype), dtype)
+        product = packed.plan(input.to(dtype), weight, in_dtype(bias, dtype), dtype)
         if input.dtype == dtype and (bias is None or bias.dtype == dtype):
             return product
-        return lambda x, buffers, bias: product(x.to(dtype), buffers, _converted(bias, dtype))
+        return lambda x, buffers, bias: product(x.to(dtype), buffers, in_dtype(bias, dtype))
 
     def extra_repr(self) -> str:
         activations = f", activations={self.activations.name}" if self.activations else ""
@@ -195,5 +201,5 @@ class QuantizedLinear(torch.nn.Module):
         )
 
 
-def _converted(bias: Any, dtype: torch.dtype) -> Bias:
+def in_dtype(bias: Any, dtype: torch.dtype) -> Bias:
     return None if bias is None else bias.to(dtype)

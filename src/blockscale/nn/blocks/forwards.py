@@ -8,7 +8,9 @@ from torch.nn import Module
 
 from ...torch_private import children_of
 from ..linear import Linear
-from ..projections import can_fuse, can_stack, project
+from ..packed_stacks import can_share, project_packed
+from ..projections import can_stack, project
+from ..quantized import QuantizedLinear
 from . import rotations
 from .fusion import (
     FUSION,
@@ -21,6 +23,7 @@ from .fusion import (
     is_plain_tensor,
     why_apart,
     why_called,
+    why_unshared,
 )
 from .mlps import NORM_IN_CAST, FusedMLP
 from .norms import Deferred, FusedNorm, can_defer, defer
@@ -69,13 +72,17 @@ class FusedForward(Fusion):
         """The input for the layers that must be called, and the results of the others."""
         children = children_of(module)
         layers = [children.get(name) for name in names]
+        if can_share(layers) and is_plain_tensor(x):  # first, since each generated token asks
+            return x, project_packed(x, layers) or [None] * len(names)
         if type(x) is Deferred:
             if x.fits_cast() and can_stack(layers):
                 return x, project(x.x, layers, x.norm)
             x = x.compute()
         results: list[Any] = [None] * len(names)
         if len(names) > 1 and is_plain_tensor(x) and (places := _stacked(layers)):
-            for place, y in zip(places, project(x, [layers[i] for i in places]), strict=True):
+            stack = [layers[place] for place in places]
+            run = project if type(stack[0]) is Linear else project_packed
+            for place, y in zip(places, run(x, stack) or (), strict=False):
                 results[place] = y
         return x, results
 
@@ -112,7 +119,8 @@ class FusedForward(Fusion):
             if stacked:
                 yield Finding(f"one GEMM for {', '.join(stacked)}")
             if stacked != names:
-                yield Finding(f"one GEMM for {', '.join(names)}", why_apart(names, layers))
+                why = why_unshared if QuantizedLinear in map(type, layers) else why_apart
+                yield Finding(f"one GEMM for {', '.join(names)}", why(names, layers))
         for deferral in self.sites.deferrals:
             yield Finding(NORM_IN_CAST, _why_computed(module, deferral))
         for name in self.sites.rotations:
@@ -124,23 +132,23 @@ class FusedForward(Fusion):
     def stacks(self, module: Module) -> Iterator[tuple[Linear, ...]]:
         for names in self.sites.groups:
             layers = [children_of(module).get(name) for name in names]
-            if places := _stacked(layers):
+            if (places := _stacked(layers)) and type(layers[places[0]]) is Linear:
                 yield tuple(children_of(module)[names[place]] for place in places)
 
 
 def _stacked(layers: Sequence[Any]) -> Sequence[int]:
-    """The places of the layers that share a GEMM: all, or those of one kind among plain Linears."""
+    """The places of the layers that share a GEMM: all, or those of one kind among plain layers."""
     if can_stack(layers):
         return range(len(layers))
     # Anything else might write into the input, which the layers after it must then see.
     for layer in layers:
-        if type(layer) not in (Linear, torch.nn.Linear) or is_intercepted(layer):
+        if type(layer) not in (Linear, QuantizedLinear, torch.nn.Linear) or is_intercepted(layer):
             return ()
     for first in layers:
-        if can_fuse((first,)):
-            places = [place for place, layer in enumerate(layers) if can_stack((first, layer))]
-            if len(places) > 1:
-                return places
+        fit = can_share if type(first) is QuantizedLinear else can_stack
+        places = [place for place, layer in enumerate(layers) if fit((first, layer))]
+        if len(places) > 1:
+            return places
     return ()
 
 
@@ -164,17 +172,19 @@ def _why_computed(module: Module, deferral: Deferral) -> str | None:
 
 
 def children_by_role(module: Module) -> Children:
-    linears, norms, blocks = set(), set(), set()
+    linears, packed, norms, blocks = set(), set(), set(), set()
     for name, child in children_of(module).items():
         if isinstance(child, torch.nn.Linear):
             linears.add(name)
+        elif isinstance(child, QuantizedLinear):
+            packed.add(name)
         elif child is None:
             continue
         elif isinstance(vars(child).get(FUSION), FusedNorm):
             norms.add(name)
         elif any(isinstance(inner, Linear) for inner in child.modules()):
             blocks.add(name)
-    return Children(frozenset(linears), frozenset(norms), frozenset(blocks))
+    return Children(*map(frozenset, (linears, packed, norms, blocks)))
 
 
 def recognise(kind: type[Module], children: Children) -> FusedForward | None:

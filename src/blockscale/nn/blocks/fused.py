@@ -7,7 +7,6 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn import Module
 
-from ..quantized import QuantizedLinear
 from . import forwards, mlps, norms
 from .classes import change_class, has_replaced_forward, rebased
 from .fusion import FUSED_FORWARD, FUSION, Finding, Fusion, Unrecognised
@@ -107,12 +106,11 @@ def recognise(module: Module) -> Iterator[Fusion | Finding]:
     if norms.looks_like_norm(module, kind):
         attempts[norms.WHAT] = lambda: norms.recognise(module, kind)
     children = forwards.children_by_role(module)
-    # Packed layers share no GEMM and take no norm in, so only a rotation is fused beside them.
-    is_packed = any(isinstance(child, QuantizedLinear) for child in module.children())
-    if (children.linears or not is_packed) and mlps.looks_like_mlp(module, kind):
+    # Packed layers have no cast to take a gate in, so their MLP only shares its first product.
+    if (children.linears or not children.packed) and mlps.looks_like_mlp(module, kind):
         attempts[mlps.WHAT] = lambda: mlps.recognise(module, kind)
     # torch's own modules, such as its containers, have nothing across their children.
-    if (children.linears or children.blocks or is_packed) and not _is_torchs(kind):
+    if (children.linears or children.blocks or children.packed) and not _is_torchs(kind):
         attempts[forwards.WHAT] = lambda: forwards.recognise(kind, children)
     for what, attempt in attempts.items():
         try:

@@ -13,7 +13,9 @@ from ...formats import FLOAT_DTYPES
 from ...ops.planning.plans import PLAIN_TYPES
 from ...torch_private import has_hooks, is_compiled_in_place, is_exporting
 from ..linear import Linear
+from ..packed_stacks import can_share
 from ..projections import can_fuse, can_stack
+from ..quantized import QuantizedLinear
 from ..step.recomputation import is_hooked
 
 #: The attribute in which a fused module holds its `Fusion`.
@@ -117,3 +119,15 @@ def why_apart(names: Sequence[str], layers: Sequence[Any]) -> str | None:
         if not can_fuse((layer,)):
             return why_called(name, layer)
     return None if can_stack(layers) else "they differ in recipe, bias, dtype, device or mode"
+
+
+def why_unshared(names: Sequence[str], layers: Sequence[Any]) -> str | None:
+    """Why these layers, of which some are packed, cannot be one product."""
+    for name, layer in zip(names, layers, strict=True):
+        if type(layer) in (Linear, torch.nn.Linear):
+            return f"{name} is not packed"
+        if type(layer) is QuantizedLinear and layer.activations is not None:
+            return f"{name} casts its input"
+        if not can_share((layer,)):
+            return why_called(name, layer)
+    return None

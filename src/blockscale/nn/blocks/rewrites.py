@@ -24,6 +24,8 @@ from .fusion import FUSION, Slot
 
 class Children(NamedTuple):
     linears: frozenset[str]
+    #: They share their products as Linears do, but have no cast that could take a norm in.
+    packed: frozenset[str]
     norms: frozenset[str]
     #: Those that have Linears inside.
     blocks: frozenset[str]
@@ -65,7 +67,7 @@ class _Group:
 
 def rewrite(tree: ast.FunctionDef, code: CodeType, children: Children) -> Sites:
     """Changes `tree` in place."""
-    return _Rewriter(Flow(tree, code, children.linears), children).run()
+    return _Rewriter(Flow(tree, code, children.linears | children.packed), children).run()
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -108,7 +110,7 @@ class _Rewriter(ast.NodeTransformer):
         for index, statement in enumerate(block):
             for call in certain_calls(statement):
                 name, x = self.flow.child(call), only_input(call)
-                if name not in self.children.linears or not isinstance(x, ast.Name):
+                if name not in self.flow.linears or not isinstance(x, ast.Name):
                     continue
                 if x.id not in self.flow.variables:
                     continue
@@ -125,9 +127,10 @@ class _Rewriter(ast.NodeTransformer):
                     yield latest[x.id]
 
     def _group_of(self, readers: list[ast.Name] | None) -> _Group | None:
-        """The group whose inputs are exactly these."""
+        """The group whose inputs are exactly these, if it can take a norm in."""
         for group in self.groups:
-            if {call.args[0] for call in group.calls.values()} == set(readers or ()):
+            inputs = {call.args[0] for call in group.calls.values()}
+            if inputs == set(readers or ()) and self.children.packed.isdisjoint(group.calls):
                 return group
         return None
 

@@ -26,7 +26,7 @@ def linear(
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """`x @ weight.T + bias` for checked arguments. `x` is first cast to any `activations`."""
-    if activations is None and _is_transformed():
+    if activations is None and is_transformed():
         wide = F.linear(x.float(), dequantize(weight, torch.float32))
         return (wide if bias is None else wide + bias).to(dtype)
     matrix = x if x.dim() == 2 else x.reshape(matrix_shape(x.shape))
@@ -42,7 +42,7 @@ def wants_gradient(x: torch.Tensor, bias: Bias) -> bool:
     return trains and torch.is_grad_enabled()
 
 
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """`torch.func` and forward-mode gradients have rules for torch's own product alone."""
     return has_func_transforms() or is_in_dual_level()
 

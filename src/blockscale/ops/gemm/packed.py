@@ -1,16 +1,22 @@
-"""The planned product of plain tokens and a packed weight, and the op that compilers see."""
+"""The planned products of plain tokens and packed weights, and the ops that compilers see.
 
-from collections.abc import Hashable
+A stack is several weights that multiply the same tokens, which a backend may serve with one launch.
+"""
+
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from ...checks import check_device, check_input
-from ...jobs.gemm import Bias, Buffers, PackedJob, PackedProduct
+from ...jobs.gemm import Bias, PackedJob, PackedProduct, PackedProducts
 from ...tensor import QuantizedTensor
 from ..planning import plans
 from ..planning.registered import register
 from . import kernels
 from .product import check_like, check_operand, check_shapes, operand_of
+
+#: Each weight with its bias.
+Stack = Sequence[tuple[QuantizedTensor, Bias]]
 
 
 def check_operands(x: torch.Tensor, weight: QuantizedTensor) -> None:
@@ -41,23 +47,31 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.is_contiguous() and not tensor.is_neg()
 
 
-def _plan(
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.resolve_neg().contiguous()
+
+
+def _describe(
     x: torch.Tensor, weight: QuantizedTensor, bias: Bias, dtype: torch.dtype
-) -> PackedProduct:
+) -> PackedJob:
     check_operands(x, weight)
     if bias is not None:  # a layer's may have been replaced, and kernels go by its address
         check_like("bias", bias, (weight.shape[0],), x.device)
     bias_dtype = None if bias is None else bias.dtype
-    job = PackedJob(tuple(x.shape), x.dtype, operand_of(weight), weight.hadamard, bias_dtype, dtype)
-    product = kernels.plan_packed(job, x.device)
+    return PackedJob(
+        tuple(x.shape), x.dtype, operand_of(weight), weight.hadamard, bias_dtype, dtype
+    )
+
+
+def _plan(
+    x: torch.Tensor, weight: QuantizedTensor, bias: Bias, dtype: torch.dtype
+) -> PackedProduct:
+    product = kernels.plan_packed(_describe(x, weight, bias, dtype), x.device)
     if _is_dense(x) and (bias is None or _is_dense(bias)):
         return product
-
-    def of_copies(x: torch.Tensor, weight: Buffers, bias: Bias) -> torch.Tensor:
-        bias = None if bias is None else bias.resolve_neg().contiguous()
-        return product(x.resolve_neg().contiguous(), weight, bias)
-
-    return of_copies
+    return lambda x, weight, bias: product(
+        _dense(x), weight, None if bias is None else _dense(bias)
+    )
 
 
 #: The product for eager calls with these facts.
@@ -68,9 +82,41 @@ def _run(x: torch.Tensor, weight: QuantizedTensor, bias: Bias, dtype: torch.dtyp
     return plan(x, weight, bias, dtype)(x, weight._buffers, bias)
 
 
+def _fake(x: torch.Tensor, weight: QuantizedTensor, bias: Bias, dtype: torch.dtype) -> torch.Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype)
+
+
 # One op, so that the path for a count of tokens is no guard.
-_packed_op = register(
-    "packed_matmul",
-    _run,
-    fake=lambda x, weight, bias, dtype: x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=dtype),
+_packed_op = register("packed_matmul", _run, fake=_fake)
+
+
+def _stack_key(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> Hashable:
+    return tuple([_key(x, weight, bias, dtype) for weight, bias in stack])
+
+
+def _plan_stack(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> PackedProducts:
+    jobs = [_describe(x, weight, bias, dtype) for weight, bias in stack]
+    products = kernels.plan_packed_stack(jobs, x.device)
+    if _is_dense(x) and all(bias is None or _is_dense(bias) for _, bias in stack):
+        return products
+    return lambda x, weights, biases: products(
+        _dense(x), weights, [None if bias is None else _dense(bias) for bias in biases]
+    )
+
+
+#: The products for eager calls with these facts.
+plan_stack = plans.cached(_stack_key, _plan_stack)
+
+
+def _run_stack(x: torch.Tensor, stack: Stack, dtype: torch.dtype) -> list[torch.Tensor]:
+    weights, biases = [weight._buffers for weight, _ in stack], [bias for _, bias in stack]
+    return plan_stack(x, stack, dtype)(x, weights, biases)
+
+
+#: `stack_op(x, stack, dtype)` is what compilers and dispatch modes see. It has no gradient.
+stack_op = register(
+    "packed_matmul_stack",
+    _run_stack,
+    fake=lambda x, stack, dtype: [_fake(x, weight, bias, dtype) for weight, bias in stack],
+    returns="Tensor[]",
 )
