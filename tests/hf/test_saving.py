@@ -367,9 +367,8 @@ def test_what_no_checkpoint_holds_is_refused(format, hadamard, message, tmp_path
     assert not list((tmp_path / "again").iterdir())
 
 
-def test_experts_that_no_dialect_suits_are_written_decoded(tmp_path):
+def test_experts_that_no_dialect_suits_are_refused(tmp_path):
     convert(original(tmp_path, "qwen3_moe"), tmp_path / "packed", "mxfp8", loaders="vllm")
     model = bs.hf.from_pretrained(tmp_path / "packed")
-    with pytest.warns(bs.checkpoint.ConversionWarning, match="transformers cannot read experts"):
+    with pytest.raises(Refused, match="transformers cannot read experts"):
         model.save_pretrained(tmp_path / "again")
-    assert_same_weights(model, decoded(tmp_path / "again"))
