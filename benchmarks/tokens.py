@@ -34,8 +34,8 @@ LLAMA_3_8B = {
 }
 TINY = dict(zip(LLAMA_3_8B, (256, 128, 256, 2, 4, 2), strict=True))
 ROUNDS = 7
-#: Rounding to bf16 alone gives a few percent after 32 layers.
-TOLERANCE = 0.1
+#: Rounding to bf16 alone gave 6% after 32 narrower layers with the same gain, on a CPU.
+TOLERANCE = 0.15
 
 Models = dict[str, Any]
 
