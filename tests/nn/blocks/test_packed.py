@@ -105,6 +105,19 @@ def test_a_block_shares_two_calls_and_keeps_its_layers(native, shared):
     assert "Not fused" not in summary
 
 
+class Releasing(Three):
+    def forward(self, x):
+        q = weakref.ref(self.q(x))
+        is_freed = q() is None
+        return self.k(x), is_freed
+
+
+def test_a_shared_result_is_freed_when_the_models_own_would_be(shared):
+    """Else an MLP holds its gate and up through its last product."""
+    assert [model(tokens())[1] for model in pair(Releasing())] == [True, True]
+    assert shared == [2]
+
+
 def test_a_warm_call_plans_nothing_and_calls_no_layer(native, shared, monkeypatch):
     (apart, second), x = pair(Three(), device=native), tokens(native)
     pair(Three(), device=native)[1](x)

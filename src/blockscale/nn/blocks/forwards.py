@@ -68,17 +68,17 @@ class FusedForward(Fusion):
     def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.function(module, *args, **kwargs)
 
-    def project(self, module: Module, names: tuple[str, ...], x: Any) -> tuple[Any, Sequence[Any]]:
-        """The input for the layers that must be called, and the results of the others."""
+    def project(self, module: Module, names: tuple[str, ...], x: Any) -> tuple[Any, dict[int, Any]]:
+        """The input for the layers that must be called, and the results of the others by place."""
         children = children_of(module)
         layers = [children.get(name) for name in names]
         if can_share(layers) and is_plain_tensor(x):  # first, since each generated token asks
-            return x, project_packed(x, layers) or [None] * len(names)
+            return x, dict(enumerate(project_packed(x, layers) or ()))
         if type(x) is Deferred:
             if x.fits_cast() and can_stack(layers):
-                return x, project(x.x, layers, x.norm)
+                return x, dict(enumerate(project(x.x, layers, x.norm)))
             x = x.compute()
-        results: list[Any] = [None] * len(names)
+        results = {}
         if len(names) > 1 and is_plain_tensor(x) and (places := _stacked(layers)):
             stack = [layers[place] for place in places]
             run = project if type(stack[0]) is Linear else project_packed
@@ -87,8 +87,8 @@ class FusedForward(Fusion):
         return x, results
 
     def linear(self, module: Module, name: str, x: Any) -> Any:
-        x, (y,) = self.project(module, (name,), x)
-        return getattr(module, name)(x) if y is None else y
+        x, results = self.project(module, (name,), x)
+        return results[0] if results else getattr(module, name)(x)
 
     def defer(self, module: Module, norm: str, x: Any) -> Any:
         return defer(children_of(module).get(norm), x) or getattr(module, norm)(x)

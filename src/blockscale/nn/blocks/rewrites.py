@@ -4,7 +4,7 @@ With `f` for the module's `FusedForward`, these are all the changes:
 
 | The model's code | Becomes |
 |---|---|
-| `self.q(x)` ... `self.k(x)` | `x, ys = f.project(self, ("q", "k"), x)`, and then for each call `self.q(x) if ys[0] is None else ys[0]` |
+| `self.q(x)` ... `self.k(x)` | `x, ys = f.project(self, ("q", "k"), x)`, and then for each call `ys.pop(0) if 0 in ys else self.q(x)` |
 | `self.norm(x)`, read only by such calls | `f.defer(self, "norm", x)` |
 | `self.norm(x)`, read only by `self.mlp` | `f.defer_to(self, "norm", "mlp", 0, x)` |
 | `self.q(self.norm(x))` | `f.linear(self, "q", f.defer(self, "norm", x))` |
@@ -78,8 +78,8 @@ class _Rewriter(ast.NodeTransformer):
         # The tree changes only once all is found, because the answers of `flow` rest on it.
         #: For a call, the helper that replaces it, and what that takes before the call's arguments.
         self.helpers: dict[ast.AST, tuple[str, list[ast.expr]]] = {}
-        #: For a call of a group, the expression of its result.
-        self.results: dict[ast.AST, str] = {}
+        #: For a call of a group, the variable that has its result, and its place there.
+        self.results: dict[ast.AST, tuple[str, int]] = {}
         self.spared: set[ast.AST] = set()
         self.before: dict[ast.AST, list[ast.stmt]] = {}
         self.after: dict[ast.AST, list[ast.stmt]] = {}
@@ -220,7 +220,7 @@ class _Rewriter(ast.NodeTransformer):
         self.before.setdefault(first, []).append(_parse(project, first))
         self.after.setdefault(last, []).append(_parse(f"del {results}", last))
         for index, call in enumerate(group.calls.values()):
-            self.results[call] = f"{results}[{index}]"
+            self.results[call] = results, index
         if len(names) > 1:
             self.sites.groups.append(names)
 
@@ -236,9 +236,11 @@ class _Rewriter(ast.NodeTransformer):
             helper, leading = self.helpers[node]
             node.func = _parse(f"{self.flow.owner}.{FUSION}.{helper}", node).value
             node.args = [*leading, *node.args]
-        elif result := self.results.get(node):
-            choice = _parse(f"... if {result} is None else {result}", node).value
-            choice.body = node
+        elif node in self.results:
+            # Taken out, so that it is freed when the model's own result would be.
+            results, index = self.results[node]
+            choice = _parse(f"{results}.pop({index}) if {index} in {results} else ...", node).value
+            choice.orelse = node
             return choice
         elif node in self.before or node in self.after:
             return [*self.before.get(node, ()), node, *self.after.get(node, ())]
