@@ -8,7 +8,10 @@ import pytest
 import torch
 
 import blockscale as bs
-from blockscale.testing import assert_same_bytes, reference_dequantize
+from blockscale.nn.step.norm import rms_norm
+from blockscale.nn.step.rotary import rotate
+from blockscale.testing import assert_same_bytes, reference_dequantize, use_backend
+from tests.blocks.helpers import assert_rounded
 from tests.support.helpers import (
     CALLS,
     TURNS,
@@ -72,6 +75,46 @@ def test_a_product_keeps_subnormals(four_threads, format, request):
     assert torch.equal(bs.matmul(x, q), expected)
 
 
+def test_a_norm_depends_on_neither_threads_nor_other_rows(four_threads):
+    x, weight = torch.randn(2051, 1031, requires_grad=True), torch.randn(1031)
+    y = rms_norm(x, weight, 1e-5)
+    expected = torch.nn.functional.rms_norm(x.double(), (1031,), weight.double(), 1e-5)
+    assert_rounded(y, expected, torch.float32)
+    # The gradient reads the factor that the kernel stored for each row.
+    grad = torch.randn_like(y)
+    assert_rounded(
+        torch.autograd.grad(y, x, grad)[0],
+        torch.autograd.grad(expected, x, grad.double())[0].double(),
+        torch.float32,
+    )
+    torch.set_num_threads(1)
+    assert torch.equal(rms_norm(x, weight, 1e-5), y)
+    assert torch.equal(rms_norm(x[1000], weight, 1e-5), y[1000])
+
+
+@pytest.mark.parametrize("eps", [0.0, 1e-5, 1e300])
+def test_a_norm_of_special_rows_is_the_references(eps):
+    x = torch.ones(5, 40)
+    x[0], x[1, 39], x[2, 0], x[3] = 0.0, torch.nan, torch.inf, 1e30
+    with use_backend("reference"):
+        expected = rms_norm(x, None, eps)
+    torch.testing.assert_close(rms_norm(x, None, eps), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_rotation_has_the_references_bits_across_panels_and_threads(four_threads, interleaved):
+    q, k, dq, dk = (torch.randn(3, 701, n, 150).bfloat16().transpose(1, 2) for n in (5, 2, 5, 2))
+    cos, sin = torch.randn(2, 3, 701, 140).bfloat16()
+
+    def results():
+        turned = rotate(q.requires_grad_(), k.requires_grad_(), cos, sin, interleaved)
+        return *turned, *torch.autograd.grad(turned, (q, k), (dq, dk))
+
+    with use_backend("reference"):
+        expected = results()
+    assert all(map(torch.equal, results(), expected))
+
+
 def test_concurrent_callers(four_threads):
     inputs = [sample((512, 2560)) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
@@ -121,6 +164,19 @@ for format in "nvfp4", "mxfp8", "mxfp6", "fp8_e5m2":
     is_finite = values.isfinite().all(1)
     assert torch.equal(y.isfinite().all(0), is_finite)
     assert torch.equal(y.T[is_finite], values[is_finite, :41])
+
+from blockscale.nn.step.norm import rms_norm
+from blockscale.nn.step.rotary import rotate
+heads, tables = torch.randn(2, 2, 3, 5, 79).half(), torch.randn(2, 1, 5, 70).bfloat16()
+
+def block():
+    turned = [y for pairs in (False, True) for y in rotate(*heads, *tables, pairs)]
+    return rms_norm(heads, heads[0, 0, 0, 0], 1e-5), turned
+
+with use_backend("reference"):
+    normed, turned = block()
+torch.testing.assert_close(block()[0], normed)
+assert all(map(torch.equal, block()[1], turned))
 """
 
 # Code for a CPU without masks is portable, so LLVM can lower it again for another target.
@@ -175,6 +231,13 @@ for format in "mxfp6", "nvfp4", "mxfp8", "fp8_row", "fp8_128x128":
     for depth in 149, 160:
         q = tree_map(fenced, bs.quantize(torch.randn(131, depth), format))
         bs.matmul(fenced(torch.randn(5, depth).bfloat16()), q, fenced(torch.randn(131).bfloat16()))
+
+from blockscale.nn.step.norm import rms_norm
+from blockscale.nn.step.rotary import rotate
+rms_norm(x, fenced(torch.randn(149)), 1e-5)
+for features, interleaved in (70, False), (70, True), (75, False):
+    heads = [fenced(torch.randn(1, 2, 3, features).bfloat16()) for _ in range(2)]
+    rotate(*heads, *(fenced(torch.randn(1, 3, 70).bfloat16()) for _ in range(2)), interleaved)
 """
 
 

@@ -141,6 +141,17 @@ class Value:
         name = f"llvm.fmuladd.v{self.lanes}f32"
         return self.wrap(call(self.builder, name, self.ir.type, self.ir, factor.ir, addend.ir))
 
+    def sqrt(self) -> Value:
+        """Of an fp32 scalar."""
+        return self.wrap(call(self.builder, "llvm.sqrt.f32", self.ir.type, self.ir))
+
+    def sum(self) -> Value:
+        """Of a power of two of lanes, as a scalar. Halves are added, in one order on any CPU."""
+        if self.lanes == 1:
+            return self.wrap(self.builder.extract_element(self.ir, ir.IntType(32)(0)))
+        low, high = self.split(self.lanes // 2)
+        return (low + high).sum()
+
     def is_nan(self) -> Value:
         return self.wrap(self.builder.fcmp_unordered("uno", self.ir, self.ir))
 

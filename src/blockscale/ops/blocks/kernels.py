@@ -2,10 +2,22 @@
 
 import torch
 
-from ... import reference
+from ... import forks, reference
 from ...jobs import Kernel
 from ...jobs.blocks import NormGradientJob, RotationJob, SplitJob
+from ...jobs.casts import FusedJob
+from ..casts.kernels import plan_fused
 from ..planning import backends
+
+
+def plan_norm(job: FusedJob, device: torch.device) -> Kernel:
+    """For an RMS norm that writes its values and `rstd`, and nothing else."""
+    if backends.choose(device).is_numba and not job.is_empty:
+        with forks.postponed:
+            from ...cpu import norm
+
+            return norm.plan_norm(job)
+    return plan_fused(job, device)
 
 
 def plan_norm_gradients(job: NormGradientJob, device: torch.device) -> Kernel | None:
@@ -22,10 +34,16 @@ def plan_norm_gradients(job: NormGradientJob, device: torch.device) -> Kernel | 
 def plan_rotation(job: RotationJob, device: torch.device) -> Kernel | None:
     if job.is_empty:
         return None
-    if arch := backends.choose(device).arch:
-        from ...gpu.blocks import rotary
+    backend = backends.choose(device)
+    if backend.arch:
+        from ...gpu.blocks import rotary as on_gpu
 
-        return rotary.plan_rotation(job, device, arch)
+        return on_gpu.plan_rotation(job, device, backend.arch)
+    if backend.is_numba:
+        with forks.postponed:
+            from ...cpu import rotary as on_cpu
+
+            return on_cpu.plan_rotation(job)
     return reference.plan_rotation(job)
 
 

@@ -11,7 +11,6 @@ from ...jobs.blocks import NormGradientJob
 from ...jobs.casts import Function, FusedJob, Inputs, Rows
 from ...memory import allocator
 from ..casts.fused import NO_CASTS
-from ..casts.kernels import plan_fused
 from ..planning.plans import Plan
 from . import kernels
 
@@ -29,7 +28,7 @@ def plan_norm(
     dtype, function = inputs.x.dtype, Function("rms_norm", eps, values=True, statistics=True)
     matrix = dtype, *shape, inputs.x.stride, 1
     job = FusedJob(*matrix, *NO_CASTS, function=function, inputs=inputs)
-    run = Plan(plan_fused, job, device).run
+    run = Plan(kernels.plan_norm, job, device).run
     new_y = allocator(shape, (shape[1], 1), dtype, device)
     new_rstd = allocator(shape[:1], (1,), torch.float32, device)
 
