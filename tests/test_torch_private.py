@@ -38,7 +38,10 @@ def test_a_modules_members_and_compilation_show():
     assert private.children_of(torch.nn.Sequential(layer)) == {"0": layer}
     assert private.parameters_of(layer) == {"weight": layer.weight, "bias": None}
     layer.register_buffer("held", torch.ones(1))
-    assert private.buffers_of(layer) == {"held": layer.held}
+    assert private.buffers_and_parameters(layer) == (
+        {"held": layer.held},
+        private.parameters_of(layer),
+    )
     assert not private.is_compiled_in_place(layer)
     layer.compile(backend="eager")
     assert private.is_compiled_in_place(layer)

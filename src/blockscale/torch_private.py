@@ -9,6 +9,7 @@ import pkgutil
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -257,8 +258,9 @@ def parameters_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
+#: For eager calls. It is no Python function, since each packed layer asks for each token.
+buffers_and_parameters: Callable[[torch.nn.Module], tuple[dict[str, Any], dict[str, Any]]]
+buffers_and_parameters = attrgetter("_buffers", "_parameters")
 
 
 def is_compiled_in_place(module: torch.nn.Module) -> bool:

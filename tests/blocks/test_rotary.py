@@ -121,6 +121,13 @@ def test_one_element_or_none_along_an_axis(device, sizes):
     check(q, k, *(random(1, length, 64, dtype=BF16, device=device) for _ in range(2)))
 
 
+def test_one_tensor_may_be_several_operands(native):
+    q, _, cos, _ = operands(native)
+    expected = rotate(q, q.clone(), cos, cos.clone(), False)
+    for _ in range(2):  # the second call is warm
+        assert all(map(torch.equal, rotate(q, q, cos, cos, False), expected))
+
+
 @pytest.mark.parametrize("index", [0, 1])
 def test_a_gradient_for_one_of_the_two(native, index):
     tensors = operands(native)

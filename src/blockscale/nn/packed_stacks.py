@@ -56,9 +56,7 @@ def project_packed(x: torch.Tensor, layers: Sequence[Any]) -> list[torch.Tensor]
     if products is None:
         if not (plans.PLAIN_TYPES.issuperset(map(type, tensors)) and _has_product(x, layers)):
             return None
-        products = _plan(x, layers, dtype)
-        if len(set(map(id, tensors))) == len(tensors):  # no guard passes layers that are tied
-            guarded.keep(key, tensors, products)
+        products = guarded.keep(key, tensors, _plan(x, layers, dtype))
     return products(x, weights, biases)
 
 

@@ -15,7 +15,7 @@ from ..ops import quantize, swizzle
 from ..ops.gemm import frozen, packed
 from ..ops.planning import guarded, plans
 from ..tensor import QuantizedTensor
-from ..torch_private import buffers_of, is_in_dual_level, parameters_of
+from ..torch_private import buffers_and_parameters, is_in_dual_level
 from .pretrained import watch_saving
 from .stacks import result_dtype
 from .step.description import check_features
@@ -172,7 +172,7 @@ class QuantizedLinear(torch.nn.Module):
 
     def _held(self) -> tuple[Buffers, Bias]:
         """The module's attributes and the views of `weight` take longer than a small product."""
-        held, parameters = buffers_of(self), parameters_of(self)
+        held, parameters = buffers_and_parameters(self)
         bias: Any = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         if "weight_tensor_scale" in held:
             return (held["weight_data"], held["weight_scales"], held["weight_tensor_scale"]), bias

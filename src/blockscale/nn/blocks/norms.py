@@ -69,11 +69,22 @@ class FusedNorm(Fusion):
         self.dtypes: dict[tuple[Any, ...], torch.dtype] = {}
 
     def run(self, module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        deferred = self.defer(module, only_argument(args, kwargs, self.input))
-        return self.forward(module, *args, **kwargs) if deferred is None else deferred.compute()
+        x = only_argument(args, kwargs, self.input)
+        if (operands := self._operands(module, x)) is None:
+            return self.forward(module, *args, **kwargs)
+        weight, dtype = operands
+        y = rms_norm(x, weight, self.eps)
+        return y if y.dtype == dtype else y.to(dtype)
 
     def defer(self, module: Module, x: Any) -> Deferred | None:
-        """`None` if the module's own code must run. A compiler fuses that with its neighbours."""
+        if (operands := self._operands(module, x)) is None:
+            return None
+        weight, dtype = operands
+        return Deferred(x, Norm(weight, self.eps), dtype)
+
+    def _operands(self, module: Module, x: Any) -> tuple[Tensor | None, torch.dtype] | None:
+        """The weight with its offset, and the result's dtype. `None` if the module's own code must
+        run, which a compiler fuses with its neighbours."""
         if not is_eager(x) or is_in_dual_level() or not self.settings.hold_for(module):
             return None
         if x.dtype not in FLOAT_DTYPES:
@@ -92,7 +103,7 @@ class FusedNorm(Fusion):
                 self.dtypes[key] = self.forward(module, x.new_ones(1, x.shape[-1])).dtype
         if self.offset and weight is not None:
             weight = weight.float() + self.offset
-        return Deferred(x, Norm(weight, self.eps), self.dtypes[key])
+        return weight, self.dtypes[key]
 
     def _weight_of(self, module: Module) -> Tensor | None:
         """A replica of `DataParallel` holds it as a plain attribute."""

@@ -17,7 +17,7 @@ from ...ops.blocks.norm import Norm, NormGradients, plan_norm, plan_norm_gradien
 from ...ops.blocks.strides import Strides, dense_strides, row_stride
 from ...ops.casts import fused
 from ...ops.casts.options import signature
-from ...ops.planning import plans
+from ...ops.planning import guarded, plans
 from ...torch_private import alias, is_in_dual_level, plain_apply
 
 _Reader = Callable[[torch.Tensor], torch.Tensor]
@@ -69,6 +69,13 @@ class _Forward(NamedTuple):
         return alias(y, self.shape, self.strides, 0), rstd
 
 
+def _forward(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> _Forward:
+    tensors = (x,) if weight is None else (x, weight)
+    key = _plan_forward, x.shape, weight is None, eps
+    # A key has few guards, and a model on many devices needs more. The slower key serves those.
+    return guarded.find(key, tensors) or guarded.keep(key, tensors, _cached_forward(x, weight, eps))
+
+
 def _forward_key(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> Hashable:
     return signature((x, weight)), eps
 
@@ -116,7 +123,7 @@ def _plan_backward(
     return _Backward(plan_norm_gradients(job, x.device), read_grad, read_x)
 
 
-_forward = plans.cached(_forward_key, _plan_forward)
+_cached_forward = plans.cached(_forward_key, _plan_forward)
 _backward = plans.cached(_backward_key, _plan_backward)
 
 

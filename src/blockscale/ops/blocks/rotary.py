@@ -9,7 +9,7 @@ from ...formats import FLOAT_DTYPES
 from ...jobs.blocks import Heads, RotationJob, Table
 from ...memory import Allocator, allocator
 from ..casts.options import signature
-from ..planning import plans
+from ..planning import guarded, plans
 from . import kernels
 from .strides import Strides, dense_strides, has_plain_rows
 
@@ -73,7 +73,6 @@ def _key(operands: Operands, interleaved: bool, gradients: Targets | None) -> Ha
 
 
 def _plan(operands: Operands, interleaved: bool, gradients: Targets | None) -> Rotation:
-    """Of the backward pass, if the forward one's `gradients` are given."""
     if not fits(*operands):
         given = ", ".join(f"{tuple(t.shape)} {t.dtype} on {t.device}" for t in operands)
         raise ValueError(
@@ -100,4 +99,13 @@ def _plan(operands: Operands, interleaved: bool, gradients: Targets | None) -> R
     return Rotation(plan, allocators[0], allocators[1], not all(map(has_plain_rows, operands)), own)
 
 
-planned = plans.cached(_key, _plan)
+_cached_plan = plans.cached(_key, _plan)
+
+
+def planned(operands: Operands, interleaved: bool, gradients: Targets | None) -> Rotation:
+    """Of the backward pass, if the forward one's `gradients` are given."""
+    key = _plan, operands[0].shape, interleaved, gradients
+    # No guard passes a q that is also k, which the slower key then finds.
+    return guarded.find(key, operands) or guarded.keep(
+        key, operands, _cached_plan(operands, interleaved, gradients)
+    )

@@ -23,6 +23,7 @@ def find(key: Hashable, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def keep(key: Hashable, tensors: Sequence[torch.Tensor], planned: _T) -> _T:
-    guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    cache.put(key, [(guards, planned), *cache.get(key, ())][:_MOST_PLANS])
+    if len(set(map(id, tensors))) == len(tensors):  # else its guard would only push others out
+        guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        cache.put(key, [(guards, planned), *cache.get(key, ())][:_MOST_PLANS])
     return planned
