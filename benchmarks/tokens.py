@@ -3,6 +3,8 @@
 python benchmarks/tokens.py step [--layers N]   # Llama-3-8B with random weights; --tiny for a CPU
 python benchmarks/tokens.py generate            # a pretrained model, through its `generate`
 
+With OMP_NUM_THREADS=1 a CPU's figures are CPU time, which other programs disturb less.
+
 Beside bf16 are "layers", which only has QuantizedLinears for its Linears, and "fused", which
 is what `blockscale.hf.from_pretrained` gives. The head stays in bf16, as in a checkpoint. The bf16
 model has the decoded weights, and the logits of the others are checked against its own first.
@@ -97,11 +99,13 @@ class Decoder:
 
 def per_token(run: Callable[[], object], count: int, beside: torch.Tensor) -> float:
     wait = torch.get_device_module(beside.device).synchronize
+    is_serial = beside.is_cpu and torch.get_num_threads() == 1
+    clock = time.process_time if is_serial else time.perf_counter
     wait()
-    start = time.perf_counter()
+    start = clock()
     run()
     wait()
-    return (time.perf_counter() - start) * 1e3 / count
+    return (clock() - start) * 1e3 / count
 
 
 def check(label: str, logits: dict[str, torch.Tensor], expected: torch.Tensor) -> None:
@@ -149,11 +153,15 @@ def time_generate(options: argparse.Namespace, device: torch.device) -> None:
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
     count = options.tokens or 32
+    long_prompt = torch.randint(len(tokenizer), (1, options.prompt), device=device)
 
     def milliseconds(model: Any) -> float:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         run = functools.partial(model.generate, **prompt, **lengths, do_sample=False)
         return per_token(run, count, prompt.input_ids)
+
+    def prompt_milliseconds(model: Any) -> float:
+        return per_token(functools.partial(model, long_prompt, logits_to_keep=1), 1, long_prompt)
 
     for format in options.formats or ["nvfp4", "mxfp8"]:
         plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16)
@@ -161,6 +169,8 @@ def time_generate(options: argparse.Namespace, device: torch.device) -> None:
         logits = {k: Decoder(m, prompt.input_ids, 2, False).two_steps() for k, m in models.items()}
         check(format, logits, logits["bf16"])
         show(format, {name: functools.partial(milliseconds, m) for name, m in models.items()})
+        timers = {name: functools.partial(prompt_milliseconds, m) for name, m in models.items()}
+        show(f"{format}, prompt of {options.prompt}", timers)
 
 
 def main() -> None:
@@ -173,6 +183,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, help="new ones in each round")
     parser.add_argument("--layers", type=int, help="of step; with fewer, the head counts for more")
     parser.add_argument("--context", type=int, default=128, help="of step: the prompt's tokens")
+    parser.add_argument("--prompt", type=int, default=300, help="of generate: a prompt timed alone")
     parser.add_argument("--tiny", action="store_true", help="of step: a model that suits a CPU")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
