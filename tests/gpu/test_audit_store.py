@@ -202,7 +202,9 @@ def test_another_gpu_compiler_or_rule_compiles_again(compiled, variant, monkeypa
             ),
             lambda: monkeypatch.setenv("DISABLE_LLVM_OPT", "1"),
             lambda: monkeypatch.setattr(launch, "REGISTER_FILE", 32768),
-            lambda: monkeypatch.setattr(launch, "_check_reductions", lambda ir: None),
+            lambda: monkeypatch.setattr(
+                launch.miscompilations, "check_reductions", lambda ir: None
+            ),
             lambda: monkeypatch.setattr(checks, "races", lambda variant, ir: ["a new rule"]),
         ],
         start=3,

@@ -3,8 +3,13 @@
 What needs sm_100 has been compiled and checked against the PTX manual, but never run.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
+
+#: Registers of a thread, each as a tensor of its own.
+Several = Sequence[tl.tensor]
 
 
 @triton.constexpr_function
@@ -161,6 +166,95 @@ def round_up_to_e8m0(values: tl.tensor) -> tl.tensor:
     ASM: tl.constexpr = "{ .reg .b16 t; cvt.rp.satfinite.ue8m0x2.f32 t, 0f00000000, $1; "
     return tl.inline_asm_elementwise(
         ASM + "cvt.u32.u16 $0, t; }", "=r,f", [values], tl.int32, is_pure=True, pack=1
+    )
+
+
+@triton.jit
+def permute_bytes(low: tl.tensor, high: tl.tensor, SELECTOR: tl.constexpr) -> tl.tensor:
+    """Each hex digit picks one of the eight bytes or, with 8 added, copies of that byte's sign."""
+    operands = [low, high, tl.full((), SELECTOR, tl.int32)]
+    ASM: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.constexpr_function
+def _with_type(asm: str, dtype: tl.dtype) -> str:
+    return asm.replace("TYPE", "bf16" if dtype == tl.bfloat16 else "f16")
+
+
+@triton.jit
+def fma_pairs(
+    first: tl.tensor, second: tl.tensor, addend: tl.tensor, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """Of words that hold two bf16 or fp16. Subnormals count."""
+    ASM: tl.constexpr = _with_type("fma.rn.TYPEx2 $0, $1, $2, $3;", DTYPE)
+    operands = [first, second, addend]
+    return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def decode_e4m3_pair(codes: tl.tensor) -> tl.tensor:
+    """The two bytes of an int16, to a word of two fp16 (sm_89)."""
+    ASM: tl.constexpr = "cvt.rn.f16x2.e4m3x2 $0, $1;"
+    return tl.inline_asm_elementwise(ASM, "=r,h", [codes], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def halves(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high one. Unlike shifts, this vanishes where they are paired again."""
+    ASM: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+    low, high = tl.inline_asm_elementwise(
+        ASM, "=h,=h,r", [words], (tl.int16, tl.int16), is_pure=True, pack=1
+    )
+    return low, high
+
+
+@triton.jit
+def mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr) -> "Several":
+    """A warp adds a 16x16 by 16x8 product to its sums. Each lane brings four, two and four
+    registers, and the lanes lie along the last axis."""
+    ASM: tl.constexpr = _with_type(
+        "mma.sync.aligned.m16n8k16.row.col.f32.TYPE.TYPE.f32 "
+        "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+        DTYPE,
+    )
+    REGISTERS: tl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return tl.inline_asm_elementwise(  # type: ignore[no-any-return]
+        ASM, REGISTERS, left + right + sums, (tl.float32,) * 4, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def wait_for_wgmma() -> None:
+    """Until all of this warp's have ended (sm_90 alone)."""
+    ASM: tl.constexpr = "wgmma.wait_group.sync.aligned 0; // $0"
+    tl.inline_asm_elementwise(ASM, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.constexpr_function
+def _masked_load(kind: str, words: int) -> str:
+    """Never `.nc`, which ptxas may move before the wait for the previous kernel."""
+    results = [f"${number}" for number in range(words)]
+    clear = " ".join(f"mov.b32 {result}, 0;" for result in results)
+    load = f"ld.global{kind} {{{', '.join(results)}}}, [${words}];"
+    return f"{{ .reg .pred p; setp.ne.b32 p, ${words + 1}, 0; {clear} @p {load} }}"
+
+
+@triton.jit
+def load_unit(pointers: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
+    """1, 2 or 4 bytes in a word, or zero. Unlike `tl.load`, it asks for no layout."""
+    ASM: tl.constexpr = _masked_load((".u8", ".u16", ".u32")[BYTES // 2], 1)
+    operands = [pointers, mask.to(tl.int32)]
+    return tl.inline_asm_elementwise(ASM, "=r,l,r", operands, tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def load_words(pointers: tl.tensor, mask: tl.tensor, ONCE: tl.constexpr) -> "Several":
+    """Four words, or zeros. What is read only `ONCE` stays out of L1, and L2 gets its whole line."""
+    ASM: tl.constexpr = _masked_load(".L1::no_allocate.L2::128B.v4.b32" if ONCE else ".v4.b32", 4)
+    operands = [pointers, mask.to(tl.int32)]
+    return tl.inline_asm_elementwise(  # type: ignore[no-any-return]
+        ASM, "=r,=r,=r,=r,l,r", operands, (tl.int32,) * 4, is_pure=False, pack=1
     )
 
 

@@ -1,6 +1,6 @@
 """The jobs of matrix products."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,12 +24,24 @@ PackedProduct = Callable[[torch.Tensor, Buffers, Bias], torch.Tensor]
 #: The same for several jobs with one `x`: a weight and a bias for each, and a new tensor from each.
 PackedProducts = Callable[[torch.Tensor, Sequence[Buffers], Sequence[Bias]], list[torch.Tensor]]
 
+#: How many packed weights one launch on a GPU can take.
+MOST_STACKED = 3
 #: The sign, the exponent and three bits of an fp32 scale. bf16 holds their product with a code.
 COARSE_SCALE_BITS = -1 << 20
 
 
 def as_floats(buffers: Buffers) -> Buffers:
     return [b.view(torch.float32) if b.dtype == torch.int32 else b for b in buffers]
+
+
+def has_whole_chunks(format: Format, depth: int) -> bool:
+    """Whether each row of a weight is a multiple of 16 bytes."""
+    return depth * format.element.bits % 128 == 0
+
+
+def term_count(format: Format, dtype: torch.dtype) -> int:
+    """E8M0 scales need the range of bf16, so a GPU's kernel takes an fp16 token as two of those."""
+    return 2 if format.scale_type == "e8m0" and dtype == torch.float16 else 1
 
 
 class Direct(NamedTuple):
@@ -134,6 +146,14 @@ class PackedJob:
     def shape(self) -> tuple[int, int]:
         """Of the result, as a matrix."""
         return self.tokens, self.weight.rows
+
+    @property
+    def facts_of_a_stack(self) -> Hashable:
+        """Jobs with one input can share a launch if these are equal."""
+        format, layout, _, (line_stride, block_stride) = self.weight
+        # A dimension of size 1 may have any stride.
+        strides = line_stride * bool(format.block_lines), block_stride * bool(format.block_length)
+        return format.with_default_rule, layout, strides, self.bias_dtype, self.dtype
 
     @property
     def result_shape(self) -> tuple[int, ...]:

@@ -14,16 +14,15 @@ from numpy.typing import NDArray
 
 from ...formats import Format
 from ..runtime import launch
-from ..runtime.launch import REGISTER_FILE, Resources, Variant, is_jit_function
+from ..runtime.launch import REGISTER_FILE, SHARED_KIB, Resources, Variant, is_jit_function
 from . import probes
 from .store import Store
 
-#: The most shared memory that one program may ask for, in KiB.
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 #: Left out of the pairs: the tile, which counts as a whole, and what follows from other options.
 _NOT_PAIRED = (
-    *(f"TILE.{name}" for name in ("rows", "columns", "tiles", "elements", "warps")),
-    *("TILE.run", "TILE.vector", "TILE.depth", "TILE.registers", "CAP", "FORMAT", "scale rule"),
+    *(f"TILE.{name}" for name in ("rows", "columns", "tokens", "tiles", "elements", "warps")),
+    *("TILE.run", "TILE.vector", "TILE.depth", "TILE.stages", "TILE.registers"),
+    *("CAP", "FORMAT", "scale rule"),
 )
 
 
@@ -63,7 +62,7 @@ def races(variant: Variant, ir: str) -> list[str]:
     deeds = {"launch_dependents": "lets the next kernel start", r"tt\.(store|atomic)": "writes"}
     # A list's table is the one thing that no kernel writes.
     if options(variant).get("table_ptr") != "*i64":
-        deeds[r"tt\.load"] = "reads"
+        deeds[r"tt\.load|ld\.global"] = "reads"
     return [f"{deed} before its wait" for op, deed in deeds.items() if re.search(op, before)]
 
 

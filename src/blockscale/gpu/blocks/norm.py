@@ -21,12 +21,18 @@ from ..casts.reductions import column_sums_kernel, store_rows
 from ..math import codec
 from ..memory import tiles
 from ..memory.tiles import Place, Tile
-from ..runtime.launch import REGISTER_FILE, Hinted, Launch, Pointer, bind, with_scratch
+from ..runtime.launch import (
+    REGISTER_FILE,
+    Hinted,
+    Launch,
+    Pointer,
+    bind,
+    multiprocessors_of,
+    with_scratch,
+)
 
 #: Deep enough to read all the parts of dw at once.
 _SUMS = Tile(512, 16, warps=8)
-#: Few, so that the interpreter's programs take several tiles of a small input.
-_INTERPRETED_MULTIPROCESSORS = 2
 
 
 def choose_tile(job: NormGradientJob, is_wide: bool) -> Tile:
@@ -186,8 +192,6 @@ def describe(job: NormGradientJob, multiprocessors: int, arch: int, aligned: boo
 
 
 def plan_norm_gradients(job: NormGradientJob, device: torch.device, arch: int) -> Kernel:
-    multiprocessors = _INTERPRETED_MULTIPROCESSORS
-    if device.type == "cuda":
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    multiprocessors = multiprocessors_of(device)
     kernel = bind(functools.partial(describe, job, multiprocessors, arch), device)
     return with_scratch(kernel, list(_scratch(job, multiprocessors).values()), device)

@@ -6,7 +6,6 @@ is compiled for the GPU at hand, compiled offline for another, or run by the int
 
 import contextlib
 import functools
-import json
 import re
 import subprocess
 import tempfile
@@ -26,11 +25,15 @@ from triton.compiler import ASTSource, compiler
 from ... import torch_private
 from ...jobs import Addresses, Kernel
 from ...memory import allocator
-from . import releases
+from . import miscompilations, releases
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 #: The most registers of one program, on every architecture.
 REGISTER_FILE = 65536
+#: The most shared memory that one program may ask for, in KiB.
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+#: Few, so that the interpreter's programs take several tiles of a small input.
+_INTERPRETED_MULTIPROCESSORS = 2
 
 _TYPE_NAMES = {
     torch.uint8: "u8",
@@ -132,6 +135,12 @@ def device_arch(device: torch.device) -> int:
     return 10 * major + minor
 
 
+def multiprocessors_of(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _INTERPRETED_MULTIPROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
 @functools.cache
 def check_target(arch: int) -> None:
     """Left to itself, Triton prints a whole kernel and a line of ptxas, or LLVM aborts."""
@@ -163,7 +172,10 @@ def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
         used = _resources(compiled)
         if not used.stack_bytes:
             break
-    _check_reductions(compiled.asm["ttgir"])
+    miscompilations.check_reductions(compiled.asm["ttgir"])
+    miscompilations.check_lanes(compiled.asm["ttgir"])
+    if "wgmma" in compiled.asm["ptx"]:
+        miscompilations.check_wgmma_operands(_dump(compiled, "-sass"))
     return compiled, used
 
 
@@ -177,26 +189,16 @@ def root_cause(error: BaseException) -> str:
     return f"{type(error).__name__}: {line}"
 
 
-def _check_reductions(ir: str) -> None:
-    """Triton 3.6 shuffles as if the lanes along a reduced axis were consecutive bits of the lane's
-    number. Where a reordered tile breaks that, it silently reduces the wrong elements."""
-    lanes = dict(re.findall(r"^(#linear\d*) = .* lane = (.*), warp", ir, re.MULTILINE))
-    for number, layout in re.findall(r'"tt.reduce".*?axis = (\d).*?}\) : \((.*?)\)', ir, re.DOTALL):
-        axis = int(number)
-        for sliced in re.findall(r"dim = (\d)", layout):
-            axis += axis >= int(sliced)
-        for name in re.findall(r"#linear\d*", layout):
-            along = "".join("x" if base[axis] else " " for base in json.loads(lanes[name]))
-            if len(along.split()) > 1:
-                raise RuntimeError("Triton would miscompile a reduction over scattered lanes")
-
-
-def _resources(compiled: Any) -> Resources:
+def _dump(compiled: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
+        return subprocess.check_output(command, text=True)
+
+
+def _resources(compiled: Any) -> Resources:
+    usage = dict(re.findall(r"(\w+):(\d+)", _dump(compiled, "-res-usage")))
     threads = 32 * compiled.metadata.num_warps
     return Resources(threads, int(usage["REG"]), int(usage["STACK"]), compiled.metadata.shared)
 

@@ -9,7 +9,8 @@ from torch.torch_version import TorchVersion
 
 from ... import forks, torch_private
 from ...checks import check_float_dtype, check_input
-from ...formats import E5M2, WHOLE, Format, get_format
+from ...formats import E2M1, E4M3, E5M2, WHOLE, Format, get_format
+from ...jobs.gemm import has_whole_chunks, term_count
 from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
 from ..planning import backends
@@ -22,6 +23,15 @@ class Path(NamedTuple):
     #: kernel that decodes them in registers. If not, they are first decoded to memory.
     native: bool
     reason: str
+
+
+class Packed(NamedTuple):
+    """What decides the path of a weight beside plain tokens."""
+
+    format: Format
+    rows: int
+    depth: int
+    hadamard: bool
 
 
 class Gpu(NamedTuple):
@@ -61,8 +71,10 @@ def matmul_path(
     second = _format_of(b)
     if isinstance(a, (torch.Tensor, torch.dtype)):
         dtype = a.dtype if isinstance(a, torch.Tensor) else a
-        weight = (b.shape.numel(), b.hadamard) if isinstance(b, QuantizedTensor) else (0, False)
-        path = choose_packed(_checked_tokens(a, tokens), dtype, *weight, torch.device(device))
+        weight = Packed(second, 0, 0, False)
+        if isinstance(b, QuantizedTensor):
+            weight = Packed(second, *matrix_shape(b.shape), b.hadamard)
+        path = choose_packed(_checked_tokens(a, tokens), dtype, weight, torch.device(device))
     else:
         path = choose(_format_of(a), second, out_dtype, gpu_of(torch.device(device)))
     return Path(False, "use_backend has chosen the reference") if is_reference_forced() else path
@@ -83,22 +95,48 @@ def _checked_tokens(a: torch.Tensor | torch.dtype, tokens: int | None) -> int:
     return tokens
 
 
-def choose_packed(
-    tokens: int, dtype: torch.dtype, elements: int, hadamard: bool, device: torch.device
-) -> Path:
-    """For plain tokens of `dtype`, and a packed weight of so many `elements`."""
+def choose_packed(tokens: int, dtype: torch.dtype, weight: Packed, device: torch.device) -> Path:
+    """For plain tokens of `dtype`."""
     decodes = "the weight is decoded for torch's GEMM"
-    if device.type != "cpu" or not backends.choose(device).is_numba:
-        return Path(False, f"only the CPU's kernel reads packed weights, so {decodes}")
-    if hadamard:
-        return Path(False, f"the CPU's kernel undoes no Hadamard transform, so {decodes}")
-    with forks.postponed:
-        from ...cpu.gemm import most_tokens
+    backend = backends.choose(device) if device.type in ("cpu", "cuda") else None
+    if backend is None or backend.name == "reference":
+        return Path(False, f"no kernel reads packed weights on {device}, so {decodes}")
+    if weight.hadamard:
+        return Path(
+            False, f"no kernel for packed weights undoes a Hadamard transform, so {decodes}"
+        )
+    if backend.is_numba:
+        with forks.postponed:
+            from ...cpu.gemm import most_tokens
 
-        most = most_tokens(dtype, elements)
+            kernel, most = "the CPU's kernel", most_tokens(dtype, weight.rows * weight.depth)
+    elif limit := _limit_on_a_gpu(dtype, weight):
+        return Path(False, f"the GPU's kernel {limit}, so {decodes}")
+    else:
+        kernel, most = "the GPU's kernel", _most_tokens_on_a_gpu(dtype, weight)
     if tokens > most:
         return Path(False, f"above {most} tokens it is faster if {decodes}")
-    return Path(True, f"up to {most} tokens, the CPU's kernel decodes in registers")
+    return Path(True, f"up to {most} tokens, {kernel} decodes in registers")
+
+
+def _limit_on_a_gpu(dtype: torch.dtype, weight: Packed) -> str | None:
+    if dtype == torch.float32:
+        return "takes bf16 and fp16 tokens"
+    if weight.format.element not in (E2M1, E4M3):
+        return "takes E2M1 and E4M3 codes"
+    if weight.depth >= 1 << 30:
+        return "takes fewer than 2^30 features"
+    if backends.forced is None:
+        return "has never run on a GPU, and is taken only under use_backend('triton')"
+    return None
+
+
+def _most_tokens_on_a_gpu(dtype: torch.dtype, weight: Packed) -> int:
+    """The kernel decodes anew for each tile of tokens. On an H100, a prototype of it was ahead of
+    one decode and cuBLAS up to 512 tokens."""
+    if not has_whole_chunks(weight.format, weight.depth):
+        return 64  # it reads such rows byte by byte
+    return 256 if term_count(weight.format, dtype) > 1 else 512
 
 
 def is_reference_forced() -> bool:

@@ -1,0 +1,247 @@
+"""The sums of up to 16 tokens, whose time is that of reading the weight.
+
+The codes go from memory straight to the registers of `mma.sync`, which `tl.dot` cannot do: the loop
+has no shared memory and no barrier. The warps of a program take turns along the same rows. Tensors
+have the shape `[16s of rows, 8s of tokens, threads]`. In a warp, each of the 8 quads of lanes has
+one of the upper 8 rows, one of the lower 8 and one token, and each lane of a quad has a chunk.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import ptx
+from ..math import codec, pairs
+from ..ptx import Several
+from . import chunks, weights
+from .weights import Shape, Weight
+
+
+class _Cursor(NamedTuple):
+    """The addresses of a lane's next chunk and of its scales."""
+
+    codes: tl.tensor
+    scales: tl.tensor
+
+
+class _Chunk(NamedTuple):
+    words: Several
+    scales: tl.tensor
+
+
+@triton.jit
+def _as_matrix(first: tl.tensor, second: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The 16 values of each quad, for the interpreter."""
+    a, b = pairs.widen(first, DTYPE), pairs.widen(second, DTYPE)
+    values = tl.join(tl.join(a[0], a[1]), tl.join(b[0], b[1]))
+    return values.reshape(first.shape[0], first.shape[1], first.shape[2] // 32, 8, 16)
+
+
+@triton.jit
+def _mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr) -> Several:
+    if pairs.INTERPRETED:
+        columns, result = tl.expand_dims(_as_matrix(right[0], right[1], DTYPE), 3), ()
+        for half in tl.static_range(2):
+            rows = tl.expand_dims(_as_matrix(left[half], left[half + 2], DTYPE), 4)
+            even, odd = tl.sum(rows * columns, 5).reshape(*sums[0].shape, 2).split()
+            result += sums[2 * half] + even, sums[2 * half + 1] + odd
+    else:
+        result = ptx.mma(left, right, sums, DTYPE)
+    return result
+
+
+@triton.jit
+def _add_octet(
+    upper: "Several", lower: "Several", token: "Several", sums: "Several", DTYPE: tl.constexpr
+) -> Several:
+    for at in tl.static_range(0, 4, 2):
+        left = upper[at], lower[at], upper[at + 1], lower[at + 1]
+        sums = _mma(left, (token[at], token[at + 1]), sums, DTYPE)
+    return sums
+
+
+@triton.jit
+def _terms(octet: "Several", GIVEN: tl.constexpr, DTYPE: tl.constexpr) -> tuple[Several, ...]:
+    """One or two octets of `DTYPE` that add up to a token's."""
+    if GIVEN == DTYPE:
+        terms = (octet,)
+    else:
+        coarse, rest = (), ()
+        for pair in tl.static_range(4):
+            low, high = pairs.widen(octet[pair], GIVEN)
+            coarse += (pairs.cut_to_bf16(low, high),)
+            rest += (pairs.cut_to_bf16(pairs.below_bf16(low), pairs.below_bf16(high)),)
+        terms = coarse, rest
+    return terms
+
+
+@triton.jit
+def _cursor(
+    weight: Weight, row: tl.tensor, chunk: tl.tensor, shape: Shape, FORMAT: tl.constexpr
+) -> _Cursor:
+    row = tl.minimum(row, weight.rows - 1)  # rows past the end repeat the last, and need no mask
+    block = chunk * chunks.length(FORMAT) // max(FORMAT.block_length, 1)
+    codes = weight.codes_ptr + row * shape.row_bytes + 16 * chunk
+    return _Cursor(codes, weight.scales_ptr + weights.scale_offset(row, block, shape, FORMAT))
+
+
+@triton.jit
+def _fetch(
+    cursor: _Cursor,
+    chunk: tl.tensor,
+    depth: tl.tensor,
+    shape: Shape,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[_Chunk, _Cursor]:
+    """`depth` counts a row's values from this step on. Those past them are zero."""
+    remaining = depth - chunk * chunks.length(FORMAT)
+    in_bytes = remaining if FORMAT.element.bits == 8 else remaining + 1 >> 1
+    words = chunks.load(cursor.codes, in_bytes, 16 if TILE.wide else 1, True)
+    if FORMAT.block_length:
+        if FORMAT.has_tensor_scale:
+            scales = chunks.gather(cursor.scales, remaining + 15 >> 4, 2, 2 if TILE.wide else 1)
+        elif FORMAT.has_byte_scales:
+            scales = chunks.gather(cursor.scales, remaining, 1, 1)
+        else:  # it multiplies the quad's sums, so a lane needs it even if its own chunk is empty
+            scales = chunks.gather(cursor.scales, depth - (chunk & -4) * 16, 4, 4)
+        BLOCKS: tl.constexpr = 4 * TILE.warps * chunks.length(FORMAT) // FORMAT.block_length
+        step = weights.scale_step(BLOCKS, shape, FORMAT)
+    else:
+        scales, step = tl.full(cursor.scales.shape, 0, tl.int32), 0
+    return _Chunk(words, scales), _Cursor(cursor.codes + 64 * TILE.warps, cursor.scales + step)
+
+
+@triton.jit
+def _add_chunks(
+    upper: _Chunk,
+    lower: _Chunk,
+    octets: "tuple[Several, ...]",
+    sums: "tuple[Several, ...]",
+    GIVEN: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tuple[Several, ...]:
+    """The weight's octets take turns with the token's `octets`, and with the `sums`."""
+    DTYPE: tl.constexpr = chunks.operand_dtype(FORMAT, GIVEN)
+    upper_factors = chunks.factors(upper.scales, FORMAT, DTYPE, ARCH)
+    lower_factors = chunks.factors(lower.scales, FORMAT, DTYPE, ARCH)
+    for octet in tl.static_range(chunks.length(FORMAT) // 8):
+        above = chunks.decode(upper.words, upper_factors, octet, FORMAT, DTYPE, ARCH)
+        below = chunks.decode(lower.words, lower_factors, octet, FORMAT, DTYPE, ARCH)
+        terms = _terms(chunks.in_order(octets[octet % len(octets)], FORMAT), GIVEN, DTYPE)
+        total = sums[0]
+        for term in tl.static_range(len(terms)):
+            total = _add_octet(above, below, terms[term], total, DTYPE)
+        sums = sums[1:] + (total,)  # noqa: RUF005
+    return sums
+
+
+@triton.jit
+def _add_scaled(sums: "Several", part: "Several", upper: _Chunk, lower: _Chunk) -> Several:
+    above, below = codec.float_of(upper.scales), codec.float_of(lower.scales)
+    return [tl.fma(part[at], above if at < 2 else below, sums[at]) for at in (0, 1, 2, 3)]
+
+
+@triton.jit
+def _results(
+    first_row: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, FOLD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The row and the token of each of `_total`'s sums."""
+    COLUMNS: tl.constexpr = 2 if FOLD == 1 else 1  # that a lane keeps
+    IN_QUAD: tl.constexpr = 8 // FOLD // COLUMNS
+    register = tl.arange(0, 2 * COLUMNS)[:, None, None, None]
+    down, across = tl.arange(0, DOWN)[:, None, None], tl.arange(0, ACROSS)[:, None]
+    lane = tl.arange(0, 8 * IN_QUAD)
+    row = first_row + (16 * down + 8 * (register // COLUMNS) + lane // IN_QUAD)
+    return row, 8 * across + lane % IN_QUAD * COLUMNS + register % COLUMNS
+
+
+@triton.jit
+def _total(sums: "tuple[Several, ...]", thread: tl.tensor) -> tl.tensor:
+    """Over the warps, and over the columns of a folded token. No value changes lanes before that."""
+    FOLD: tl.constexpr = len(sums)
+    registers = sums[0]
+    if FOLD > 1:
+        upper, lower = sums[0][0] + sums[1][1], sums[0][2] + sums[1][3]
+        if FOLD == 4:
+            upper = tl.where(thread % 2 == 0, upper, sums[2][0] + sums[3][1])
+            lower = tl.where(thread % 2 == 0, lower, sums[2][2] + sums[3][3])
+        registers = upper, lower
+    COUNT: tl.constexpr = len(registers)
+    number, stacked = tl.arange(0, COUNT)[:, None, None, None], registers[0]
+    for other in tl.static_range(1, COUNT):
+        stacked = tl.where(number == other, registers[other], stacked)
+    DOWN: tl.constexpr = stacked.shape[1]
+    ACROSS: tl.constexpr = stacked.shape[2]
+    WARPS: tl.constexpr = stacked.shape[3] // 32
+    if FOLD == 4:
+        by_warp = tl.sum(stacked.reshape(COUNT, DOWN, ACROSS, WARPS, 16, 2), 5)
+    else:
+        by_warp = stacked.reshape(COUNT, DOWN, ACROSS, WARPS, 32)
+    return tl.sum(by_warp, 3)
+
+
+@triton.jit
+def multiply(
+    x_ptr: tl.tensor,
+    weight: Weight,
+    first_row: tl.tensor,
+    shape: Shape,
+    FORMAT: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    LENGTH: tl.constexpr = chunks.length(FORMAT)
+    STEP: tl.constexpr = 4 * TILE.warps * LENGTH
+    # With fewer than 8 tokens, each gets a column for each octet of a chunk, which saves loads.
+    # Each octet of the weight then has sums of its own, and only its own column of them counts.
+    FOLD: tl.constexpr = max(8 // TILE.tokens, 1)
+    ACROSS: tl.constexpr = TILE.tokens * FOLD // 8
+    thread = tl.arange(0, 32 * TILE.warps)[None, None, :]
+    quad, chunk = thread // 4 % 8, thread // 32 * 4 + thread % 4
+    row = first_row + (16 * tl.arange(0, TILE.rows // 16)[:, None, None] + quad)
+    if ARCH >= 90:  # each lane of a quad asks for one of its first four steps
+        byte = 64 * (thread // 32 + thread % 4 * TILE.warps)
+        weights.prefetch(weight, row, byte, shape, FORMAT)
+        weights.prefetch(weight, row + 8, byte, shape, FORMAT)
+    ptx.follow_previous_kernel(ARCH >= 90)
+
+    token = (8 * tl.arange(0, ACROSS)[None, :, None] + quad) // FOLD
+    place = chunk * LENGTH + quad % FOLD * 8
+    x_at = (x_ptr + tl.minimum(token, shape.tokens - 1) * shape.depth + place).to(
+        tl.pointer_type(tl.uint8)
+    )
+    upper_at = _cursor(weight, row, chunk, shape, FORMAT)
+    lower_at = _cursor(weight, row + 8, chunk, shape, FORMAT)
+    remaining = shape.depth.to(tl.int32)
+    upper, upper_at = _fetch(upper_at, chunk, remaining, shape, FORMAT, TILE)
+    lower, lower_at = _fetch(lower_at, chunk, remaining, shape, FORMAT, TILE)
+    out_row, out_token = _results(first_row, TILE.rows // 16, ACROSS, FOLD)
+    outer = weights.load_outer(weight, out_row, shape, FORMAT)
+    zeros = ((tl.full((TILE.rows // 16, ACROSS, 32 * TILE.warps), 0, tl.float32),) * 4,) * FOLD
+    sums = zeros
+    while remaining > 0:
+        octets = ()
+        for start in tl.static_range(0, LENGTH // FOLD, 8):
+            in_bytes = 2 * (remaining - place - (0 if TILE.wide else start))
+            octets += (chunks.load(x_at + 2 * start, in_bytes, 16 if TILE.wide else 2, False),)
+        x_at, remaining = x_at + 2 * STEP, remaining - STEP
+        # The next chunks are on their way while these are decoded. Without the branch, ptxas
+        # would move their loads behind most of that work.
+        next_upper, next_lower = upper, lower
+        if remaining > 0:
+            next_upper, upper_at = _fetch(upper_at, chunk, remaining, shape, FORMAT, TILE)
+            next_lower, lower_at = _fetch(lower_at, chunk, remaining, shape, FORMAT, TILE)
+        GIVEN: tl.constexpr = x_ptr.dtype.element_ty
+        if FORMAT.has_byte_scales or not FORMAT.block_length:
+            sums = _add_chunks(upper, lower, octets, sums, GIVEN, FORMAT, ARCH)
+        else:
+            parts, scaled = _add_chunks(upper, lower, octets, zeros, GIVEN, FORMAT, ARCH), ()
+            for fold in tl.static_range(FOLD):
+                scaled += (_add_scaled(sums[fold], parts[fold], upper, lower),)
+            sums = scaled
+        upper, lower = next_upper, next_lower
+
+    weights.finish(_total(sums, thread), outer, weight, out_row, out_token, shape, FORMAT, ARCH)
