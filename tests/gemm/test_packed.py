@@ -8,61 +8,15 @@ from torch.autograd import forward_ad
 
 import blockscale as bs
 from blockscale.formats import FLOAT_DTYPES, FORMATS
-from blockscale.ops.gemm import decoded, paths
-from blockscale.testing import Buffer, TestTensor, reference_dequantize, reference_quantize
-from tests.support.nn import assert_product
+from blockscale.ops.gemm import decoded
+from blockscale.testing import TestTensor
+from tests.gemm.packed_products import SERVED, check, check_ragged, exact, weight
 from tests.support.ops import opchecked
 
-SERVED = ("nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_row", "fp8_128x128")
 MANY = 700
 
 
-def exact(q):
-    return reference_dequantize(q.to("cpu"), torch.float32).double()
-
-
-def weight(format, rows, depth, device, magnitude=1.0, **options):
-    return reference_quantize(torch.randn(rows, depth) * magnitude, format, **options).to(device)
-
-
-def check(y, x, q, bias=None):
-    """The kernel and the reference round only their sums. A decode may round each operand too."""
-    a, b = x.detach().cpu().double().reshape(-1, x.shape[-1]), exact(q)
-    assert (y.shape, y.is_contiguous()) == ((*x.shape[:-1], len(b)), True)
-    y = y.detach().cpu().view(len(a), len(b))
-    if bs.matmul_path(x, q).native or paths.is_reference_forced():
-        assert_product(y, a, b, bias)
-        return
-    shift = 0 if bias is None else bias.detach().cpu().double()
-    expected, finfo = a @ b.T + shift, torch.finfo(y.dtype)
-    bound = 2**-6 * (a.abs() @ b.abs().T + abs(shift)) + finfo.tiny * finfo.eps
-    assert ((y - expected).abs() <= bound).all()
-    if min(y.shape) >= 32:  # of fewer sums, most may have cancelled
-        assert (y - expected).norm() <= 3e-3 * expected.norm()
-
-
-def guarded(values, device, offset):
-    """A copy between guard bytes, off its alignment."""
-    buffer = Buffer(values.nbytes, device, offset=offset * values.itemsize)
-    return buffer, buffer.device_view(values.dtype, values.shape).copy_(values)
-
-
-def check_ragged(device, format, sizes, layout, has_bias, offset):
-    tokens, rows, depth = sizes
-    layout = layout if bs.get_format(format).has_byte_scales else "linear"
-    room = TestTensor((rows, depth), format, layout=layout, device=device, offset=offset)
-    q = weight(format, rows, depth, device, layout=layout)
-    for target, source in zip(room.quantized._buffers, q._buffers, strict=True):
-        target.copy_(source)
-    x_room, x = guarded(torch.randn(tokens, depth).bfloat16(), device, offset)
-    bias_room, bias = guarded(torch.randn(rows).bfloat16(), device, offset)
-    bias = bias if has_bias else None
-    check(bs.matmul(x, room.quantized, bias), x, q, bias)
-    for each in (room, x_room, bias_room):
-        each.check_guards()
-
-
-@pytest.mark.not_on("interpreter", "sm89")
+@pytest.mark.not_on("interpreter", "cuda", "sm89", "sm80")
 @pytest.mark.parametrize("format", SERVED)
 def test_ragged_shapes(device, format):
     @given(
@@ -207,7 +161,7 @@ def test_the_path_of_a_call(native, monkeypatch):
         path = bs.matmul_path(x, q)
         assert path == bs.matmul_path(x.dtype, q, tokens=tokens)
         assert path.native == (not decodes) == (native == "cpu" and cause == "up to")
-        assert (cause if native == "cpu" else "only the CPU's") in path.reason
+        assert (cause if native == "cpu" or hadamard else "takes bf16 and fp16") in path.reason
 
 
 def test_a_large_weight_keeps_the_kernel_for_more_tokens(monkeypatch):

@@ -26,7 +26,7 @@ from tests.support.helpers import DTYPES, LAYOUTS, run_python
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu.audit import checks, fused_probes, probes
+from blockscale.gpu.audit import checks, fused_probes, packed_probes, probes
 from blockscale.gpu.casts import dequantize, fused, fused_tile_rules
 from blockscale.gpu.multi_tensor import adam, histories, norms, scale, sgd
 from blockscale.gpu.runtime.launch import REGISTER_FILE, Resources
@@ -273,6 +273,8 @@ def random_launches(arch, generator):
     yield from probes.of_list_and_groups(cast, arch, aligned, generator)
     if fused_tile_rules.fits_one_kernel(job := fused_probes.job_of(rows, 2 * columns, generator)):
         yield from fused.describe(job, arch, aligned)
+    stack = [size() for _ in range(generator.randint(1, 3))]
+    yield from packed_probes.of_sizes(min(size(), 512), stack, columns, arch, generator)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
     job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)

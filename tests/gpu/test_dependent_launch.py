@@ -29,18 +29,23 @@ def early_consumer(weight_ptr, seen_ptr):
     tl.store(seen_ptr, weight)
 
 
-@pytest.mark.parametrize("name", ["cast", "cast with a pass", "decode", "swizzle", "list"])
-def test_the_next_kernel_never_runs_beside_the_previous_one(name):
+@pytest.mark.parametrize(
+    "name", ["cast", "cast with a pass", "decode", "swizzle", "list", "few tokens", "many tokens"]
+)
+@pytest.mark.not_on("reference", "numba", "interpreter", "sm89", "sm80")
+def test_the_next_kernel_never_runs_beside_the_previous_one(device, name):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs dependent launch")
-    x = torch.randn(128, 128, device="cuda")
-    q = bs.quantize(x, "mxfp8")
+    x = torch.randn(128, 128, device=device)
+    q, tokens = bs.quantize(x, "mxfp8"), x.bfloat16()
     call = {
         "cast": lambda: bs.quantize(x, "mxfp8"),
         "cast with a pass": lambda: bs.quantize(x, "fp8"),
         "decode": lambda: bs.dequantize(q),
         "swizzle": lambda: bs.swizzle_scales(q.scales),
         "list": lambda: bs.multi_tensor.scale([x], 1.0),
+        "few tokens": lambda: bs.matmul(tokens[:1], q),
+        "many tokens": lambda: bs.matmul(tokens, q),
     }[name]
     for _ in range(3):  # the first round compiles
         weight, seen = (torch.zeros(1, dtype=torch.int32, device="cuda") for _ in range(2))

@@ -22,13 +22,14 @@ def values(q):
     return reference_dequantize(q.to("cpu"), torch.float32).double()
 
 
-def assert_product(actual, a, b, bias=None):
+def assert_product(actual, a, b, bias=None, summing=None):
     """`a @ b.T` of fp64 matrices, within the error of the sum and of one rounding.
 
     A GPU's FP8 GEMM keeps about 14 bits while it adds up a run of products.
     """
     expected = a @ b.T + (0 if bias is None else bias.detach().cpu().double())
-    summing = (2**-11 if actual.is_cuda else 2**-19) * (a.abs() @ b.abs().T + expected.abs())
+    share = summing or (2**-11 if actual.is_cuda else 2**-19)
+    summing = share * (a.abs() @ b.abs().T + expected.abs())
     finfo = torch.finfo(actual.dtype)
     rounding = (expected.abs() * finfo.eps / 2).clamp(min=finfo.tiny * finfo.eps)
     assert actual.shape == expected.shape

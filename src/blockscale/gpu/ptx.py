@@ -3,13 +3,14 @@
 What needs sm_100 has been compiled and checked against the PTX manual, but never run.
 """
 
-from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
 
-#: Registers of a thread, each as a tensor of its own.
-Several = Sequence[tl.tensor]
+#: Registers of a thread, as a tuple of tensors. The interpreter's comprehensions give a list.
+#: Triton evaluates annotations, so they name it in quotes.
+Several = Any
 
 
 @triton.constexpr_function
@@ -219,7 +220,7 @@ def mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr)
         DTYPE,
     )
     REGISTERS: tl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
-    return tl.inline_asm_elementwise(  # type: ignore[no-any-return]
+    return tl.inline_asm_elementwise(
         ASM, REGISTERS, left + right + sums, (tl.float32,) * 4, is_pure=False, pack=1
     )
 
@@ -250,10 +251,10 @@ def load_unit(pointers: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.t
 
 @triton.jit
 def load_words(pointers: tl.tensor, mask: tl.tensor, ONCE: tl.constexpr) -> "Several":
-    """Four words, or zeros. What is read only `ONCE` stays out of L1, and L2 gets its whole line."""
+    """Four words, or zeros. What is read only `ONCE` stays out of L1, and L2 gets its line."""
     ASM: tl.constexpr = _masked_load(".L1::no_allocate.L2::128B.v4.b32" if ONCE else ".v4.b32", 4)
     operands = [pointers, mask.to(tl.int32)]
-    return tl.inline_asm_elementwise(  # type: ignore[no-any-return]
+    return tl.inline_asm_elementwise(
         ASM, "=r,=r,=r,=r,l,r", operands, (tl.int32,) * 4, is_pure=False, pack=1
     )
 

@@ -20,11 +20,11 @@ def audit(
     from ..runtime import launch
     from . import checks, store
 
-    if unknown := set(archs) - set(checks.SHARED_KIB):
-        raise ValueError(f"--arch must be one of {[*checks.SHARED_KIB]}, got {min(unknown)}")
+    if unknown := set(archs) - set(launch.SHARED_KIB):
+        raise ValueError(f"--arch must be one of {[*launch.SHARED_KIB]}, got {min(unknown)}")
     if launch.INTERPRETED:
         raise ValueError("--resources compiles the GPU kernels, so TRITON_INTERPRET must be unset")
-    archs = sorted(set(archs) or checks.SHARED_KIB)
+    archs = sorted(set(archs) or launch.SHARED_KIB)
     # Threads suffice: the compiler's passes and ptxas run outside the GIL. One more than the cores
     # keeps those busy while another waits for it. Line info stays on: without it the code differs.
     with store.Store.open() as measured, ThreadPoolExecutor((os.cpu_count() or 1) + 1) as pool:

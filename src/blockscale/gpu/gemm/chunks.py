@@ -60,7 +60,7 @@ def gather(
 @triton.jit
 def load(
     pointers: tl.tensor, remaining: tl.tensor, UNIT: tl.constexpr, ONCE: tl.constexpr
-) -> Several:
+) -> "Several":
     """As `gather`, for four words."""
     if UNIT == 16 and not pairs.INTERPRETED:
         words = ptx.load_words(pointers, remaining > 0, ONCE)
@@ -75,7 +75,7 @@ def load(
 @triton.jit
 def factors(
     scales: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
-) -> Several:
+) -> "Several":
     """For each half of a chunk, from the one or two scales in the low bytes of a word."""
     if FORMAT.scale_type == "e8m0":
         first = pairs.of_e8m0(scales)
@@ -90,7 +90,7 @@ def factors(
 
 
 @triton.jit
-def _times(octet: "Several", factor: tl.tensor, DTYPE: tl.constexpr) -> Several:
+def _times(octet: "Several", factor: tl.tensor, DTYPE: tl.constexpr) -> "Several":
     return [pairs.multiply(pair, factor, DTYPE) for pair in octet]
 
 
@@ -102,7 +102,7 @@ def decode(
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
     ARCH: tl.constexpr,
-) -> Several:
+) -> "Several":
     """An octet's pairs, times any one-byte scales. Down to 2^-126 that rounds nothing."""
     if FORMAT.element.bits == 4:
         octet = pairs.of_e2m1(words[OCTET], DTYPE)
@@ -123,7 +123,7 @@ def decode(
 
 
 @triton.jit
-def in_order(words: "Several", FORMAT: tl.constexpr) -> Several:
+def in_order(words: "Several", FORMAT: tl.constexpr) -> "Several":
     """An octet of a token, paired as `decode` pairs a weight's."""
     if FORMAT.element.bits == 4:
         words = (

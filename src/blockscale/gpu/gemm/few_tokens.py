@@ -39,13 +39,12 @@ def _as_matrix(first: tl.tensor, second: tl.tensor, DTYPE: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr) -> Several:
+def _mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr) -> "Several":
     if pairs.INTERPRETED:
-        columns, result = tl.expand_dims(_as_matrix(right[0], right[1], DTYPE), 3), ()
-        for half in tl.static_range(2):
-            rows = tl.expand_dims(_as_matrix(left[half], left[half + 2], DTYPE), 4)
-            even, odd = tl.sum(rows * columns, 5).reshape(*sums[0].shape, 2).split()
-            result += sums[2 * half] + even, sums[2 * half + 1] + odd
+        columns = tl.expand_dims(_as_matrix(right[0], right[1], DTYPE), 3)
+        halves = [tl.expand_dims(_as_matrix(left[at], left[at + 2], DTYPE), 4) for at in (0, 1)]
+        parts = [tl.sum(rows * columns, 5).reshape(*sums[0].shape, 2).split() for rows in halves]
+        result = [sums[at] + parts[at // 2][at % 2] for at in (0, 1, 2, 3)]
     else:
         result = ptx.mma(left, right, sums, DTYPE)
     return result
@@ -54,7 +53,7 @@ def _mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr
 @triton.jit
 def _add_octet(
     upper: "Several", lower: "Several", token: "Several", sums: "Several", DTYPE: tl.constexpr
-) -> Several:
+) -> "Several":
     for at in tl.static_range(0, 4, 2):
         left = upper[at], lower[at], upper[at + 1], lower[at + 1]
         sums = _mma(left, (token[at], token[at + 1]), sums, DTYPE)
@@ -62,17 +61,13 @@ def _add_octet(
 
 
 @triton.jit
-def _terms(octet: "Several", GIVEN: tl.constexpr, DTYPE: tl.constexpr) -> tuple[Several, ...]:
+def _terms(octet: "Several", GIVEN: tl.constexpr, DTYPE: tl.constexpr) -> "Several":
     """One or two octets of `DTYPE` that add up to a token's."""
-    if GIVEN == DTYPE:
-        terms = (octet,)
-    else:
-        coarse, rest = (), ()
-        for pair in tl.static_range(4):
-            low, high = pairs.widen(octet[pair], GIVEN)
-            coarse += (pairs.cut_to_bf16(low, high),)
-            rest += (pairs.cut_to_bf16(pairs.below_bf16(low), pairs.below_bf16(high)),)
-        terms = coarse, rest
+    terms = (octet,)  # type: Several
+    if GIVEN != DTYPE:
+        wide = [pairs.widen(pair, GIVEN) for pair in octet]
+        rest = [(pairs.below_bf16(pair[0]), pairs.below_bf16(pair[1])) for pair in wide]
+        terms = [pairs.cut_to_bf16(*two) for two in wide], [pairs.cut_to_bf16(*two) for two in rest]
     return terms
 
 
@@ -117,12 +112,12 @@ def _fetch(
 def _add_chunks(
     upper: _Chunk,
     lower: _Chunk,
-    octets: "tuple[Several, ...]",
-    sums: "tuple[Several, ...]",
+    octets: "Several",
+    sums: "Several",
     GIVEN: tl.constexpr,
     FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
-) -> tuple[Several, ...]:
+) -> "Several":
     """The weight's octets take turns with the token's `octets`, and with the `sums`."""
     DTYPE: tl.constexpr = chunks.operand_dtype(FORMAT, GIVEN)
     upper_factors = chunks.factors(upper.scales, FORMAT, DTYPE, ARCH)
@@ -139,7 +134,7 @@ def _add_chunks(
 
 
 @triton.jit
-def _add_scaled(sums: "Several", part: "Several", upper: _Chunk, lower: _Chunk) -> Several:
+def _add_scaled(sums: "Several", part: "Several", upper: _Chunk, lower: _Chunk) -> "Several":
     above, below = codec.float_of(upper.scales), codec.float_of(lower.scales)
     return [tl.fma(part[at], above if at < 2 else below, sums[at]) for at in (0, 1, 2, 3)]
 
@@ -159,8 +154,8 @@ def _results(
 
 
 @triton.jit
-def _total(sums: "tuple[Several, ...]", thread: tl.tensor) -> tl.tensor:
-    """Over the warps, and over the columns of a folded token. No value changes lanes before that."""
+def _total(sums: "Several", thread: tl.tensor) -> tl.tensor:
+    """Over the warps, and over a folded token's columns. A join would go through memory."""
     FOLD: tl.constexpr = len(sums)
     registers = sums[0]
     if FOLD > 1:
@@ -223,7 +218,7 @@ def multiply(
     zeros = ((tl.full((TILE.rows // 16, ACROSS, 32 * TILE.warps), 0, tl.float32),) * 4,) * FOLD
     sums = zeros
     while remaining > 0:
-        octets = ()
+        octets = ()  # type: Several
         for start in tl.static_range(0, LENGTH // FOLD, 8):
             in_bytes = 2 * (remaining - place - (0 if TILE.wide else start))
             octets += (chunks.load(x_at + 2 * start, in_bytes, 16 if TILE.wide else 2, False),)
@@ -238,7 +233,8 @@ def multiply(
         if FORMAT.has_byte_scales or not FORMAT.block_length:
             sums = _add_chunks(upper, lower, octets, sums, GIVEN, FORMAT, ARCH)
         else:
-            parts, scaled = _add_chunks(upper, lower, octets, zeros, GIVEN, FORMAT, ARCH), ()
+            parts = _add_chunks(upper, lower, octets, zeros, GIVEN, FORMAT, ARCH)
+            scaled = ()  # type: Several
             for fold in tl.static_range(FOLD):
                 scaled += (_add_scaled(sums[fold], parts[fold], upper, lower),)
             sums = scaled

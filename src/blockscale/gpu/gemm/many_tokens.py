@@ -32,7 +32,7 @@ def _load(
 def _in_units(
     pointer: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """The pointers for `_load`, from offsets in bytes. Triton pipelines only runs of four or more."""
+    """The pointers for `_load`, from offsets in bytes. Triton pipelines runs of four or more."""
     if RUN >= UNIT:
         pointers = pointer.to(tl.pointer_type(chunks.unit_type(UNIT))) + (offsets >> UNIT // 2)
         pointers = tl.multiple_of(pointers, (UNIT, UNIT, RUN))
@@ -56,14 +56,18 @@ def _decode(
     DTYPE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """`[rows, 1, words]` to `[rows, depth]`, in the order of `arrange`, where no value changes lanes."""
+    """`[rows, 1, words]` to `[rows, depth]`, in the order of `arrange`.
+
+    Triton reads the words in the layout of the product only if all that leads here is loads,
+    constants and elementwise operations. With a `tl.arange`, the values go through shared memory.
+    """
     ROWS: tl.constexpr = words.shape[0]
     CHUNKS: tl.constexpr = words.shape[2] // 4
     even, odd = words.reshape(ROWS, CHUNKS, 2, 2).split()
     first, third = even.split()
     second, last = odd.split()
     factors = chunks.factors(scales, FORMAT, DTYPE, ARCH)
-    octets = ()
+    octets = ()  # type: tuple[tl.tensor, ...]
     for at in tl.static_range(chunks.length(FORMAT) // 8):
         octet = chunks.decode((first, second, third, last), factors, at, FORMAT, DTYPE, ARCH)
         octets += (_join_four(*octet),)
@@ -132,8 +136,7 @@ def _sums(
                 sums = _dot(values, tl.load(x_at + in_tile), sums)
                 x_at += term_size
         else:  # a step is a block, whose fp32 scale multiplies its sums
-            scales_ptr = weight.scales_ptr + weights.scale_offset(row, step, shape, FORMAT)
-            scale = tl.load(scales_ptr.to(tl.pointer_type(tl.float32)))
+            scale = tl.load(weight.scales_ptr + weights.scale_offset(row, step, shape, FORMAT))
             part = _dot(values, tl.load(x_at + in_tile), tl.zeros_like(sums))
             sums = tl.fma(part, scale, sums)
             x_at += term_size

@@ -85,8 +85,7 @@ def packed_kernel(
 def _arguments(jobs: Sequence[PackedJob], tile: Tile) -> tuple[dict[str, Any], int]:
     """Those of the weights, and the number of the call's tensors."""
     job = jobs[0]
-    format, layout, _, strides = job.weight
-    line_stride, block_stride = (stride * format.scale_dtype.itemsize for stride in strides)
+    format, layout, _, (line_stride, block_stride) = job.weight
     row_bytes = packed_length(format.element, job.depth)
     arguments = dict.fromkeys(packed_kernel.arg_names) | {
         "tokens": job.tokens,
@@ -99,10 +98,11 @@ def _arguments(jobs: Sequence[PackedJob], tile: Tile) -> tuple[dict[str, Any], i
     }
     count = 1
     for number, each in enumerate(jobs):
-        # An fp32 scale is always loaded alone, and a result is always a new tensor.
         tensors = {
             "codes": (torch.uint8, tile.wide),
-            "scales": (torch.uint8, tile.wide and format.has_byte_scales),
+            "scales": (torch.uint8, tile.wide)
+            if format.has_byte_scales
+            else (torch.float32, False),
             "tensor_scale": (torch.float32 if format.has_tensor_scale else None, False),
             "bias": (each.bias_dtype, False),
             "out": (each.dtype, tile.uses_dot),
@@ -147,13 +147,16 @@ def describe(jobs: Sequence[PackedJob], tile: Tile, arch: int) -> list[Launch]:
         x, arguments["parts_ptr"] = arranged, parts
     grid = tile_rules.tile_count(jobs, tile) * tile.splits, 1, 1
     arguments |= {"x_ptr": x, "ARCH": arch}
-    return [*launches, Launch(packed_kernel, grid, arguments, tile.warps, arch >= 90)]
+    return [
+        *launches,
+        Launch(packed_kernel, grid, arguments, tile.warps, arch >= 90, tile.registers),
+    ]
 
 
 def plan_packed(
     jobs: Sequence[PackedJob], device: torch.device, arch: int, tile: Tile | None = None
 ) -> Kernel:
-    """For jobs that differ only in their rows. Benchmarks and tests may bring a `tile`."""
+    """For jobs with equal `facts_of_a_stack`. Benchmarks and tests may bring a `tile`."""
     target = device_arch(device) if device.type == "cuda" else arch
     chip = Chip(arch, target, multiprocessors_of(device))
     fit = functools.partial(tile_rules.fit, tile or tile_rules.choose(jobs, chip), jobs, chip)

@@ -1,7 +1,7 @@
 """Chooses the kernel and the tile of a product with packed weights.
 
-The sizes follow a prototype of these kernels that was tuned on an H100, for the layers of Llama-3-8B.
-`benchmarks/packed_tiles.py` times a rule's choice beside the other tiles.
+The sizes follow a prototype that was tuned on an H100 for the layers of Llama-3-8B, and have not
+been timed with these kernels. `benchmarks/packed_tiles.py` times each choice beside the others.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...jobs.gemm import PackedJob, has_whole_chunks, term_count
 from ...layouts import cdiv, scale_extents
-from ..runtime.launch import SHARED_KIB
+from ..runtime.launch import REGISTER_FILE, SHARED_KIB
 from .arrange import COUNTERS
 
 
@@ -44,6 +44,11 @@ class WarpTile:
     def splits(self) -> int:
         return 1
 
+    @property
+    def registers(self) -> int:
+        """As in `Launch`. Left to itself, ptxas takes a few more, and a program fewer fits."""
+        return 4 * self.rows if self.wide else 255
+
 
 @dataclass(frozen=True)
 class DotTile:
@@ -72,6 +77,10 @@ class DotTile:
     def uses_dot(self) -> bool:
         return True
 
+    @property
+    def registers(self) -> None:
+        return None
+
 
 Tile = WarpTile | DotTile
 
@@ -99,12 +108,11 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
     bits = job.weight.format.element.bits
     folded = bits // 2  # so many tokens fit in 8 columns, with one for each octet of a chunk
     rows, tokens = (16, folded) if job.tokens <= folded else (32, 8 if job.tokens <= 8 else 16)
-    # Enough warps to keep memory busy, as long as each has two steps to overlap.
-    wanted = cdiv(24 * chip.multiprocessors, row_tiles(jobs, rows))
-    most = min(job.depth * bits // 1024, 256 // rows)
-    return WarpTile(
-        rows, tokens, max(4, min(1 << (wanted - 1).bit_length(), _floor_to_power(most)))
-    )
+    tile = WarpTile(rows, tokens, warps=4)
+    # As many warps as are all resident at once, if each still has two steps to overlap.
+    resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
+    most = min(resident // row_tiles(jobs, rows), job.depth * bits // 1024, 256 // rows)
+    return replace(tile, warps=max(4, _floor_to_power(most)))
 
 
 def _dot_tile(jobs: Sequence[PackedJob], chip: Chip) -> DotTile:
@@ -127,7 +135,7 @@ def _floor_to_power(number: int) -> int:
 
 
 def fit(tile: Tile, jobs: Sequence[PackedJob], chip: Chip, aligned: bool) -> Tile:
-    """The tile, with all that the jobs and the chip dictate. Alignment leaves its scratch as it is."""
+    """With all that the jobs and the chip dictate. Alignment never changes the scratch memory."""
     job = jobs[0]
     format, _, _, (line_stride, _) = job.weight
     wide = aligned and has_whole_chunks(format, job.depth)

@@ -1,4 +1,4 @@
-"""A packed weight as a kernel sees it: where its rows and scales lie, and where its product goes."""
+"""A packed weight as a kernel sees it: where its codes, its scales and its product lie."""
 
 from typing import NamedTuple
 
@@ -28,8 +28,8 @@ class Shape(NamedTuple):
     tokens: tl.tensor
     depth: tl.tensor
     row_bytes: tl.tensor
-    #: In bytes, between lines of scales and between blocks. Swizzled scales have no line stride,
-    #: and one-byte scales no block stride.
+    #: Between lines of scales, and between blocks. Swizzled scales have no line stride, and
+    #: one-byte scales no block stride.
     line_stride: tl.tensor
     block_stride: tl.tensor
 
@@ -41,7 +41,6 @@ def blocks_of(shape: Shape, FORMAT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def scale_offset(row: tl.tensor, block: tl.tensor, shape: Shape, FORMAT: tl.constexpr) -> tl.tensor:
-    """In bytes."""
     if not FORMAT.has_byte_scales:
         offset = row // max(FORMAT.block_lines, 1) * shape.line_stride + block * shape.block_stride
     elif shape.line_stride is None:
@@ -53,7 +52,7 @@ def scale_offset(row: tl.tensor, block: tl.tensor, shape: Shape, FORMAT: tl.cons
 
 @triton.jit
 def scale_step(BLOCKS: tl.constexpr, shape: Shape, FORMAT: tl.constexpr) -> tl.tensor:
-    """What so many blocks add to any offset. Of one-byte scales, they must be a multiple of four."""
+    """What so many blocks add to any offset. Swizzled ones must be a multiple of four."""
     return scale_offset(tl.cast(0, tl.int64), tl.cast(BLOCKS, tl.int64), shape, FORMAT)
 
 
@@ -78,10 +77,9 @@ def load_outer(
     if FORMAT.has_tensor_scale:
         scale = tl.load(weight.tensor_scale_ptr)
     elif FORMAT.is_one_block:
-        scale = tl.load(weight.scales_ptr.to(tl.pointer_type(tl.float32)))
+        scale = tl.load(weight.scales_ptr)
     elif FORMAT.is_one_block_a_line:
-        scales_ptr = weight.scales_ptr + row * shape.line_stride
-        scale = tl.load(scales_ptr.to(tl.pointer_type(tl.float32)), inside)
+        scale = tl.load(weight.scales_ptr + row * shape.line_stride, inside)
     if weight.bias_ptr is not None:
         bias = codec.widen(tl.load(weight.bias_ptr + row, inside))
     return scale, bias

@@ -107,7 +107,7 @@ def e2m1_shortfall(dtype: tl.dtype) -> int:
 
 
 @triton.jit
-def of_e2m1(word: tl.tensor, DTYPE: tl.constexpr) -> Several:
+def of_e2m1(word: tl.tensor, DTYPE: tl.constexpr) -> "Several":
     """Four pairs from eight codes, in 11 instructions. Pair i has codes i and i + 4.
 
     In the lowest bits of the exponent and the top one of the mantissa, a code is its own value but

@@ -194,7 +194,7 @@ def _dump(compiled: Any, option: str) -> str:
         file.write(compiled.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, option, file.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def _resources(compiled: Any) -> Resources:

@@ -44,7 +44,10 @@ class _Instruction(NamedTuple):
 def check_wgmma_operands(sass: str) -> None:
     """A `wgmma` reads the registers of its left operand until it ends. In a pipelined loop, Triton
     3.6 lets the next iteration overwrite them before that."""
-    if found := min(_overwrites(_parse(sass)), default=None):
+    code = _parse(sass)
+    if not any("GMMA" in instruction.opcode for instruction in code.values()):
+        raise RuntimeError("cuobjdump shows none of the kernel's wgmma, so they cannot be checked")
+    if found := min(_overwrites(code), default=None):
         raise RuntimeError(f"at {found:#x}, the kernel would overwrite what a wgmma still reads")
 
 
