@@ -37,8 +37,10 @@ def launches(arch: int) -> Iterator[Launch]:
         yield stream.describe(stream.Traffic(*traffic), 4096, 4096, chunk, arch, True)
     for aligned in (False, True):
         draw = random.Random(aligned)
-        for _ in range(_DRAWS):
-            job = job_of(draw.choice(_ROWS), draw.choice(_COLUMNS), draw)
+        jobs = [job_of(draw.choice(_ROWS), draw.choice(_COLUMNS), draw) for _ in range(_DRAWS)]
+        # Few of those are a gate's gradients in whole tiles, for which a program reads both halves.
+        whole = (job_of(4096, 2 ** draw.randint(5, 15), draw) for _ in range(_DRAWS))
+        for job in (*jobs, *(job for job in whole if job.has_halves)):
             if fused_tile_rules.fits_one_kernel(job):
                 yield from fused.describe(job, arch, aligned)
         for search in _delayed_scales():
