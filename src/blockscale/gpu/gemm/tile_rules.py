@@ -47,7 +47,7 @@ class WarpTile:
     @property
     def registers(self) -> int:
         """As in `Launch`. Left to itself, ptxas takes a few more, and a program fewer fits."""
-        return 4 * self.rows if self.wide else 255
+        return min(4 * self.rows, 255) if self.wide else 255
 
 
 @dataclass(frozen=True)
