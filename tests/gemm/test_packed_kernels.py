@@ -1,5 +1,6 @@
 """The Triton kernels for plain tokens and packed weights."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -15,7 +16,7 @@ from tests.gemm.packed_products import SERVED, check, check_ragged, exact, weigh
 
 pytest.importorskip("triton")
 
-from blockscale.gpu.gemm import packed
+from blockscale.gpu.gemm import packed, tile_rules
 from blockscale.gpu.gemm.tile_rules import DotTile, WarpTile
 
 pytestmark = pytest.mark.not_on("reference", "numba")
@@ -93,6 +94,15 @@ def test_each_tile_with_a_last_step_that_is_short(device, format, name, use_tile
     check_ragged(
         device, format, (tokens, rows, depth + (32, 128)[turn % 3 % 2]), layout, 1, 0, dtype
     )
+
+
+@pytest.mark.not_on("sm89", "sm80")
+@pytest.mark.parametrize("run", [2, 4, 8])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_the_order_of_each_architecture(device, format, run, monkeypatch):
+    fit = tile_rules.fit
+    monkeypatch.setattr(tile_rules, "fit", lambda *call: dataclasses.replace(fit(*call), run=run))
+    check_ragged(device, format, (17, 40, 288), "linear", False, 0)
 
 
 @pytest.mark.parametrize("format", ["nvfp4_16x16", "mxfp8_32x32", "fp8_1x128", "fp8_128x128:exact"])

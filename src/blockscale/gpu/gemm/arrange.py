@@ -15,14 +15,15 @@ COUNTERS = tl.constexpr(512)
 
 
 @triton.jit
-def _in_order(values: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """In memory, each lane of a quad has a chunk. A tensor core takes a pair from each in turn."""
+def _in_order(values: tl.tensor, BITS: tl.constexpr, RUN: tl.constexpr) -> tl.tensor:
+    """In memory, each lane of a quad has a chunk. `tl.dot` takes `RUN` values from each in turn."""
     TOKENS: tl.constexpr = values.shape[0]
     DEPTH: tl.constexpr = values.shape[1]
-    if BITS == 4:  # quad, lane, octet, half of the pair, pair
-        ordered = values.reshape(TOKENS, DEPTH // 128, 4, 4, 2, 4).permute(0, 1, 3, 5, 2, 4)
-    else:  # quad, lane, pair, half of the pair
-        ordered = values.reshape(TOKENS, DEPTH // 64, 4, 8, 2).permute(0, 1, 3, 2, 4)
+    if BITS == 4:  # pair i of an octet has its values i and i + 4
+        values = values.reshape(TOKENS, DEPTH // 8, 2, 4).permute(0, 1, 3, 2)
+    LENGTH: tl.constexpr = 128 // BITS
+    ordered = values.reshape(TOKENS, DEPTH // (4 * LENGTH), 4, LENGTH // RUN, RUN)
+    ordered = ordered.permute(0, 1, 3, 2, 4)
     return ordered.reshape(TOKENS * DEPTH)
 
 
@@ -40,6 +41,7 @@ def arrange_kernel(
     depth: tl.tensor,
     first_counter: tl.tensor,
     BITS: tl.constexpr,
+    RUN: tl.constexpr,
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
@@ -49,7 +51,7 @@ def arrange_kernel(
     along = step * TILE.columns + tl.arange(0, TILE.columns)[None, :]
     ptx.follow_previous_kernel(ARCH >= 90)
     values = tl.load(x_ptr + token * depth + along, (token < tokens) & (along < depth), 0)
-    values = _in_order(values, BITS)
+    values = _in_order(values, BITS, RUN)
     SIZE: tl.constexpr = TILE.rows * TILE.columns
     groups, out_ptr = tl.num_programs(1), out_ptr + group * SIZE + tl.arange(0, SIZE)
     if x_ptr.dtype.element_ty == out_ptr.dtype.element_ty:

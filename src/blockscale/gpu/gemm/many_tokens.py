@@ -54,6 +54,7 @@ def _decode(
     scales: tl.tensor,
     FORMAT: tl.constexpr,
     DTYPE: tl.constexpr,
+    RUN: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """`[rows, 1, words]` to `[rows, depth]`, in the order of `arrange`.
@@ -72,10 +73,11 @@ def _decode(
         octet = chunks.decode((first, second, third, last), factors, at, FORMAT, DTYPE, ARCH)
         octets += (_join_four(*octet),)
     joined = _join_four(*octets) if len(octets) == 4 else tl.join(*octets)
-    low, high = pairs.halves(joined, DTYPE)
-    # Row, quad, lane, pair, octet, half of the pair.
-    values = tl.join(low, high).reshape(ROWS, CHUNKS // 4, 4, 4, len(octets), 2)
-    return values.permute(0, 1, 4, 3, 2, 5).reshape(ROWS, CHUNKS * chunks.length(FORMAT))
+    low, high = pairs.halves(joined, tl.int16)
+    # Row, quad, lane, run of an octet, pair of a run, octet, half of a pair.
+    values = tl.join(low, high).reshape(ROWS, CHUNKS // 4, 4, 8 // RUN, RUN // 2, len(octets), 2)
+    values = values.permute(0, 1, 5, 3, 2, 4, 6).reshape(ROWS, CHUNKS * chunks.length(FORMAT))
+    return values.to(DTYPE, bitcast=True)  # for sm_100, Triton 3.6 fails if a reshape comes last
 
 
 @triton.jit
@@ -130,7 +132,7 @@ def _sums(
             scales_at += weights.scale_step(BLOCKS, shape, FORMAT) // min(SCALE_RUN, SCALE_UNIT)
         else:
             scales = tl.full((TILE.rows, BYTES // 16), 0, tl.int32)
-        values = _decode(words, scales, FORMAT, x_ptr.dtype.element_ty, ARCH)
+        values = _decode(words, scales, FORMAT, x_ptr.dtype.element_ty, TILE.run, ARCH)
         if FORMAT.has_byte_scales or not FORMAT.block_length:
             for _ in tl.static_range(TERMS):
                 sums = _dot(values, tl.load(x_at + in_tile), sums)

@@ -140,6 +140,7 @@ def describe(jobs: Sequence[PackedJob], tile: Tile, arch: int) -> list[Launch]:
             "depth": Hinted(job.depth) if tile.wide else job.depth,
             "first_counter": _scratch(jobs, tile)[1] - COUNTERS.value if parts else None,
             "BITS": job.weight.format.element.bits,
+            "RUN": tile.run,
         }
         piece = tiles.Tile(16, tile.depth, warps=4)
         grid = cdiv(job.depth, tile.depth), round_up(job.tokens, tile.tokens) // piece.rows, 1

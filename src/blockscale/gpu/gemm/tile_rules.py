@@ -21,6 +21,11 @@ class Chip(NamedTuple):
     target: int
     multiprocessors: int
 
+    @property
+    def has_only_mma_sync(self) -> bool:
+        """If so, `tl.dot` also spreads tokens over warps, and each of those decodes for itself."""
+        return not 90 <= self.target < 120
+
 
 @dataclass(frozen=True)
 class WarpTile:
@@ -68,6 +73,9 @@ class DotTile:
     #: 2 if an fp16 token is the sum of two bf16.
     terms: int = 1
     has_wgmma: bool = False
+    #: How many neighbours along the depth `tl.dot` wants in one lane. Any other number is right
+    #: too, but sends the decoded values through shared memory.
+    run: int = 2
 
     @property
     def size(self) -> tuple[int, int]:
@@ -117,10 +125,9 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
 
 def _dot_tile(jobs: Sequence[PackedJob], chip: Chip) -> DotTile:
     job = jobs[0]
-    tokens = min(
-        128 // term_count(job.weight.format, job.input_dtype), 1 << (job.tokens - 1).bit_length()
-    )
-    tile = DotTile(128, tokens, warps=8, depth=128)
+    is_short_of_room = chip.has_only_mma_sync or term_count(job.weight.format, job.input_dtype) > 1
+    tokens = min(64 if is_short_of_room else 128, 1 << (job.tokens - 1).bit_length())
+    tile = DotTile(128, tokens, warps=4 if chip.has_only_mma_sync else 8, depth=128)
     if tokens < 64 or tile_count(jobs, tile) < chip.multiprocessors // 2:
         is_light = tokens <= 32 and job.weight.format.element.bits == 4
         tile = DotTile(64, tokens, warps=4, depth=256 if is_light else 128)
@@ -158,4 +165,6 @@ def fit(tile: Tile, jobs: Sequence[PackedJob], chip: Chip, aligned: bool) -> Til
         wide_scales=wide and format.has_byte_scales and (blocks | line_stride) % 4 == 0,
         terms=terms,
         has_wgmma=chip.target == 90,
+        # For `mma.sync`, Triton derives it from the narrowest load that the operand comes from.
+        run=(8 if format.scale_type == "e8m0" else 4) if chip.has_only_mma_sync else 2,
     )
