@@ -70,18 +70,18 @@ def test_the_audit_of_the_packed_kernel_as_it_is_compiled():
         from blockscale.gpu.runtime import launch, miscompilations
         from blockscale.jobs.gemm import Operand, PackedJob
 
-        def compiled(format, tokens, **changes):
-            weight = Operand(bs.get_format(format), "linear", 28672, (256, 1))
+        def compiled(format, tokens, arch=90, rows=28672, **changes):
+            weight = Operand(bs.get_format(format), "linear", rows, (256, 1))
             dtype = torch.bfloat16
             jobs = [PackedJob((tokens, 4096), dtype, weight, False, None, dtype)]
-            chip = tile_rules.Chip(90, 90, 132)
+            chip = tile_rules.Chip(arch, arch, 132)
             tile = tile_rules.fit(tile_rules.choose(jobs, chip), jobs, chip, True)
-            described = packed.describe(jobs, dataclasses.replace(tile, **changes), 90)
-            return launch.compile_variant(described[-1].variant(), 90)[0].asm
+            described = packed.describe(jobs, dataclasses.replace(tile, **changes), arch)
+            return launch.compile_variant(described[-1].variant(), arch)[0].asm
 
         def refusal(call):
             try:
-                return call() and ""
+                return "" if call() else "nothing"
             except RuntimeError as error:
                 return str(error)
 
@@ -94,13 +94,15 @@ def test_the_audit_of_the_packed_kernel_as_it_is_compiled():
         print(json.dumps([
             refusal(lambda: compiled("nvfp4", 256, has_wgmma=False)),
             refusal(lambda: miscompilations.check_lanes(few)),
+            refusal(lambda: compiled("mxfp8", 64, arch=100, rows=4096)),
             [slow_steps(asm["ttgir"]) for asm in many],
             [asm["ptx"].partition("wgmma.wait_group.sync.aligned 0; // %")[0].count("bar.sync")
              for asm in many],
         ]))
     """
-    hazard, lanes, slow_steps, barriers = json.loads(run_python(textwrap.dedent(code)))
+    hazard, lanes, crash, slow_steps, barriers = json.loads(run_python(textwrap.dedent(code)))
     assert "overwrite what a wgmma still reads" in hazard
     assert "wrong lanes" in lanes
+    assert crash == ""
     assert slow_steps == [[], [], []]  # each load is pipelined
     assert 0 < min(barriers) <= max(barriers) <= 4  # decoded values stay in their registers
