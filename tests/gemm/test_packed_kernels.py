@@ -12,6 +12,7 @@ import blockscale as bs
 from blockscale.jobs.gemm import PackedJob
 from blockscale.ops.gemm import kernels
 from blockscale.ops.gemm.product import operand_of
+from blockscale.ops.planning import backends
 from tests.gemm.packed_products import SERVED, check, check_ragged, exact, weight
 
 pytest.importorskip("triton")
@@ -218,7 +219,7 @@ def test_weights_that_differ_take_a_launch_each(device, odd_one, monkeypatch):
 
 
 @pytest.mark.interpreted
-def test_the_path_on_a_gpu(device):
+def test_the_path_on_a_gpu(device, monkeypatch):
     def path(dtype, format, tokens, depth=128):
         q = bs.empty((8, depth), format, device="meta")
         return bs.matmul_path(dtype, q, tokens=tokens, device=device)
@@ -230,6 +231,15 @@ def test_the_path_on_a_gpu(device):
     assert "bf16 and fp16" in path(torch.float32, "nvfp4", 1).reason
     assert "E2M1 and E4M3" in path(BF16, "mxfp6", 1).reason
     assert "2^30" in path(BF16, "fp8", 1, 1 << 30).reason
+    monkeypatch.setattr("blockscale.gpu.runtime.releases.is_known", lambda: False)
+    assert "cannot be checked under Triton" in path(BF16, "fp8", 1).reason
+
+
+def test_a_kernel_that_has_never_run_is_no_default(monkeypatch):
+    monkeypatch.setattr(backends, "_native", lambda device: backends.Backend("triton", 90))
+    path = bs.matmul_path(BF16, "nvfp4", tokens=1, device="cuda")
+    assert not path.native
+    assert "use_backend('triton')" in path.reason
 
 
 on_the_gpu = pytest.mark.not_on("interpreter", "sm89", "sm80")

@@ -34,6 +34,7 @@ def check(*instructions):
         (LAST, "SHFL.BFLY PT, R5, R0, 0x1, 0x1f"),
         ("NOP", WRITE, LAST, "@P0 BRA 0x10", WAIT),
         (LAST, "@P0 BRA 0x30", WAIT, WRITE),
+        (LAST, "@P0 CALL.REL.NOINC 0x40", WAIT, "EXIT", WRITE),
     ],
 )
 def test_an_overwritten_operand_is_found(code):
@@ -45,8 +46,9 @@ def test_safe_code_passes_and_unreadable_code_does_not():
     check("NOP", WRITE, LAST, WAIT, "@P0 BRA 0x10")
     check(LAST, OTHER, WAIT_FOR_OLDER, WRITE)
     check(LAST, "STS [R4], R5", "ISETP.NE.AND P0, PT, R4, RZ, PT", "LDS.64 R2, [R4]", "EXIT", WRITE)
-    with pytest.raises(RuntimeError, match="cannot be checked"):
-        check("NOP")
+    for code in ["NOP"], [LAST, "BRX R2 -0x20"]:
+        with pytest.raises(RuntimeError, match="cannot be checked"):
+            check(*code)
 
 
 @pytest.mark.parametrize(("size", "lanes"), [("1, 2", "1, 32"), ("1, 1", "2, 16")])
@@ -58,8 +60,9 @@ def test_mma_sync_in_another_layout_is_refused(size, lanes):
         )
 
     miscompilations.check_lanes(ir("1, 1", "1, 32"))
-    with pytest.raises(RuntimeError, match="wrong lanes"):
-        miscompilations.check_lanes(ir(size, lanes))
+    for wrong in ir(size, lanes), ir("1, 1", "1, 32").replace("->", "gives"):
+        with pytest.raises(RuntimeError, match="wrong lanes"):
+            miscompilations.check_lanes(wrong)
 
 
 @pytest.mark.slow

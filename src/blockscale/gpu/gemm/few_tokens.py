@@ -204,10 +204,9 @@ def multiply(
     ptx.follow_previous_kernel(ARCH >= 90)
 
     token = (8 * tl.arange(0, ACROSS)[None, :, None] + quad) // FOLD
+    token = tl.minimum(token.to(tl.int64), shape.tokens - 1)
     place = chunk * LENGTH + quad % FOLD * 8
-    x_at = (x_ptr + tl.minimum(token, shape.tokens - 1) * shape.depth + place).to(
-        tl.pointer_type(tl.uint8)
-    )
+    x_at = (x_ptr + token * shape.depth + place).to(tl.pointer_type(tl.uint8))
     upper_at = _cursor(weight, row, chunk, shape, FORMAT)
     lower_at = _cursor(weight, row + 8, chunk, shape, FORMAT)
     remaining = shape.depth.to(tl.int32)

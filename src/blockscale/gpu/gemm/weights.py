@@ -101,4 +101,4 @@ def finish(
     sums = tl.fma(sums * scale, chunks.shortfall(FORMAT), bias)
     result = codec.narrow(sums, weight.out_ptr.dtype.element_ty, ARCH)
     inside = (row < weight.rows) & (token < shape.tokens)
-    tl.store(weight.out_ptr + token * weight.rows + row, result, inside)
+    tl.store(weight.out_ptr + token.to(tl.int64) * weight.rows + row, result, inside)

@@ -174,7 +174,7 @@ def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
             break
     miscompilations.check_reductions(compiled.asm["ttgir"])
     miscompilations.check_lanes(compiled.asm["ttgir"])
-    if "wgmma" in compiled.asm["ptx"]:
+    if "wgmma.mma_async" in compiled.asm["ptx"]:
         miscompilations.check_wgmma_operands(_dump(compiled, "-sass"))
     return compiled, used
 

@@ -30,9 +30,9 @@ def check_lanes(ir: str) -> None:
     It is right only if neighbours along the last axis are neighbouring lanes."""
     in_order = r"sizePerThread = \[(?:\d+, )*1\], threadsPerWarp = \[(?:1, )*32\]"
     allowed = re.findall(rf"^(#blocked\d*) = #ttg.blocked<{{{in_order}", ir, re.MULTILINE)
-    for layout in re.findall(r'inline_asm "mma\.sync.*-> tensor<\w+, (#[\w.]+)', ir):
-        if layout not in allowed:
-            raise RuntimeError("Triton would give mma.sync its operands in the wrong lanes")
+    layouts = re.findall(r'"mma\.sync.*-> tensor<\w+, (#[\w.]+)', ir)
+    if len(layouts) < ir.count('"mma.sync') or not set(layouts) <= set(allowed):
+        raise RuntimeError("Triton may give mma.sync its operands in the wrong lanes")
 
 
 class _Instruction(NamedTuple):
@@ -99,7 +99,9 @@ def _written(instruction: _Instruction) -> frozenset[int]:
 
 def _successors(address: int, instruction: _Instruction) -> Iterator[int]:
     is_conditional, opcode, operands = instruction
-    if opcode.startswith("BRA"):
+    if opcode.startswith(("BRX", "JMX")):
+        raise RuntimeError("a wgmma runs across a computed jump, so it cannot be checked")
+    if opcode.startswith(("BRA", "CALL")):
         yield int(operands[-1], 16)
     if is_conditional or len(operands) > 1 or not opcode.startswith(("BRA", "EXIT")):
         yield address + 16

@@ -120,12 +120,16 @@ def choose_packed(tokens: int, dtype: torch.dtype, weight: Packed, device: torch
 
 
 def _limit_on_a_gpu(dtype: torch.dtype, weight: Packed) -> str | None:
+    from ...gpu.runtime import releases
+
     if dtype == torch.float32:
         return "takes bf16 and fp16 tokens"
     if weight.format.element not in (E2M1, E4M3):
         return "takes E2M1 and E4M3 codes"
     if weight.depth >= 1 << 30:
         return "takes fewer than 2^30 features"
+    if not releases.is_known():  # its ordinary launch passes by the checks for miscompilations
+        return f"cannot be checked under Triton {releases.version()}"
     if backends.forced is None:
         return "has never run on a GPU, and is taken only under use_backend('triton')"
     return None
