@@ -127,7 +127,7 @@ def _dot_tile(jobs: Sequence[PackedJob], chip: Chip) -> DotTile:
     job = jobs[0]
     is_short_of_room = chip.has_only_mma_sync or term_count(job.weight.format, job.input_dtype) > 1
     tokens = min(64 if is_short_of_room else 128, 1 << (job.tokens - 1).bit_length())
-    tile = DotTile(128, tokens, warps=4 if chip.has_only_mma_sync else 8, depth=128)
+    tile = DotTile(128, tokens, warps=8, depth=128)
     if tokens < 64 or tile_count(jobs, tile) < chip.multiprocessors // 2:
         is_light = tokens <= 32 and job.weight.format.element.bits == 4
         tile = DotTile(64, tokens, warps=4, depth=256 if is_light else 128)
