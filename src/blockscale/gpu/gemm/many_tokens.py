@@ -15,12 +15,12 @@ from .weights import Shape, Weight
 
 @triton.jit
 def _load(
-    pointers: tl.tensor, remaining: tl.tensor, UNIT: tl.constexpr, RUN: tl.constexpr
+    pointers: tl.tensor, remaining: tl.tensor, UNIT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """A word for each `UNIT` bytes, which lie in whole runs of `RUN`. Zero from `remaining` on."""
+    """A word for each `UNIT` bytes, in accesses of `WIDTH`. Zero from `remaining` on."""
     unit = tl.arange(0, pointers.shape[2])[None, None, :]
-    if RUN >= UNIT:
-        words = tl.load(pointers, unit // (RUN // UNIT) * RUN < remaining, 0).to(tl.int32)
+    if WIDTH >= UNIT:
+        words = tl.load(pointers, unit // (WIDTH // UNIT) * WIDTH < remaining, 0).to(tl.int32)
     else:
         words = 0
         for at in tl.static_range(UNIT):
@@ -30,13 +30,13 @@ def _load(
 
 @triton.jit
 def _in_units(
-    pointer: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, RUN: tl.constexpr
+    pointer: tl.tensor, offsets: tl.tensor, UNIT: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """The pointers for `_load`, from offsets in bytes. Triton pipelines runs of four or more."""
-    if RUN >= UNIT:
+    """The pointers for `_load`, from offsets in bytes. Triton pipelines widths from 4 on."""
+    if WIDTH >= UNIT:
         pointers = pointer.to(tl.pointer_type(chunks.unit_type(UNIT))) + (offsets >> UNIT // 2)
-        pointers = tl.multiple_of(pointers, (UNIT, UNIT, RUN))
-        pointers = tl.max_contiguous(pointers, (1, 1, RUN // UNIT))
+        pointers = tl.multiple_of(pointers, (UNIT, UNIT, WIDTH))
+        pointers = tl.max_contiguous(pointers, (1, 1, WIDTH // UNIT))
     else:
         pointers = pointer + offsets
     return pointers
@@ -102,34 +102,34 @@ def _sums(
     """Of `[rows, tokens]`, over these steps. `x_ptr` is at the tile's first token."""
     BYTES: tl.constexpr = TILE.depth * FORMAT.element.bits // 8
     BLOCKS: tl.constexpr = TILE.depth // (FORMAT.block_length or TILE.depth)
-    RUN: tl.constexpr = 16 if TILE.wide else 1
+    WIDTH: tl.constexpr = 16 if TILE.wide else 1
     SCALE_UNIT: tl.constexpr = 2 if FORMAT.has_tensor_scale else 1
-    SCALE_RUN: tl.constexpr = 4 if TILE.wide_scales else 1
+    SCALE_WIDTH: tl.constexpr = 4 if TILE.wide_scales else 1
     TERMS: tl.constexpr = TILE.terms
     start = first_step.to(tl.int64)
     term_size = tl.cdiv(shape.tokens, TILE.tokens) * (TILE.tokens * TILE.depth)
     x_at = x_ptr + start * TERMS * term_size
     in_tile = tl.arange(0, TILE.tokens)[:, None] * TILE.depth + tl.arange(0, TILE.depth)[None, :]
     byte, line = 4 * tl.arange(0, BYTES // 4)[None, None, :], row[:, :, None]
-    codes_at = _in_units(weight.codes_ptr, line * shape.row_bytes + start * BYTES + byte, 4, RUN)
+    codes_at = _in_units(weight.codes_ptr, line * shape.row_bytes + start * BYTES + byte, 4, WIDTH)
     if FORMAT.has_byte_scales:
-        # Two FP8 chunks share an E8M0 scale. FP4 loads it twice too, or a thread would lack a run.
+        # Two FP8 chunks share an E8M0 scale. FP4 loads it twice too, to have 4 bytes a thread.
         copies = tl.full((1, 2 // SCALE_UNIT, 1), 0, tl.int32)
         block = SCALE_UNIT * tl.arange(0, BLOCKS // SCALE_UNIT)[None, None, :] + copies
         offsets = weights.scale_offset(line, start * BLOCKS + block, shape, FORMAT)
-        scales_at = _in_units(weight.scales_ptr, offsets, SCALE_UNIT, SCALE_RUN)
+        scales_at = _in_units(weight.scales_ptr, offsets, SCALE_UNIT, SCALE_WIDTH)
     sums = tl.full((TILE.rows, TILE.tokens), 0, tl.float32)
     tl.assume(end_step > first_step)  # or ptxas lets only one wgmma run at a time
     for step in tl.range(first_step, end_step, num_stages=TILE.stages):
-        words = _load(codes_at, shape.row_bytes.to(tl.int32) - step * BYTES, 4, RUN)
-        codes_at += BYTES // min(RUN, 4)
+        words = _load(codes_at, shape.row_bytes.to(tl.int32) - step * BYTES, 4, WIDTH)
+        codes_at += BYTES // min(WIDTH, 4)
         if FORMAT.has_byte_scales:
             blocks = weights.blocks_of(shape, FORMAT) - step * BLOCKS
-            scales = _load(scales_at, blocks, SCALE_UNIT, SCALE_RUN).permute(0, 2, 1)
+            scales = _load(scales_at, blocks, SCALE_UNIT, SCALE_WIDTH).permute(0, 2, 1)
             if FORMAT.element.bits == 4 and SCALE_UNIT == 1:
                 scales = scales.split()[0]
             scales = scales.reshape(TILE.rows, BYTES // 16)
-            scales_at += weights.scale_step(BLOCKS, shape, FORMAT) // min(SCALE_RUN, SCALE_UNIT)
+            scales_at += weights.scale_step(BLOCKS, shape, FORMAT) // min(SCALE_WIDTH, SCALE_UNIT)
         else:
             scales = tl.full((TILE.rows, BYTES // 16), 0, tl.int32)
         values = _decode(words, scales, FORMAT, x_ptr.dtype.element_ty, TILE.run, ARCH)
