@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import blockscale as bs
 from blockscale.nn import QuantizedLinear
@@ -327,10 +328,15 @@ def test_a_state_dict_that_would_be_ignored_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_a_model_of_another_dtype_loads_in_transformers(dtype, tmp_path):
-    model = bs.hf.from_pretrained(converted(tmp_path), dtype=dtype)
+@pytest.mark.parametrize("is_cast_later", [False, True])
+def test_a_model_of_another_dtype_loads_in_transformers(dtype, is_cast_later, tmp_path):
+    model = bs.hf.from_pretrained(converted(tmp_path), dtype=None if is_cast_later else dtype)
+    if is_cast_later:
+        model.to(dtype)
     model.save_pretrained(tmp_path / "again")
-    assert torch.equal(logits(bs.hf.from_pretrained(tmp_path / "again")), logits(model))
+    again = bs.hf.from_pretrained(tmp_path / "again")
+    # `to` also rounds the frequencies of the rotary embedding, which are not saved.
+    assert error(logits(again), logits(model)) <= (0.005 if is_cast_later else 0)
     assert error_in_transformers(tmp_path / "again", model) < 0.05
 
 
@@ -372,3 +378,13 @@ def test_experts_that_no_dialect_suits_are_refused(tmp_path):
     model = bs.hf.from_pretrained(tmp_path / "packed")
     with pytest.raises(Refused, match="transformers cannot read experts"):
         model.save_pretrained(tmp_path / "again")
+
+
+@pytest.mark.parametrize("wrap", [torch.compile, checkpoint_wrapper])
+@pytest.mark.parametrize("path", ["model.layers.0", "model.layers.1.mlp.up_proj", "lm_head"])
+def test_wrappers_leave_no_trace_in_the_names(wrap, path, tmp_path):
+    folder = converted(tmp_path, "qwen2")
+    model = bs.hf.from_pretrained(folder)
+    model.set_submodule(path, wrap(model.get_submodule(path)))
+    model.save_pretrained(tmp_path / "again")
+    assert_same_tensors(read(tmp_path / "again"), read(folder))

@@ -26,7 +26,7 @@ from ..checkpoint.loaders.vllm import VLLM
 from ..checkpoint.model import Model
 from ..checkpoint.weights import Weight
 from ..formats import Format
-from ..names import experts_of, module_of
+from ..names import experts_of, module_of, unwrapped
 from ..nn.models.slots import EXPERT_LAYERS, spelling
 from ..nn.quantized import QuantizedLinear
 from ..tensor import QuantizedTensor
@@ -67,7 +67,8 @@ def stored_tensors(
         rules = [rule for rule in usual if not isinstance(rule, PrefixChange)]
     weights = to_checkpoint(model, dict(_held_weights(model)), rules)
     model._weight_conversions = []  # or transformers would revert them once more
-    config = model.config.to_dict()
+    # transformers writes the model's dtype, but puts it in the config only after this call.
+    config = model.config.to_dict() | {"dtype": str(model.dtype).removeprefix("torch.")}
     _check_orientation(config, weights)
     held = Model(NO_FILES, config, None, weights, {}, False, [], {})
     plan, notes = _plan_keeping(model, held, origin, allow_drop)
@@ -133,12 +134,14 @@ def _plan_dropping(kept: Model, held: Model) -> tuple[Plan | None, list[str]]:
 
 def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
     """The state dict, with one weight for each packed layer and one name for each tie."""
-    state = model.state_dict(keep_vars=True)
+    wrapped = model.state_dict(keep_vars=True)
+    keys = {unwrapped(key): key for key in wrapped}
+    state = {name: wrapped[key] for name, key in keys.items()}
     modules = model.named_modules(remove_duplicate=False)
-    layers = {path: layer for path, layer in modules if isinstance(layer, QuantizedLinear)}
+    layers = {unwrapped(path): m for path, m in modules if isinstance(m, QuantizedLinear)}
 
     def tensor(name: str) -> Any:
-        return load_offloaded_parameter(model, name) if state[name].is_meta else state[name]
+        return load_offloaded_parameter(model, keys[name]) if state[name].is_meta else state[name]
 
     def packed(path: str) -> QuantizedTensor:
         form = layers[path].weight
