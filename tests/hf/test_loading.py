@@ -283,3 +283,14 @@ def test_what_cannot_be_served_is_refused(tmp_path):
 def test_a_model_class_must_be_of_transformers(model_class, tmp_path):
     with pytest.raises(TypeError, match="model_class must be a class of transformers"):
         bs.hf.from_pretrained(tmp_path, model_class)
+
+
+@both_loaders
+def test_generation_settings_in_the_models_config_are_kept(load, tmp_path):
+    folder, fields = converted(tmp_path), {"num_beams": 3, "no_repeat_ngram_size": 2}
+    (folder / "generation_config.json").unlink()
+    (folder / "config.json").write_text(json.dumps(config_of(folder) | fields))
+    model = load(folder)
+    model.save_pretrained(tmp_path / "again")
+    for each in decoded(folder), model, load(tmp_path / "again"):
+        assert {name: getattr(each.generation_config, name) for name in fields} == fields

@@ -24,12 +24,13 @@ def adopting(model: Any, checkpoint: Model) -> Iterator[tuple[list[Slot], list[s
         yield slots, unused
         _attach_anew(model, origin_of(checkpoint, _packed(model, slots)))
         return
-    rules, generation = get_model_conversion_mapping(model), generation_config(checkpoint)
+    rules = get_model_conversion_mapping(model)
+    generation = generation_config(checkpoint, model.config)
     slots, unused = match(model, to_model(model, checkpoint.weights, rules))
     yield slots, unused
     _attach_anew(model, origin_of(checkpoint, _packed(model, slots)))
     model.hf_quantizer.rules = used(rules)
-    if generation and model.can_generate() and _has_default_generation_config(model):
+    if model.can_generate() and _has_default_generation_config(model):
         model.generation_config = generation
     model.eval()
 
@@ -48,9 +49,11 @@ def _attach_anew(model: Any, origin: Model | None) -> None:
     attach(model, origin)
 
 
-def generation_config(checkpoint: Model) -> Any:
-    fields = checkpoint.source.json("generation_config.json")
-    return GenerationConfig.from_dict(fields) if fields else None
+def generation_config(checkpoint: Model, config: Any) -> Any:
+    """Older checkpoints have its fields in config.json, and the model's `config` drops them."""
+    if fields := checkpoint.source.json("generation_config.json"):
+        return GenerationConfig.from_dict(fields)
+    return GenerationConfig.from_model_config({**(checkpoint.config or {}), **config.to_dict()})
 
 
 def _has_default_generation_config(model: Any) -> bool:

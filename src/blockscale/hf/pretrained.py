@@ -73,8 +73,7 @@ def from_pretrained(
     if options.setdefault("dtype", older) in (None, "auto"):
         options["dtype"] = config.dtype or checkpoint.dtype
     if options.get("generation_config") is None:
-        default = transformers.GenerationConfig.from_model_config
-        options["generation_config"] = generation_config(checkpoint) or default(config)
+        options["generation_config"] = generation_config(checkpoint, config)
     reading = Reading(checkpoint, kind.__name__ not in (config.architectures or ()))
     loaded = kind.from_pretrained(
         None,
