@@ -115,7 +115,7 @@ def test_a_merge_is_that_of_the_decoded_model_and_is_saved(load, targets, left, 
 
 
 def test_a_merge_takes_the_dtype_that_the_model_has_by_then(tmp_path):
-    model = peft.prepare_model_for_kbit_training(bs.hf.from_pretrained(converted(tmp_path)))
+    model = bs.hf.from_pretrained(converted(tmp_path)).to(torch.float32)
     before = logits(model := adapted(model))
     assert error(logits(model.merge_and_unload()), before) < 1e-4
 
@@ -181,3 +181,33 @@ def test_an_adapter_counts_among_layers_that_share_a_call(target, tmp_path):
     assert error(logits(model), logits(plain)) < 0.03 < error(base, logits(plain))
     assert f"{target} was replaced, wrapped or changed" in bs.nn.summary(model)
     assert torch.equal(logits(model.unload()), base)
+
+
+@both_loaders
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_preparing_for_training_checkpoints_as_asked(load, checkpoints, tmp_path):
+    folder, calls = converted(tmp_path), []
+    model = peft.prepare_model_for_kbit_training(load(folder), checkpoints)
+    assert model.dtype == torch.bfloat16
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *call: calls.append(call))
+    model, plain = adapted(model).train(), adapted(decoded(folder))
+    for each in model, plain:
+        each(IDS, labels=IDS).loss.backward()
+    assert len(calls) == 1 + checkpoints
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert error(parameter.grad, plain.get_parameter(name).grad) < 0.05, name
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_a_model_without_packed_layers_trains_as_a_plain_one(is_merged, tmp_path):
+    model = bs.hf.from_pretrained(converted(tmp_path) if is_merged else original(tmp_path))
+    if is_merged:
+        model = adapted(model).merge_and_unload().requires_grad_()
+    before = model.float()(IDS, labels=IDS).loss
+    arguments = transformers.TrainingArguments(
+        str(tmp_path / "run"), max_steps=3, learning_rate=1e-3, use_cpu=True, save_strategy="no"
+    )
+    examples = [{"input_ids": row, "labels": row} for row in IDS]
+    transformers.Trainer(model, arguments, train_dataset=examples).train()
+    assert model(IDS, labels=IDS).loss < 0.9 * before

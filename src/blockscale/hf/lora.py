@@ -9,6 +9,7 @@ from peft.utils import ModulesToSaveWrapper
 
 from ..nn.quantized import QuantizedLinear
 from ..ops import dequantize
+from .quantizer import update_flags
 
 #: The others rewrite the base layer's weight.
 _INITIALISATIONS = True, False, "gaussian", "orthogonal", "eva"
@@ -77,6 +78,7 @@ def register() -> None:
     """peft takes new layers only for one config object, and `all-linear` takes none."""
     create = lora.LoraModel._create_new_module
     check = lora.LoraModel._check_merge_allowed
+    unload = lora.LoraModel._unload_and_optionally_merge
     expand = tuners_utils._maybe_include_all_linear_layers
     copy_module = ModulesToSaveWrapper.update
 
@@ -90,12 +92,18 @@ def register() -> None:
     @functools.wraps(check)
     def check_merge_allowed(tuner: Any) -> None:
         check(tuner)
-        # The model may have another dtype by now, as after `prepare_model_for_kbit_training`.
+        # The model may have been cast to another dtype since it was packed.
         named = tuner.model.named_parameters()
         dtypes = {p.dtype for n, p in named if p.is_floating_point() and tuner.prefix not in n}
         for module in tuner.model.modules():
             if isinstance(module, LoraLinear):
                 module.merged_dtype = next(iter(dtypes)) if len(dtypes) == 1 else None
+
+    @functools.wraps(unload)
+    def unload_and_optionally_merge(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        model = unload(tuner, *args, **kwargs)
+        update_flags(model)
+        return model
 
     @functools.wraps(expand)
     def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
@@ -117,6 +125,7 @@ def register() -> None:
     ModulesToSaveWrapper.update = update
     lora.LoraModel._create_new_module = staticmethod(create_new_module)
     lora.LoraModel._check_merge_allowed = check_merge_allowed
+    lora.LoraModel._unload_and_optionally_merge = unload_and_optionally_merge
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
 
 

@@ -176,6 +176,19 @@ def attach(model: torch.nn.Module, origin: Model | None) -> None:
     for inner in model.modules():
         if isinstance(inner, PreTrainedModel) and getattr(inner, "hf_quantizer", None) is None:
             inner.hf_quantizer = saver(None, origin)
+    update_flags(model)
+
+
+def update_flags(model: torch.nn.Module) -> None:
+    """Tells transformers and peft whether each model within `model` still has packed layers."""
+    for inner in model.modules():
+        if isinstance(vars(inner).get("hf_quantizer"), BlockscaleQuantizer):
+            is_packed = any(isinstance(module, QuantizedLinear) for module in inner.modules())
+            # `prepare_model_for_kbit_training` turns checkpointing on only for methods on its own
+            # list. This is the one entry of that list which nothing else reads.
+            vars(inner)["hqq_quantized"] = is_packed
+            if not is_packed:  # or Trainer, `half` and `float` would refuse a plain model
+                vars(inner)["is_quantized"] = False
 
 
 def saver(rules: list[Any] | None, origin: Model | None) -> BlockscaleQuantizer:
