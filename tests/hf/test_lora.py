@@ -211,3 +211,20 @@ def test_a_model_without_packed_layers_trains_as_a_plain_one(is_merged, tmp_path
     examples = [{"input_ids": row, "labels": row} for row in IDS]
     transformers.Trainer(model, arguments, train_dataset=examples).train()
     assert model(IDS, labels=IDS).loss < 0.9 * before
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda model, folder: adapted(model),
+        lambda model, folder: model.load_adapter(folder),
+        peft.PeftModel.from_pretrained,
+    ],
+)
+def test_an_offloaded_layer_takes_no_adapter(attach, tmp_path):
+    folder = converted(tmp_path)
+    adapted(bs.hf.from_pretrained(folder)).save_pretrained(tmp_path / "adapter")
+    places = {"model": "disk", "lm_head": "cpu"}
+    model = bs.hf.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offloaded")
+    with pytest.raises(ValueError, match="is offloaded, or on the meta device, takes no adapter"):
+        attach(model, str(tmp_path / "adapter"))

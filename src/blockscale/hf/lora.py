@@ -31,6 +31,12 @@ class LoraLinear(lora.Linear):
         return module.in_features, module.out_features
 
     def update_layer(self, *args: Any, config: Any, **kwargs: Any) -> None:
+        if self.get_base_layer().weight.device.type == "meta":
+            # peft would put the adapter there too, where it gives NaN and raises nothing.
+            raise ValueError(
+                "a packed layer that is offloaded, or on the meta device, takes no adapter; keep "
+                "the target_modules in memory, or merge the adapter and save the model first"
+            )
         if config.use_dora:
             raise ValueError("DoRA reads the base weight in each step, and a packed layer has none")
         if config.init_lora_weights not in _INITIALISATIONS:
