@@ -12,6 +12,7 @@ from tests.hf.helpers import (
     logits,
     original,
     packed_layers,
+    transformers,
 )
 from tests.support.checkpoints import convert, read
 
@@ -122,7 +123,7 @@ def test_what_cannot_be_cast_is_refused(tmp_path):
         bs.hf.BlockscaleConfig("bf16")
     with pytest.raises(ValueError, match="unknown format 'int4'"):
         bs.hf.BlockscaleConfig("int4")
-    with pytest.raises(Refused, match="'nowhere' matches no weight"):
+    with pytest.raises(Refused, match=r"^exclude 'nowhere' matches no weight"):
         cast(source, bs.hf.BlockscaleConfig("nvfp4", exclude="nowhere"))
     convert(source, tmp_path / "packed", "nvfp4", dialect="modelopt")
     with pytest.raises(Refused, match="is quantized already"):
@@ -131,3 +132,11 @@ def test_what_cannot_be_cast_is_refused(tmp_path):
     (source / "model.safetensors").unlink()
     with pytest.raises(Refused, match="only checkpoints in safetensors"):
         cast(source)
+
+
+def test_a_refusal_offers_no_option_of_the_command(tmp_path):
+    config = transformers.GPT2Config(n_embd=64, n_layer=1, n_head=2, vocab_size=64)
+    auto().from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(Refused, match="a Conv1D") as refusal:
+        cast(tmp_path)
+    assert " --" not in str(refusal.value)

@@ -294,3 +294,16 @@ def test_generation_settings_in_the_models_config_are_kept(load, tmp_path):
     model.save_pretrained(tmp_path / "again")
     for each in decoded(folder), model, load(tmp_path / "again"):
         assert {name: getattr(each.generation_config, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize("include", [(), "lm_head"])
+def test_the_vocabulary_grows_unless_the_head_is_packed(include, tmp_path):
+    model = bs.hf.from_pretrained(converted(tmp_path, include=include))
+    before = logits(model)
+    if include:
+        with pytest.raises(ValueError, match="head is packed, and cannot be resized"):
+            model.resize_token_embeddings(300)
+    else:
+        model.resize_token_embeddings(300)
+    assert model.get_input_embeddings().num_embeddings == (256 if include else 300)
+    assert error(logits(model)[..., :256], before) < 1e-3

@@ -228,3 +228,9 @@ def test_an_offloaded_layer_takes_no_adapter(attach, tmp_path):
     model = bs.hf.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offloaded")
     with pytest.raises(ValueError, match="is offloaded, or on the meta device, takes no adapter"):
         attach(model, str(tmp_path / "adapter"))
+
+
+def test_an_adapters_folder_is_not_taken_for_a_model(tmp_path):
+    adapted(bs.hf.from_pretrained(converted(tmp_path))).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(bs.checkpoint.CheckpointError, match=r"an adapter; load its base, .*packed"):
+        bs.hf.from_pretrained(tmp_path / "adapter")

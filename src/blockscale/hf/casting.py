@@ -1,6 +1,7 @@
 """An unquantized checkpoint's weights, as `checkpoint.convert` would write them."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -40,7 +41,12 @@ def open_files(files: Sequence[str] | None) -> Model:
 def cast_weights(checkpoint: Model, config: BlockscaleConfig) -> dict[str, Weight]:
     """Each is cast when it is read. Experts are left, as the model would only decode them again."""
     request = Request([BLOCKSCALE], config.include, config.exclude)
-    plan = plan_quantizing(checkpoint, weight_target(config.format), request)
+    try:
+        plan = plan_quantizing(checkpoint, weight_target(config.format), request)
+    except CheckpointError as error:
+        # Of the command's options, the config has only these two.
+        message = re.sub(r"--(include|exclude) ", r"\1 ", str(error))
+        raise CheckpointError(message.partition("; --")[0]) from None
     transfer = Transfer(plan, CPU)
 
     @functools.lru_cache(1)

@@ -92,6 +92,12 @@ def _config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[An
     folder = checkpoint.source.folder
     if options.get("config") is not None:
         config = copy.deepcopy(options.pop("config"))
+    elif not checkpoint.config and (adapter := checkpoint.source.json("adapter_config.json")):
+        raise CheckpointError(
+            f"{checkpoint.source.name} holds an adapter; load its base, "
+            f"{adapter.get('base_model_name_or_path')!r}, and give both to "
+            "peft.PeftModel.from_pretrained"
+        )
     elif folder is None or "model_type" not in (checkpoint.config or {}):
         raise CheckpointError(
             f"{checkpoint.source.name} has no config.json with a model_type; build the model, and "

@@ -2,7 +2,7 @@
 
 A layer cannot tell which model holds it, so the method itself is wrapped, once a process has both
 a packed layer and transformers. It acts only on models that hold such a layer, or were
-loaded by blockscale.
+loaded by blockscale. `resize_token_embeddings` is wrapped with it, to refuse a packed head.
 """
 
 import functools
@@ -39,7 +39,7 @@ def _wait_for_transformers(packed: type) -> None:
 
 @functools.cache
 def _wrap(base: Any, packed: type) -> None:
-    save = base.save_pretrained
+    save, resize = base.save_pretrained, base.resize_token_embeddings
 
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,4 +55,14 @@ def _wrap(base: Any, packed: type) -> None:
 
         return save_packed(save, model, *args, **kwargs)
 
-    base.save_pretrained = save_pretrained
+    @functools.wraps(resize)
+    def resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
+        # transformers would fail at the head, with the embedding resized already.
+        if isinstance(model.get_output_embeddings(), packed):
+            raise ValueError(
+                "the model's head is packed, and cannot be resized; resize the model before it is "
+                "quantized, or leave its head unquantized"
+            )
+        return resize(model, *args, **kwargs)
+
+    base.save_pretrained, base.resize_token_embeddings = save_pretrained, resize_token_embeddings
