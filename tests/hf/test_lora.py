@@ -11,6 +11,7 @@ import torch
 import blockscale as bs
 from tests.hf.helpers import (
     IDS,
+    assert_same_tensors,
     assert_same_weights,
     auto,
     both_loaders,
@@ -234,3 +235,14 @@ def test_an_adapters_folder_is_not_taken_for_a_model(tmp_path):
     adapted(bs.hf.from_pretrained(converted(tmp_path))).save_pretrained(tmp_path / "adapter")
     with pytest.raises(bs.checkpoint.CheckpointError, match=r"an adapter; load its base, .*packed"):
         bs.hf.from_pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_an_adapter_takes_the_dtype_that_the_model_has_by_then(dtype, tmp_path):
+    folder = converted(tmp_path)
+    adapted(decoded(folder)).save_pretrained(tmp_path / "adapter")
+    model, plain = bs.hf.from_pretrained(folder).to(dtype), decoded(folder).to(dtype)
+    for each in model, plain:
+        each.load_adapter(str(tmp_path / "adapter"))
+    adapters = {name: p for name, p in plain.named_parameters() if "lora_" in name}
+    assert_same_tensors({name: model.get_parameter(name) for name in adapters}, adapters)

@@ -83,6 +83,7 @@ def _decoded(layer: QuantizedLinear, dtype: torch.dtype | None) -> torch.nn.Line
 def register() -> None:
     """peft takes new layers only for one config object, and `all-linear` takes none."""
     create = lora.LoraModel._create_new_module
+    replace = lora.LoraModel._create_and_replace
     check = lora.LoraModel._check_merge_allowed
     unload = lora.LoraModel._unload_and_optionally_merge
     expand = tuners_utils._maybe_include_all_linear_layers
@@ -94,6 +95,24 @@ def register() -> None:
         if isinstance(target, QuantizedLinear) and not is_custom:
             return LoraLinear(target, adapter_name, config=config, **kwargs)
         return create(config, adapter_name, target, **kwargs)
+
+    @functools.wraps(replace)
+    def create_and_replace(
+        tuner: Any,
+        config: Any,
+        adapter_name: str,
+        target: Any,
+        target_name: str,
+        parent: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        replace(tuner, config, adapter_name, target, target_name, parent, *args, **kwargs)
+        layer, dtype = getattr(parent, target_name), getattr(tuner.model, "dtype", None)
+        if isinstance(layer, LoraLinear) and isinstance(dtype, torch.dtype):
+            # peft takes the dtype that was packed, which `Module.to` does not change.
+            layer.lora_A[adapter_name].to(dtype)
+            layer.lora_B[adapter_name].to(dtype)
 
     @functools.wraps(check)
     def check_merge_allowed(tuner: Any) -> None:
@@ -130,6 +149,7 @@ def register() -> None:
 
     ModulesToSaveWrapper.update = update
     lora.LoraModel._create_new_module = staticmethod(create_new_module)
+    lora.LoraModel._create_and_replace = create_and_replace
     lora.LoraModel._check_merge_allowed = check_merge_allowed
     lora.LoraModel._unload_and_optionally_merge = unload_and_optionally_merge
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
