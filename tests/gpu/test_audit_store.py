@@ -91,14 +91,14 @@ def compiled(monkeypatch, tmp_path):
     def compile(source, target, options):
         calls.append(target.arch)
         metadata = types.SimpleNamespace(num_warps=1, shared=2048)
-        return types.SimpleNamespace(asm={"ttgir": "", "cubin": b""}, metadata=metadata)
+        return types.SimpleNamespace(asm={"ttgir": "", "ptx": "", "cubin": b""}, metadata=metadata)
 
     for arch in (80, 90):
         launch.compiler_key(arch)  # which runs ptxas, once
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(triton, "compile", compile)
     fake = types.ModuleType("subprocess")
-    fake.check_output = lambda command, text: "REG:32 STACK:0"
+    fake.run = lambda command, **options: types.SimpleNamespace(stdout="REG:32 STACK:0")
     monkeypatch.setattr(launch, "subprocess", fake)
     return calls
 
