@@ -50,8 +50,10 @@ def verdict(source: Path, to: str, dialect: str | None = None) -> str:
             stage = "saving"
             try:
                 model.save_pretrained(saved)
-            except bs.checkpoint.CheckpointError:
-                return UNSAVED
+            except bs.checkpoint.CheckpointError as error:
+                if "cannot be saved quantized" not in str(error):
+                    return UNSAVED
+                model.save_pretrained(saved, allow_drop=True)  # its values must still come back
             _compare(weights_of(_load_packed(saved)), expected, unfilled)
         except Exception as error:  # whatever is raised, the user would see it
             return f"wrong: {stage}: {type(error).__name__}: {' '.join(str(error).split())[:160]}"

@@ -96,9 +96,10 @@ def test_offloaded_layers_hold_no_bytes_between_calls(native, kind, is_converted
         for name, layer in packed_layers(model).items():
             is_offloaded = "layers.1" in name or torch.device(native).type != "cpu"
             assert {buffer.is_meta for buffer in layer.buffers()} == {is_offloaded}
+    is_split = kind == "nomic_bert"  # transformers reads such layers only decoded
     with pytest.warns(UserWarning):
-        model.save_pretrained(tmp_path / "saved")
-        whole.save_pretrained(tmp_path / "expected")
+        model.save_pretrained(tmp_path / "saved", allow_drop=is_split)
+        whole.save_pretrained(tmp_path / "expected", allow_drop=is_split)
     assert_same_tensors(read(tmp_path / "saved"), read(tmp_path / "expected"))
 
 

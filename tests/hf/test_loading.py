@@ -199,7 +199,12 @@ def test_a_declared_tie_yields_to_a_quantized_head(load, tmp_path):
     (folder / "config.json").write_text(json.dumps(config))
     model = load(folder)
     assert_same_weights(model, plain)
-    model.save_pretrained(tmp_path / "again")
+    stored = (folder / "model.safetensors").read_bytes()
+    with pytest.raises(bs.checkpoint.CheckpointError, match=r"'lm_head.weight' .*allow_drop=True"):
+        model.save_pretrained(folder)
+    assert (folder / "model.safetensors").read_bytes() == stored
+    with pytest.warns(bs.checkpoint.ConversionWarning, match="decoded 1 quantized"):
+        model.save_pretrained(tmp_path / "again", allow_drop=True)
     assert_same_weights(load(tmp_path / "again"), plain)
 
 

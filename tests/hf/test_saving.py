@@ -269,7 +269,7 @@ def swapped(model, format, ends, **options):
 def test_layers_that_were_swapped_by_hand_are_saved(kind, format, ends, tmp_path):
     model = swapped(auto(kind).from_pretrained(original(tmp_path, kind)), format, ends)
     state, config = model.state_dict(), model.config.to_dict()
-    model.save_pretrained(tmp_path / "saved")
+    model.save_pretrained(tmp_path / "saved", allow_drop="lm_head" in ends)
     assert_same_weights(model, decoded(tmp_path / "saved"))
     untied = packed_layers(model).keys() - {"lm_head"}  # which is written decoded
     assert packed_layers(bs.hf.from_pretrained(tmp_path / "saved")).keys() == untied
@@ -342,8 +342,10 @@ def test_a_model_of_another_dtype_loads_in_transformers(dtype, is_cast_later, tm
 
 def test_layers_that_transformers_splits_are_written_as_it_reads_them(tmp_path):
     model = bs.hf.from_pretrained(converted(tmp_path, "nomic_bert", loaders="blockscale"))
-    with pytest.warns(bs.checkpoint.ConversionWarning, match="rearranges it as it loads"):
+    with pytest.raises(Refused, match=r"rearranges it as it loads.*allow_drop=True"):
         model.save_pretrained(tmp_path / "again")
+    with pytest.warns(bs.checkpoint.ConversionWarning, match="rearranges it as it loads"):
+        model.save_pretrained(tmp_path / "again", allow_drop=True)
     assert_same_weights(model, decoded(tmp_path / "again", "nomic_bert"))
     assert error_in_transformers(tmp_path / "again", model, "nomic_bert") < 0.05
 

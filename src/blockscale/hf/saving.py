@@ -72,6 +72,8 @@ def stored_tensors(
     _check_orientation(config, weights)
     held = Model(NO_FILES, config, None, weights, {}, False, [], {})
     plan, notes = _plan_keeping(model, held, origin, allow_drop)
+    if plan and not allow_drop:
+        _check_keeps_codes(plan)
     for note in notes + (plan.notes if plan else []):
         warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
@@ -97,6 +99,16 @@ def _check_orientation(config: Json, weights: Mapping[str, Weight]) -> None:
                     f"transformers builds {module_of(name)} as a Conv1D, and would not read a "
                     "QuantizedLinear there; save the model's state_dict()"
                 )
+
+
+def _check_keeps_codes(plan: Plan) -> None:
+    """Unlike a conversion, a save may replace the only copy of them."""
+    for name, step in plan.steps.items():
+        if step.action == "decode" and step.weight.format:
+            raise CheckpointError(
+                f"{name!r} cannot be saved quantized: {step.reason or 'not a matrix'}. "
+                "With allow_drop=True it is written decoded, and its codes are lost"
+            )
 
 
 def _plan_keeping(
