@@ -17,7 +17,6 @@ import blockscale as bs
 from blockscale.bench import timing
 from blockscale.layouts import cdiv
 from blockscale.nn import QuantizedLinear
-from blockscale.testing import use_backend
 
 #: N x K in Llama-3-8B: o; q, k and v together; gate and up together; and down.
 SHAPES = ("4096x4096", "6144x4096", "28672x4096", "4096x14336")
@@ -118,7 +117,7 @@ def main() -> None:
     options = parser.parse_args()
     device = torch.zeros(1, device=options.device).device
     torch.manual_seed(0)
-    with torch.no_grad(), use_backend("triton" if device.type == "cuda" else "numba"):
+    with torch.no_grad():
         time_layers(options, device)
 
 

@@ -12,7 +12,6 @@ import blockscale as bs
 from blockscale.jobs.gemm import PackedJob
 from blockscale.ops.gemm import kernels
 from blockscale.ops.gemm.product import operand_of
-from blockscale.ops.planning import backends
 from tests.gemm.packed_products import SERVED, check, check_ragged, exact, weight
 
 pytest.importorskip("triton")
@@ -233,13 +232,6 @@ def test_the_path_on_a_gpu(device, monkeypatch):
     assert "2^30" in path(BF16, "fp8", 1, 1 << 30).reason
     monkeypatch.setattr("blockscale.gpu.runtime.releases.is_known", lambda: False)
     assert "cannot be checked under Triton" in path(BF16, "fp8", 1).reason
-
-
-def test_a_kernel_that_has_never_run_is_no_default(monkeypatch):
-    monkeypatch.setattr(backends, "_native", lambda device: backends.Backend("triton", 90))
-    path = bs.matmul_path(BF16, "nvfp4", tokens=1, device="cuda")
-    assert not path.native
-    assert "use_backend('triton')" in path.reason
 
 
 on_the_gpu = pytest.mark.not_on("interpreter", "sm89", "sm80")

@@ -130,8 +130,6 @@ def _limit_on_a_gpu(dtype: torch.dtype, weight: Packed) -> str | None:
         return "takes fewer than 2^30 features"
     if not releases.is_known():  # its ordinary launch passes by the checks for miscompilations
         return f"cannot be checked under Triton {releases.version()}"
-    if backends.forced is None:
-        return "has never run on a GPU, and is taken only under use_backend('triton')"
     return None
 
 
