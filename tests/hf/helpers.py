@@ -106,12 +106,16 @@ def error(actual, expected):
     return ((actual.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
+def device_types(model):
+    return {tensor.device.type for tensor in (*model.parameters(), *model.buffers())}
+
+
 def assert_same_weights(model, plain):
     """Exactly, once the packed ones are decoded."""
     layers = packed_layers(model).items()
     state = model.state_dict() | {f"{n}.weight": bs.dequantize(m.weight) for n, m in layers}
     for name, expected in plain.state_dict().items():
-        assert torch.equal(state[name].cpu().float(), expected.float()), name
+        assert torch.equal(state[name].cpu().float(), expected.cpu().float()), name
 
 
 def assert_same_tensors(actual, expected):

@@ -9,6 +9,9 @@ from tests.hf.helpers import (
     assert_same_weights,
     auto,
     converted,
+    decoded,
+    device_types,
+    error,
     logits,
     original,
     packed_layers,
@@ -46,9 +49,17 @@ def test_the_bytes_are_the_converters(kind, format, options, tmp_path):
     assert torch.equal(logits(model), logits(expected))
 
 
-def test_it_saves_what_the_converter_writes(tmp_path):
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_each_device_holds_and_saves_what_the_converter_writes(native, is_converted, tmp_path):
     folder = converted(tmp_path)
-    cast(tmp_path / "original").save_pretrained(tmp_path / "saved")
+    if is_converted:
+        model = bs.hf.from_pretrained(folder, device=native)
+    else:
+        model = cast(tmp_path / "original", device_map=native)
+    assert device_types(model) == {native} and len(packed_layers(model)) == 14
+    assert_same_tensors(model.state_dict(), bs.hf.from_pretrained(folder).state_dict())
+    assert error(logits(model), logits(decoded(folder))) < 0.03
+    model.save_pretrained(tmp_path / "saved")
     assert_same_tensors(read(tmp_path / "saved"), read(folder))
 
 
@@ -77,24 +88,32 @@ def test_one_unquantized_weight_is_held_at_a_time(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_converted", [False, True])
 @pytest.mark.parametrize("kind", ["qwen2", "nomic_bert"])
-def test_offloaded_layers_hold_no_bytes_between_calls(native, kind, is_converted, tmp_path):
+@pytest.mark.parametrize(
+    ("main", "last"),
+    [
+        ("cpu", "disk"),
+        (torch.device("cpu"), "cpu"),  # accelerate offloads from a torch.device as from a GPU
+        pytest.param("cuda:0", "disk", marks=pytest.mark.cuda),
+    ],
+)
+def test_offloaded_layers_hold_no_bytes_between_calls(main, last, kind, is_converted, tmp_path):
     pytest.importorskip("accelerate")
     folder = converted(tmp_path, kind, loaders="blockscale")
-    whole = bs.hf.from_pretrained(folder, device=native)
+    whole = bs.hf.from_pretrained(folder, device=main)
     base = whole.base_model_prefix
-    device_map = {name: native for name, _ in whole.named_children() if name != base}
-    device_map |= {f"{base}.{name}": native for name, _ in whole.base_model.named_children()}
+    device_map = {name: main for name, _ in whole.named_children() if name != base}
+    device_map |= {f"{base}.{name}": main for name, _ in whole.base_model.named_children()}
     del device_map[f"{base}.layers"]
-    device_map |= {f"{base}.layers.0": "cpu", f"{base}.layers.1": "disk"}
+    device_map |= {f"{base}.layers.0": "cpu", f"{base}.layers.1": last}
     options = {"device_map": device_map, "offload_folder": tmp_path / "offloaded"}
     if is_converted:
         model = bs.hf.from_pretrained(folder, **options)
     else:
         model = cast(tmp_path / "original", kind=kind, **options)
     for _ in range(2):
-        torch.testing.assert_close(logits(model), logits(whole), atol=0.03, rtol=0)
+        assert error(logits(model), logits(whole)) < 0.02
         for name, layer in packed_layers(model).items():
-            is_offloaded = "layers.1" in name or torch.device(native).type != "cpu"
+            is_offloaded = "layers.1" in name or main != "cpu"
             assert {buffer.is_meta for buffer in layer.buffers()} == {is_offloaded}
     is_split = kind == "nomic_bert"  # transformers reads such layers only decoded
     with pytest.warns(UserWarning):

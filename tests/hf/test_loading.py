@@ -76,14 +76,19 @@ def test_a_loaded_model_is_ready_to_generate(load, tmp_path):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_generation_follows_the_models_own_logits(native, compiled, tmp_path):
+def test_generation_follows_the_models_own_logits(native, compiled, tmp_path, monkeypatch):
     folder, ids = converted(tmp_path), IDS.to(native)
-    model, options, graphs = bs.hf.from_pretrained(folder, device=native), {}, []
+    model, options, graphs, replays = bs.hf.from_pretrained(folder, device=native), {}, [], []
 
     def backend(graph, inputs):
         graphs.append(graph)
         return torch._inductor.compile(graph, inputs)
 
+    def counted(graph, replay=torch.cuda.CUDAGraph.replay):
+        replays.append(id(graph))
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
     if compiled:
         torch.compiler.reset()
         options = {"cache_implementation": "static"}
@@ -100,6 +105,8 @@ def test_generation_follows_the_models_own_logits(native, compiled, tmp_path):
     assert error(torch.stack(result.logits, 1), expected) < 0.03
     assert hasattr(model, "_compiled_call") == compiled
     assert len(graphs) == ("compile_config" in options)
+    if compiled and native == "cuda":  # of 5 steps, one warms up, and the others share one graph
+        assert len(replays) >= 3 and len(set(replays)) == 1
     for graph in graphs:
         targets = [str(node.target) for node in graph.graph.nodes]
         assert targets.count("blockscale.packed_matmul_stack.default") == 4

@@ -17,6 +17,7 @@ from tests.hf.helpers import (
     both_loaders,
     converted,
     decoded,
+    device_types,
     error,
     logits,
     original,
@@ -66,6 +67,24 @@ def test_an_adapter_trains_and_loads_again(native, tmp_path):
     assert torch.equal(
         logits(peft.PeftModel.from_pretrained(again, tmp_path / "adapter")), logits(model)
     )
+
+
+def test_a_step_and_a_merge_are_those_of_the_decoded_model(native, tmp_path):
+    folder, ids = converted(tmp_path), IDS.to(native)
+    model = adapted(bs.hf.from_pretrained(folder, device=native))
+    plain = adapted(decoded(folder).to(native))
+    peft.set_peft_model_state_dict(plain, peft.get_peft_model_state_dict(model))
+    for each in model, plain:
+        each(ids, labels=ids).loss.backward()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            assert error(parameter.grad, plain.get_parameter(name).grad) < 0.05, name
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    peft.set_peft_model_state_dict(plain, peft.get_peft_model_state_dict(model))
+    before, merged = logits(model), model.merge_and_unload()
+    assert device_types(merged) == {native} and not packed_layers(merged)
+    assert_same_weights(merged, plain.merge_and_unload())
+    assert error(logits(merged), before) < 0.03
 
 
 def test_an_adapters_folder_loads_on_a_base_that_is_cast(tmp_path):
