@@ -40,15 +40,16 @@ def candidates(job: PackedJob, chip: Chip) -> list[Tile]:
     tiles, whole = [tile_rules.choose([job], chip)], 1 << (job.tokens - 1).bit_length()
     if whole <= 16:
         columns = max(whole, job.weight.format.element.bits // 2)
-        sizes = [(rows, warps) for rows in (16, 32, 64) for warps in (4, 8, 16)]
-        tiles += [WarpTile(rows, columns, warps) for rows, warps in sizes if rows * warps <= 512]
+        sizes = product((16, 32), (4, 8, 16))
+        tiles += [WarpTile(rows, columns, warps) for rows, warps in sizes]
     if whole >= 8:
         counts = [count for count in (64, 128, 256) if count <= whole] or [max(whole, 16)]
-        sizes = product(((64, 4), (128, 4), (128, 8)), counts, (128, 256), (1, 2, 4), (3, 4))
+        depth, sides = 256 if whole < 64 else 128, ((64, 4), (128, 8))
         tiles += [
             DotTile(rows, tokens, warps, depth, splits, stages)
-            for (rows, warps), tokens, depth, splits, stages in sizes
-            if rows * tokens <= 4096 * warps and tokens * depth <= 32768
+            for (rows, warps), tokens, splits, stages in product(
+                sides, counts, (1, 2, 4), (3, 4, 6)
+            )
         ]
     return [*dict.fromkeys(tile_rules.fit(tile, [job], chip, True) for tile in tiles)]
 

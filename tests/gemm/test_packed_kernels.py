@@ -74,7 +74,7 @@ TILES = {
     "16_tokens": WarpTile(32, 16, 8),
     "dot_16": DotTile(64, 16, 4, 256, splits=2),
     "dot_64": DotTile(64, 64, 4, 128, splits=4),
-    "dot_128": DotTile(128, 128, 8, 128),
+    "dot_two_warp_groups": DotTile(128, 64, 8, 128),
 }
 
 
@@ -94,6 +94,22 @@ def test_each_tile_with_a_last_step_that_is_short(device, format, name, use_tile
     check_ragged(
         device, format, (tokens, rows, depth + (32, 128)[turn % 3 % 2]), layout, 1, 0, dtype
     )
+
+
+@pytest.mark.not_on("sm89", "sm80")
+@pytest.mark.parametrize(
+    ("format", "tile"),
+    [
+        ("nvfp4", DotTile(128, 256, 8, 128, stages=3)),
+        ("mxfp4", DotTile(64, 128, 4, 128, splits=4, stages=3)),
+        ("mxfp8", DotTile(64, 256, 4, 128, splits=2, stages=3)),
+        ("fp8_row", WarpTile(32, 16, 16)),
+    ],
+)
+def test_the_tiles_of_large_layers(device, format, tile, use_tile, in_interpreter):
+    use_tile(tile)
+    rows, depth = (tile.rows - 3, 544) if in_interpreter else (2 * tile.rows + 3, 5152)
+    check_ragged(device, format, (tile.tokens - 3, rows, depth), "linear", True, 0)
 
 
 @pytest.mark.not_on("sm89", "sm80")
@@ -128,7 +144,7 @@ def every_code_under_every_scale(format, device):
     return q
 
 
-@pytest.mark.parametrize("tokens", [16, 256])
+@pytest.mark.parametrize("tokens", [16, 128])
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8"])
 def test_every_code_under_every_scale_byte(device, format, dtype, tokens, in_interpreter):
@@ -223,7 +239,8 @@ def test_the_path_on_a_gpu(device, monkeypatch):
         q = bs.empty((8, depth), format, device="meta")
         return bs.matmul_path(dtype, q, tokens=tokens, device=device)
 
-    for call, most in ((BF16, "mxfp4"), 512), ((FP16, "nvfp4"), 512), ((FP16, "mxfp4"), 256):
+    limits = {(BF16, "mxfp4"): 512, (FP16, "nvfp4"): 512, (BF16, "fp8"): 256, (FP16, "mxfp4"): 128}
+    for call, most in limits.items():
         assert path(*call, most).native
         assert path(*call, most + 1) == (False, path(*call, 9999).reason)
     assert [path(BF16, "fp8", tokens, 120).native for tokens in (64, 65)] == [True, False]
@@ -244,7 +261,7 @@ def layer_sized(tokens):
 
 
 @pytest.mark.not_on("interpreter", "sm89")
-@pytest.mark.parametrize("tokens", [1, 16, 64, 512])
+@pytest.mark.parametrize("tokens", [1, 16, 64, 256])
 @pytest.mark.parametrize("format", SERVED)
 def test_results_repeat_bit_for_bit(device, format, tokens):
     w, x = layer_sized(tokens)

@@ -225,6 +225,30 @@ def mma(left: "Several", right: "Several", sums: "Several", DTYPE: tl.constexpr)
     )
 
 
+@triton.constexpr_function
+def _declare_shared(size: int) -> str:
+    return f"{{ .shared .align 16 .b8 own[{size}]; mov.u32 $0, own; }}"
+
+
+@triton.jit
+def allocate_shared(BYTES: tl.constexpr) -> tl.tensor:
+    """The address of shared memory that Triton knows nothing of, at most 48 KiB."""
+    ASM: tl.constexpr = _declare_shared(BYTES)
+    return tl.inline_asm_elementwise(ASM, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def store_shared(addresses: tl.tensor, values: tl.tensor) -> None:
+    ASM: tl.constexpr = "st.shared.f32 [$1], $2; // $0"
+    tl.inline_asm_elementwise(ASM, "=r,r,f", [addresses, values], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def load_shared(addresses: tl.tensor) -> tl.tensor:
+    ASM: tl.constexpr = "ld.shared.f32 $0, [$1];"
+    return tl.inline_asm_elementwise(ASM, "=f,r", [addresses], tl.float32, is_pure=False, pack=1)
+
+
 @triton.jit
 def wait_for_wgmma() -> None:
     """Until all of this warp's have ended (sm_90 alone)."""
@@ -265,6 +289,16 @@ def prefetch_to_l2(pointers: tl.tensor) -> None:
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], dtype=tl.int32, is_pure=False, pack=1
     )
+
+
+@triton.jit
+def prefetch_run_to_l2(start: tl.tensor, size: tl.tensor) -> None:
+    """The same for a run of bytes, once for the program (sm_90). Both are multiples of 16."""
+    ASM: tl.constexpr = (
+        "{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0; "
+        "setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; } // $0"
+    )
+    tl.inline_asm_elementwise(ASM, "=r,l,r", [start, size], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

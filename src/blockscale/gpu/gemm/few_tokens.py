@@ -17,6 +17,10 @@ from ..ptx import Several
 from . import chunks, weights
 from .weights import Shape, Weight
 
+#: Words behind each token's results in shared memory, with which a warp's stores miss each other's
+#: banks.
+_PADDING = tl.constexpr(4)
+
 
 class _Cursor(NamedTuple):
     """The addresses of a lane's next chunk and of its scales."""
@@ -140,42 +144,52 @@ def _add_scaled(sums: "Several", part: "Several", upper: _Chunk, lower: _Chunk) 
 
 
 @triton.jit
-def _results(
-    first_row: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, FOLD: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The row and the token of each of `_total`'s sums."""
-    COLUMNS: tl.constexpr = 2 if FOLD == 1 else 1  # that a lane keeps
-    IN_QUAD: tl.constexpr = 8 // FOLD // COLUMNS
-    register = tl.arange(0, 2 * COLUMNS)[:, None, None, None]
-    down, across = tl.arange(0, DOWN)[:, None, None], tl.arange(0, ACROSS)[:, None]
-    lane = tl.arange(0, 8 * IN_QUAD)
-    row = first_row + (16 * down + 8 * (register // COLUMNS) + lane // IN_QUAD)
-    return row, 8 * across + lane % IN_QUAD * COLUMNS + register % COLUMNS
-
-
-@triton.jit
-def _total(sums: "Several", thread: tl.tensor) -> tl.tensor:
-    """Over the warps, and over a folded token's columns. A join would go through memory."""
+def _shares(
+    sums: "Several", thread: tl.tensor, TILE: tl.constexpr
+) -> "tuple[Several, Several, tl.tensor]":
+    """A lane's sums that count, where each belongs in `[tokens, rows + _PADDING]`, and which
+    share of that result they are. Each warp has a share, or two if a token has four columns."""
     FOLD: tl.constexpr = len(sums)
-    registers = sums[0]
-    if FOLD > 1:
+    LINE: tl.constexpr = TILE.rows + _PADDING
+    row = 16 * tl.arange(0, TILE.rows // 16)[:, None, None] + thread // 4 % 8
+    share = thread // 32
+    if FOLD == 1:
+        token = 8 * tl.arange(0, TILE.tokens // 8)[None, :, None] + thread % 4 * 2
+        first, values = token * LINE + row, sums[0]
+        places = first, first + LINE, first + 8, first + LINE + 8  # type: Several
+    else:
         upper, lower = sums[0][0] + sums[1][1], sums[0][2] + sums[1][3]
+        token = thread % 4
         if FOLD == 4:
             upper = tl.where(thread % 2 == 0, upper, sums[2][0] + sums[3][1])
             lower = tl.where(thread % 2 == 0, lower, sums[2][2] + sums[3][3])
-        registers = upper, lower
-    COUNT: tl.constexpr = len(registers)
-    number, stacked = tl.arange(0, COUNT)[:, None, None, None], registers[0]
-    for other in tl.static_range(1, COUNT):
-        stacked = tl.where(number == other, registers[other], stacked)
-    DOWN: tl.constexpr = stacked.shape[1]
-    ACROSS: tl.constexpr = stacked.shape[2]
-    WARPS: tl.constexpr = stacked.shape[3] // 32
-    if FOLD == 4:
-        by_warp = tl.sum(stacked.reshape(COUNT, DOWN, ACROSS, WARPS, 16, 2), 5)
+            token, share = token // 2, 2 * share + thread % 2
+        values, places = (upper, lower), (token * LINE + row, token * LINE + row + 8)
+    return values, places, share
+
+
+@triton.jit
+def _total(sums: "Several", thread: tl.tensor, result: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """Each `result` of `[tokens, rows]`, over the warps. With `tl.sum`, every warp would get every
+    result, through conflicts of banks, which at 16 tokens takes as long as the loop."""
+    LINE: tl.constexpr = TILE.rows + _PADDING
+    SIZE: tl.constexpr = TILE.tokens * LINE
+    SHARES: tl.constexpr = TILE.warps * max(len(sums) // 2, 1)
+    values, places, share = _shares(sums, thread, TILE)
+    wanted = result // TILE.rows * LINE + result % TILE.rows
+    total = tl.full(result.shape, 0, tl.float32)
+    if pairs.INTERPRETED:
+        for at in tl.static_range(len(values)):
+            is_wanted = tl.ravel(places[at])[:, None] == wanted
+            total += tl.sum(tl.where(is_wanted, tl.ravel(values[at])[:, None], 0), 0)
     else:
-        by_warp = stacked.reshape(COUNT, DOWN, ACROSS, WARPS, 32)
-    return tl.sum(by_warp, 3)
+        memory = ptx.allocate_shared(4 * SHARES * SIZE)
+        for at in tl.static_range(len(values)):
+            ptx.store_shared(memory + 4 * (share * SIZE + places[at]), values[at])
+        tl.debug_barrier()
+        for each in tl.static_range(SHARES):
+            total += ptx.load_shared(memory + 4 * (each * SIZE + wanted))
+    return total
 
 
 @triton.jit
@@ -197,10 +211,8 @@ def multiply(
     thread = tl.arange(0, 32 * TILE.warps)[None, None, :]
     quad, chunk = thread // 4 % 8, thread // 32 * 4 + thread % 4
     row = first_row + (16 * tl.arange(0, TILE.rows // 16)[:, None, None] + quad)
-    if ARCH >= 90:  # each lane of a quad asks for one of its first four steps
-        byte = 64 * (thread // 32 + thread % 4 * TILE.warps)
-        weights.prefetch(weight, row, byte, shape, FORMAT)
-        weights.prefetch(weight, row + 8, byte, shape, FORMAT)
+    if ARCH >= 90 and TILE.wide and FORMAT.has_byte_scales:
+        weights.prefetch_scales(weight, first_row, shape, TILE.rows, FORMAT)
     ptx.follow_previous_kernel(ARCH >= 90)
 
     token = (8 * tl.arange(0, ACROSS)[None, :, None] + quad) // FOLD
@@ -212,7 +224,8 @@ def multiply(
     remaining = shape.depth.to(tl.int32)
     upper, upper_at = _fetch(upper_at, chunk, remaining, shape, FORMAT, TILE)
     lower, lower_at = _fetch(lower_at, chunk, remaining, shape, FORMAT, TILE)
-    out_row, out_token = _results(first_row, TILE.rows // 16, ACROSS, FOLD)
+    result = tl.arange(0, TILE.tokens * TILE.rows)
+    out_row, out_token = first_row + result % TILE.rows, result // TILE.rows
     outer = weights.load_outer(weight, out_row, shape, FORMAT)
     zeros = ((tl.full((TILE.rows // 16, ACROSS, 32 * TILE.warps), 0, tl.float32),) * 4,) * FOLD
     sums = zeros
@@ -239,4 +252,5 @@ def multiply(
             sums = scaled
         upper, lower = next_upper, next_lower
 
-    weights.finish(_total(sums, thread), outer, weight, out_row, out_token, shape, FORMAT, ARCH)
+    total = _total(sums, thread, result, TILE)
+    weights.finish(total, outer, weight, out_row, out_token, shape, FORMAT, ARCH)

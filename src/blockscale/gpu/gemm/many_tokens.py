@@ -132,6 +132,10 @@ def _sums(
             scales_at += weights.scale_step(BLOCKS, shape, FORMAT) // min(SCALE_WIDTH, SCALE_UNIT)
         else:
             scales = tl.full((TILE.rows, BYTES // 16), 0, tl.int32)
+        # Or this step may overwrite `values` while the last one's are still read. At the end of a
+        # step, the wait would keep the product from running beside the next loads.
+        if TILE.has_wgmma:
+            ptx.wait_for_wgmma()
         values = _decode(words, scales, FORMAT, x_ptr.dtype.element_ty, TILE.run, ARCH)
         if FORMAT.has_byte_scales or not FORMAT.block_length:
             for _ in tl.static_range(TERMS):
@@ -142,9 +146,27 @@ def _sums(
             part = _dot(values, tl.load(x_at + in_tile), tl.zeros_like(sums))
             sums = tl.fma(part, scale, sums)
             x_at += term_size
-        if TILE.has_wgmma:  # or the next step may overwrite `values` while they are still read
-            ptx.wait_for_wgmma()
     return sums
+
+
+@triton.jit
+def _as_lanes_hold(sums: tl.tensor) -> tl.tensor:
+    """Stored in this order, a part saves two trips through shared memory."""
+    by_lane = sums.reshape(sums.shape[0] // 16, 2, 8, sums.shape[1] // 8, 4, 2)
+    return by_lane.permute(3, 0, 2, 4, 1, 5).reshape(sums.numel)
+
+
+@triton.jit
+def _total(parts_ptr: tl.tensor, TOKENS: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """`[rows, TOKENS]` of a tile's parts, added in a fixed order."""
+    SPLITS: tl.constexpr = TILE.splits
+    pointers = parts_ptr + tl.arange(0, TILE.rows * TOKENS)
+    total = codec.float_of(tl.load(pointers, cache_modifier=".cg"))
+    for _ in tl.static_range(1, SPLITS):
+        pointers += TILE.rows * TILE.tokens
+        total += codec.float_of(tl.load(pointers, cache_modifier=".cg"))
+    by_lane = total.reshape(TOKENS // 8, TILE.rows // 16, 8, 4, 2, 2)
+    return by_lane.permute(1, 4, 2, 0, 3, 5).reshape(TILE.rows, TOKENS)
 
 
 @triton.jit
@@ -166,33 +188,25 @@ def multiply(
     steps = tl.cdiv(shape.depth.to(tl.int32), TILE.depth)
     first_step, end_step = split * steps // SPLITS, (split + 1) * steps // SPLITS
     row = first_row + tl.arange(0, TILE.rows)[:, None]
-    if ARCH >= 90:  # memory has this to do while the tokens are arranged
-        byte = first_step * (TILE.depth * FORMAT.element.bits // 8) + 128 * tl.arange(0, 4)[None, :]
-        weights.prefetch(weight, row, byte, shape, FORMAT)
     ptx.follow_previous_kernel(ARCH >= 90)
 
-    token = first_token + tl.arange(0, TILE.tokens)[None, :]
     outer = weights.load_outer(weight, row, shape, FORMAT)
     read = tl.minimum(row, weight.rows - 1)  # rows past the end repeat the last, and need no mask
     x_ptr += first_token * TILE.depth
     sums = _sums(x_ptr, weight, read, first_step, end_step, shape, FORMAT, TILE, ARCH)
     if SPLITS == 1:
+        token = first_token + tl.arange(0, TILE.tokens)[None, :]
         weights.finish(sums, outer, weight, row, token, shape, FORMAT, ARCH)
     else:
-        # Whichever program ends last adds the parts, in a fixed order. They are stored as the
-        # lanes hold them, which saves two trips through shared memory.
         SIZE: tl.constexpr = TILE.rows * TILE.tokens
-        DOWN: tl.constexpr = TILE.rows // 16
-        ACROSS: tl.constexpr = TILE.tokens // 8
-        part = sums.reshape(DOWN, 2, 8, ACROSS, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(SIZE)
-        first_part = parts_ptr + tile * (SPLITS * SIZE) + tl.arange(0, SIZE)
-        tl.store(first_part + split * SIZE, codec.bits_of(part), cache_modifier=".cg")
+        part = codec.bits_of(_as_lanes_hold(sums))
+        tl.store(parts_ptr + program * SIZE + tl.arange(0, SIZE), part, cache_modifier=".cg")
         tl.debug_barrier()
         counter = parts_ptr + tl.num_programs(0) * SIZE + tile
-        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLITS - 1:
-            total = codec.float_of(tl.load(first_part, cache_modifier=".cg"))
-            for other in tl.static_range(1, SPLITS):
-                total += codec.float_of(tl.load(first_part + other * SIZE, cache_modifier=".cg"))
-            total = total.reshape(ACROSS, DOWN, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5)
-            sums = total.reshape(TILE.rows, TILE.tokens)
-            weights.finish(sums, outer, weight, row, token, shape, FORMAT, ARCH)
+        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLITS - 1:  # the last program to end
+            TOKENS: tl.constexpr = TILE.tokens
+            PIECE: tl.constexpr = min(TOKENS, 128)  # more at once would spill
+            for start in tl.static_range(0, TOKENS, PIECE):
+                total = _total(parts_ptr + tile * (SPLITS * SIZE) + start * TILE.rows, PIECE, TILE)
+                token = first_token + start + tl.arange(0, PIECE)[None, :]
+                weights.finish(total, outer, weight, row, token, shape, FORMAT, ARCH)

@@ -1,10 +1,10 @@
 """Chooses the kernel and the tile of a product with packed weights.
 
-The sizes follow a prototype that was tuned on an H100 for the layers of Llama-3-8B, and have not
-been timed with these kernels. `benchmarks/packed_tiles.py` times each choice beside the others.
+The rules are fitted to Hopper and the layers of Llama-3-8B. `benchmarks/packed_tiles.py` times
+each choice beside the others.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from ...jobs.gemm import PackedJob, has_whole_chunks, term_count
 from ...layouts import cdiv, scale_extents
 from ..runtime.launch import REGISTER_FILE, SHARED_KIB
 from .arrange import COUNTERS
+
+_MOST_STAGES = 6
 
 
 class Chip(NamedTuple):
@@ -115,26 +117,73 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
     job = jobs[0]
     bits = job.weight.format.element.bits
     folded = bits // 2  # so many tokens fit in 8 columns, with one for each octet of a chunk
-    rows, tokens = (16, folded) if job.tokens <= folded else (32, 8 if job.tokens <= 8 else 16)
-    tile = WarpTile(rows, tokens, warps=4)
+    tokens = folded if job.tokens <= folded else 8 if job.tokens <= 8 else 16
+    # 32 rows halve the loads of tokens, and 16 spread more evenly over the multiprocessors.
+    short, tall = (cdiv(row_tiles(jobs, rows), chip.multiprocessors) for rows in (16, 32))
+    is_tall = short > 1 if bits == 4 else tokens == 16 and short == 2 * tall
+    tile = WarpTile(32 if is_tall else 16, tokens, warps=4)
     # As many warps as are all resident at once, if each still has two steps to overlap.
     resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
-    most = min(resident // row_tiles(jobs, rows), job.depth * bits // 1024, 256 // rows)
-    return replace(tile, warps=max(4, _floor_to_power(most)))
+    is_hungry = tokens == 16 and (bits == 4 or (job.weight.has_fp32_blocks and len(jobs) > 1))
+    most = 8 if is_hungry else 16  # more would leave each too few registers
+    warps = min(resident // row_tiles(jobs, tile.rows), job.depth * bits // 1024, most)
+    return replace(tile, warps=max(4, _floor_to_power(warps)))
 
 
 def _dot_tile(jobs: Sequence[PackedJob], chip: Chip) -> DotTile:
+    tile = min(_dot_candidates(jobs, chip), key=lambda each: _microseconds(each, jobs, chip))
+    # Behind a kernel that is just ending, programs crowd onto the first multiprocessors that are
+    # free. More stages than they need take up the room for that.
+    wanted = _programs_each(tile, jobs, chip)
+    while tile.stages < _MOST_STAGES and _resident(tile, jobs[0], chip) > wanted:
+        deeper = replace(tile, stages=tile.stages + 1)
+        if _resident(deeper, jobs[0], chip) < wanted:
+            break
+        tile = deeper
+    return tile
+
+
+def _dot_candidates(jobs: Sequence[PackedJob], chip: Chip) -> Iterator[DotTile]:
     job = jobs[0]
-    is_short_of_room = chip.has_only_mma_sync or term_count(job.weight.format, job.input_dtype) > 1
-    tokens = min(64 if is_short_of_room else 128, 1 << (job.tokens - 1).bit_length())
-    tile = DotTile(128, tokens, warps=8, depth=128)
-    if tokens < 64 or tile_count(jobs, tile) < chip.multiprocessors // 2:
-        is_light = tokens <= 32 and job.weight.format.element.bits == 4
-        tile = DotTile(64, tokens, warps=4, depth=256 if is_light else 128)
-    # A part is written and read again in fp32, which pays only while multiprocessors are idle.
-    programs = chip.multiprocessors * (2 if tile.rows * tokens <= 4096 else 1)
-    splits = min(programs // tile_count(jobs, tile), job.depth // 1024, 4)
-    return replace(tile, splits=_floor_to_power(splits))
+    format = job.weight.format
+    most = 128 if job.weight.has_fp32_blocks else 256  # each block has sums of its own
+    if chip.has_only_mma_sync or term_count(format, job.input_dtype) > 1:
+        most = 64
+    widest = min(most, 1 << (job.tokens - 1).bit_length())
+    for tokens in [count for count in (256, 128, 64) if count <= widest] or [max(widest, 16)]:
+        tile = DotTile(64, tokens, warps=4, depth=256 if tokens < 64 else 128, stages=3)
+        yield tile
+        if format.element.bits == 4 and tokens in (64, 256):
+            yield replace(tile, rows=128, warps=8)
+        for splits in 2, 4:
+            split = replace(tile, splits=splits)
+            is_resident = _programs_each(split, jobs, chip) <= _resident(split, job, chip)
+            if is_resident and splits * tokens <= 512 and splits * 512 <= job.depth:
+                yield split
+
+
+def _microseconds(tile: DotTile, jobs: Sequence[PackedJob], chip: Chip) -> float:
+    """Of the busiest multiprocessor, without what all tiles spend alike."""
+    programs = _programs_each(tile, jobs, chip)
+    # For a depth of 128. Two warp groups share their tokens, and a lone program hides no latency.
+    step = 0.0024 * (64 + tile.tokens) * (1.9 if tile.rows == 128 else 1)
+    step = step * programs if programs > 1 else step + 0.08
+    parts = 0.7 * tile.splits + tile.tokens / 64 if tile.splits > 1 else 0
+    return jobs[0].depth / (128 * tile.splits) * step + parts
+
+
+def _programs_each(tile: DotTile, jobs: Sequence[PackedJob], chip: Chip) -> int:
+    return cdiv(tile_count(jobs, tile) * tile.splits, chip.multiprocessors)
+
+
+def _resident(tile: DotTile, job: PackedJob, chip: Chip) -> int:
+    """How many programs a multiprocessor has shared memory for. Each reserves a KiB."""
+    format = job.weight.format
+    depth = format.block_length if job.weight.has_fp32_blocks else tile.depth
+    tokens = 2 * term_count(format, job.input_dtype) * tile.tokens * depth
+    codes = tile.rows * depth * (2 * format.element.bits + format.has_byte_scales) // 16
+    size = tile.stages * tokens + (tile.stages - 1) * codes
+    return 1024 * (SHARED_KIB.get(chip.target, 99) + 1) // (size + 1024)
 
 
 def _floor_to_power(number: int) -> int:
@@ -150,20 +199,18 @@ def fit(tile: Tile, jobs: Sequence[PackedJob], chip: Chip, aligned: bool) -> Til
         wide &= not format.has_tensor_scale or line_stride % 2 == 0
         # Each narrow load takes a register.
         return tile if wide else WarpTile(16, tile.tokens, 4, wide=False)
-    has_fp32_blocks = job.weight.has_fp32_blocks
-    depth = format.block_length if has_fp32_blocks else tile.depth
-    terms = term_count(format, job.input_dtype)
-    stage_bytes = depth * (2 * terms * tile.tokens + tile.rows * (format.element.bits + 1) // 8)
+    depth = format.block_length if job.weight.has_fp32_blocks else tile.depth
+    while tile.stages > 1 and not _resident(tile, job, chip):
+        tile = replace(tile, stages=tile.stages - 1)
     blocks = scale_extents(format, 1, job.depth, 1)[1]
     splits = min(tile.splits, _floor_to_power(cdiv(job.depth, depth)))
     return replace(
         tile,
         depth=depth,
         splits=splits if tile_count(jobs, tile) <= COUNTERS.value else 1,
-        stages=max(1, min(tile.stages, 1024 * SHARED_KIB.get(chip.target, 99) // stage_bytes)),
         wide=wide,
         wide_scales=wide and format.has_byte_scales and (blocks | line_stride) % 4 == 0,
-        terms=terms,
+        terms=term_count(format, job.input_dtype),
         has_wgmma=chip.target == 90,
         # For `mma.sync`, Triton derives it from the narrowest load that the operand comes from.
         run=(8 if format.scale_type == "e8m0" else 4) if chip.has_only_mma_sync else 2,

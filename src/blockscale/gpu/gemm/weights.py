@@ -10,6 +10,9 @@ from ..math import codec
 from ..memory import scale_index
 from . import chunks
 
+#: In bytes, so that the programs together leave room in L2.
+_LONGEST_PREFETCH = tl.constexpr(1 << 16)
+
 
 class Weight(NamedTuple):
     """What each weight of a stack has for itself. What is absent is `None`."""
@@ -57,15 +60,16 @@ def scale_step(BLOCKS: tl.constexpr, shape: Shape, FORMAT: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def prefetch(
-    weight: Weight, row: tl.tensor, byte: tl.tensor, shape: Shape, FORMAT: tl.constexpr
+def prefetch_scales(
+    weight: Weight, first_row: tl.tensor, shape: Shape, ROWS: tl.constexpr, FORMAT: tl.constexpr
 ) -> None:
-    """Asks L2 for these bytes of these rows, and for their scales."""
-    row, byte = tl.minimum(row, weight.rows - 1), tl.minimum(byte, shape.row_bytes - 1)
-    ptx.prefetch_to_l2(weight.codes_ptr + row * shape.row_bytes + byte)
-    if FORMAT.block_length:
-        block = byte // (FORMAT.block_length * FORMAT.element.bits // 8)
-        ptx.prefetch_to_l2(weight.scales_ptr + scale_offset(row, block, shape, FORMAT))
+    """Asks L2 for the one-byte scales of these rows. A step needs so few of each row's that it
+    would wait for memory again and again. To ask for the codes too gains nothing."""
+    blocks, rows = blocks_of(shape, FORMAT), tl.minimum(weight.rows - first_row, ROWS)
+    # Swizzled ones are interleaved with other programs', and each program asks for its share.
+    line = tl.cdiv(blocks, 4) * 4 if shape.line_stride is None else shape.line_stride
+    size = tl.minimum((rows - 1) * line + blocks, _LONGEST_PREFETCH).to(tl.int32)
+    ptx.prefetch_run_to_l2(weight.scales_ptr + first_row * line, size & -16)
 
 
 @triton.jit

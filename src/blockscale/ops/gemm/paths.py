@@ -134,11 +134,13 @@ def _limit_on_a_gpu(dtype: torch.dtype, weight: Packed) -> str | None:
 
 
 def _most_tokens_on_a_gpu(dtype: torch.dtype, weight: Packed) -> int:
-    """The kernel decodes anew for each tile of tokens. On an H100, a prototype of it was ahead of
-    one decode and cuBLAS up to 512 tokens."""
+    """The kernel decodes anew for each tile of tokens. Up to these counts it is ahead of one decode
+    and cuBLAS on Hopper."""
     if not has_whole_chunks(weight.format, weight.depth):
         return 64  # it reads such rows byte by byte
-    return 256 if term_count(weight.format, dtype) > 1 else 512
+    if term_count(weight.format, dtype) > 1:
+        return 128
+    return 512 if weight.format.element.bits == 4 else 256
 
 
 def is_reference_forced() -> bool:
