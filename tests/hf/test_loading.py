@@ -12,11 +12,13 @@ import torch
 import blockscale as bs
 from tests.hf.helpers import (
     IDS,
+    assert_same_tensors,
     assert_same_weights,
     auto,
     both_loaders,
     converted,
     decoded,
+    device_types,
     error,
     filled,
     logits,
@@ -205,6 +207,8 @@ def test_a_declared_tie_yields_to_a_quantized_head(load, tmp_path):
     plain, config = decoded(folder), config_of(folder) | {"tie_word_embeddings": True}
     (folder / "config.json").write_text(json.dumps(config))
     model = load(folder)
+    model.tie_weights()
+    assert "lm_head" in packed_layers(model)
     assert_same_weights(model, plain)
     stored = (folder / "model.safetensors").read_bytes()
     with pytest.raises(bs.checkpoint.CheckpointError, match=r"'lm_head.weight' .*allow_drop=True"):
@@ -213,6 +217,67 @@ def test_a_declared_tie_yields_to_a_quantized_head(load, tmp_path):
     with pytest.warns(bs.checkpoint.ConversionWarning, match="decoded 1 quantized"):
         model.save_pretrained(tmp_path / "again", allow_drop=True)
     assert_same_weights(load(tmp_path / "again"), plain)
+
+
+@both_loaders
+def test_a_new_tie_onto_a_packed_head_is_refused(load, tmp_path):
+    model = load(converted(tmp_path, include="lm_head"))
+    before, model.config.tie_word_embeddings = logits(model), True
+    with pytest.raises(ValueError, match="packed weight cannot be tied"):
+        model.tie_weights()
+    assert torch.equal(logits(model), before)
+
+
+@both_loaders
+def test_a_plain_head_is_tied_again(load, tmp_path):
+    model = load(converted(tmp_path, "qwen2"))
+    model.lm_head.weight = copy.deepcopy(model.lm_head.weight)
+    model.tie_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+@both_loaders
+def test_packed_weights_count_as_frozen_parameters(load, tmp_path):
+    folder = converted(tmp_path, "qwen2")
+    model, plain = load(folder), decoded(folder)
+    assert model.num_parameters() == plain.num_parameters()
+    assert model.model.num_parameters(False, True) == plain.model.num_parameters(False, True)
+    assert model.requires_grad_(False).num_parameters(only_trainable=True) == 0
+
+
+@both_loaders
+@pytest.mark.parametrize("kind", ["qwen2", "nomic_bert", "qwen3_moe"])
+def test_dequantize_gives_the_plain_model(load, kind, tmp_path):
+    folder = converted(tmp_path, kind, "mxfp4", loaders="blockscale")
+    model, plain = load(folder, kind), decoded(folder, kind)
+    assert model.dequantize() is model
+    assert [*map(type, model.modules())] == [*map(type, plain.modules())]
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    assert torch.equal(logits(model), logits(plain))
+    assert not any(hasattr(module, "hf_quantizer") for module in model.modules())
+    for name, each in ("ours", model), ("theirs", plain):
+        each.float().save_pretrained(tmp_path / name)
+    assert_same_tensors(read(tmp_path / "ours"), read(tmp_path / "theirs"))
+    assert config_of(tmp_path / "ours") == config_of(tmp_path / "theirs")
+
+
+def test_dequantize_takes_the_given_dtype_or_the_models(native, tmp_path):
+    folder = converted(tmp_path)
+    given = bs.hf.from_pretrained(folder, device=native).dequantize(torch.float32).float()
+    later = bs.hf.from_pretrained(folder, device=native).to(torch.float32).dequantize()
+    assert_same_tensors(given.state_dict(), later.state_dict())
+    assert device_types(later) == {native}
+    assert error(logits(later), logits(decoded(folder))) < 0.03
+
+
+def test_an_offloaded_model_is_not_dequantized(tmp_path):
+    pytest.importorskip("accelerate")
+    places = {"model": "disk", "lm_head": "cpu"}
+    folder = converted(tmp_path, include="lm_head")
+    model = bs.hf.from_pretrained(folder, device_map=places, offload_folder=tmp_path / "offloaded")
+    with pytest.raises(ValueError, match="q_proj is offloaded, and cannot be dequantized"):
+        model.dequantize()
+    assert len(packed_layers(model)) == 15
 
 
 OWN_CODE = """

@@ -1,5 +1,6 @@
 """peft trains, saves, loads and merges adapters of packed layers."""
 
+import copy
 import runpy
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from tests.hf.helpers import (
     packed_layers,
     transformers,
 )
-from tests.support.checkpoints import config_of
+from tests.support.checkpoints import config_of, read
 
 peft = pytest.importorskip("peft")
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:Unsupported layer type")]
@@ -169,6 +170,83 @@ def test_the_base_of_an_adapter_is_not_saved_with_it(tmp_path):
     model = adapted(bs.hf.from_pretrained(converted(tmp_path)))
     with pytest.raises(bs.checkpoint.CheckpointError, match="q_proj has an adapter"):
         model.get_base_model().save_pretrained(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("by_peft", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head", "norm"]},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3]},
+    ],
+)
+def test_the_base_is_saved_once_its_last_adapter_is_deleted(by_peft, options, tmp_path):
+    folder, config = converted(tmp_path), peft.LoraConfig(**options)
+    model = owner = bs.hf.from_pretrained(folder)
+    if by_peft:
+        owner = peft.get_peft_model(model, config)
+    else:
+        model.add_adapter(config)
+    owner.delete_adapter("default")
+    modules = dict(model.named_modules())
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(read(tmp_path / "saved"), read(folder))
+    assert dict(model.named_modules()) == modules
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "up_proj"]])
+def test_a_copy_of_an_adapted_model_fuses_alike(targets, is_merged, tmp_path):
+    model = adapted(bs.hf.from_pretrained(converted(tmp_path)), targets)
+    if is_merged:
+        model.merge_adapter()
+    other = copy.deepcopy(model)
+    assert torch.equal(logits(other), logits(model))
+    if is_merged:
+        model.unmerge_adapter()
+        other.unmerge_adapter()
+    model, other = model.unload(), other.unload()
+    assert bs.nn.summary(other) == bs.nn.summary(model)
+    assert torch.equal(logits(other), logits(model))
+
+
+def test_peft_counts_packed_weights(tmp_path):
+    folder = converted(tmp_path)
+    model, plain = adapted(bs.hf.from_pretrained(folder)), adapted(decoded(folder))
+    assert model.get_nb_trainable_parameters() == plain.get_nb_trainable_parameters()
+    model.merge_adapter()
+    assert model.get_nb_trainable_parameters() == plain.get_nb_trainable_parameters()
+
+
+def test_an_adapter_outlasts_dequantize(tmp_path):
+    folder = converted(tmp_path, "qwen2")
+    model, plain = adapted(bs.hf.from_pretrained(folder)), adapted(decoded(folder))
+    model.dequantize()
+    assert model.get_nb_trainable_parameters() == plain.get_nb_trainable_parameters()
+    for each in model, plain:
+        each.merge_adapter()
+        each.unmerge_adapter()
+    assert torch.equal(logits(model), logits(plain))
+    assert_same_weights(model.merge_and_unload(), plain.merge_and_unload())
+
+
+@pytest.mark.parametrize("dialect", [None, "modelopt"])
+def test_pefts_auto_class_tells_how_to_load_a_packed_base(dialect, tmp_path):
+    model = adapted(bs.hf.from_pretrained(converted(tmp_path, dialect=dialect)))
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(bs.checkpoint.CheckpointError, match=r"packed'.*hf\.from_pretrained"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
+def test_pefts_auto_class_casts_a_base_and_keeps_its_other_errors(tmp_path):
+    folder, options = original(tmp_path), {"quantization_config": bs.hf.BlockscaleConfig("nvfp4")}
+    model = adapted(auto().from_pretrained(folder, **options))
+    model.save_pretrained(tmp_path / "adapter")
+    again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", **options)
+    assert torch.equal(logits(again), logits(model))
+    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+        peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter", vocab_size=300)
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

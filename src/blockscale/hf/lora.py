@@ -1,14 +1,21 @@
 """peft's LoRA on a `QuantizedLinear`."""
 
+import contextlib
+import copy
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import peft
 import torch
 from peft.tuners import lora, tuners_utils
-from peft.utils import ModulesToSaveWrapper
+from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 
+from ..checkpoint import CheckpointError
+from ..checkpoint.model import open_model
+from ..nn.pretrained import count_packed
 from ..nn.quantized import QuantizedLinear
-from ..ops import dequantize
+from .decoding import decoded_layer
 from .quantizer import update_flags
 
 #: The others rewrite the base layer's weight.
@@ -50,17 +57,18 @@ class LoraLinear(lora.Linear):
         packed = self.get_base_layer()
         if getattr(getattr(packed, "_hf_hook", None), "offload", False):
             raise ValueError("an offloaded packed layer cannot be merged; load it on one device")
-        if not self._unmerged:
-            self.base_layer, self._unmerged = _decoded(packed, self.merged_dtype), [packed]
+        if isinstance(packed, QuantizedLinear):  # and not merged or dequantized already
+            self.base_layer, self._unmerged = decoded_layer(packed, self.merged_dtype), [packed]
+            self.base_layer.bias = copy.deepcopy(packed.bias)  # a merge may write to it
         try:
             super().merge(safe_merge, adapter_names)
         finally:
-            if not self.merged:
+            if self._unmerged and not self.merged:
                 self._restore()
 
     def unmerge(self) -> None:
-        if not self.merged:
-            super().unmerge()  # which warns
+        if not self._unmerged:
+            super().unmerge()
             return
         self.merged_adapters.clear()
         self._restore()
@@ -70,13 +78,35 @@ class LoraLinear(lora.Linear):
         self.base_layer = self._unmerged.pop().to(weight.device, weight.dtype)
 
 
-def _decoded(layer: QuantizedLinear, dtype: torch.dtype | None) -> torch.nn.Linear:
-    linear = torch.nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
-    linear.weight = torch.nn.Parameter(dequantize(layer.weight, dtype), requires_grad=False)
-    bias: Any = layer.bias
-    if bias is not None:
-        linear.bias = torch.nn.Parameter(bias.detach().clone(), bias.requires_grad)
-    return linear.train(layer.training)
+@contextlib.contextmanager
+def without_wrappers(model: Any) -> Iterator[None]:
+    """Takes out the layers that peft leaves behind when their last adapter is deleted."""
+    within: tuple[str, ...] = ()
+    with contextlib.ExitStack() as stack:
+        for path, wrapper in list(model.named_modules(remove_duplicate=False)):
+            if path.startswith(within):
+                continue
+            if isinstance(wrapper, tuners_utils.BaseTunerLayer):
+                layer = wrapper.get_base_layer()
+            elif isinstance(wrapper, AuxiliaryTrainingWrapper):
+                layer = wrapper.original_module
+            elif isinstance(wrapper, peft.PeftModel):
+                layer = None
+            else:
+                continue
+            if layer is None or _tensors(wrapper) != _tensors(layer):
+                raise CheckpointError(
+                    f"{path} has an adapter; save the PeftModel, or what its merge_and_unload "
+                    "returns"
+                )
+            model.set_submodule(path, layer)
+            stack.callback(model.set_submodule, path, wrapper)
+            within = (f"{path}.",)
+        yield
+
+
+def _tensors(module: Any) -> set[int]:
+    return {*map(id, module.parameters()), *map(id, module.buffers())}
 
 
 @functools.cache
@@ -153,6 +183,48 @@ def register() -> None:
     lora.LoraModel._check_merge_allowed = check_merge_allowed
     lora.LoraModel._unload_and_optionally_merge = unload_and_optionally_merge
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
+    for kind in (peft.PeftModel, peft.PeftMixedModel):
+        kind.get_nb_trainable_parameters = _counting_packed(kind.get_nb_trainable_parameters)
+    auto = peft.auto._BaseAutoPeftModel
+    auto.from_pretrained = classmethod(_advising(auto.from_pretrained.__func__))
+
+
+def _counting_packed(count: Callable[[Any], tuple[int, int]]) -> Any:
+    @functools.wraps(count)
+    def get_nb_trainable_parameters(model: Any) -> tuple[int, int]:
+        trainable, total = count(model)
+        return trainable, total + count_packed(model, QuantizedLinear)
+
+    return get_nb_trainable_parameters
+
+
+def _advising(load: Callable[..., Any]) -> Any:
+    """peft's auto classes leave the base to transformers, whose loader its config alone chooses."""
+
+    @functools.wraps(load)
+    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kw: Any) -> Any:
+        try:
+            return load(cls, pretrained_model_name_or_path, *args, **kw)
+        except (AttributeError, ImportError, RuntimeError) as error:
+            base = _quantized_base(pretrained_model_name_or_path, kw)
+            if base is None or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise CheckpointError(
+                f"{cls.__name__} failed on the quantized base {base!r}, which it reads with "
+                "transformers' own loader; load the base with blockscale.hf.from_pretrained, and "
+                "give it and the adapter to peft.PeftModel.from_pretrained"
+            ) from error
+
+    return from_pretrained
+
+
+def _quantized_base(adapter: Any, options: dict[str, Any]) -> str | None:
+    """The name of an adapter's base, if that is quantized in a dialect that blockscale reads."""
+    with contextlib.suppress(Exception):  # which would hide the error of the load
+        config = peft.PeftConfig.from_pretrained(adapter, **options)
+        if open_model(config.base_model_name_or_path, config.revision).dialect:
+            return str(config.base_model_name_or_path)
+    return None
 
 
 def _packed_layers(model: Any) -> set[str]:

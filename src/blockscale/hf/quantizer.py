@@ -27,6 +27,7 @@ from . import saving
 from .casting import cast_weights, open_files
 from .config import METHOD
 from .conversions import to_model
+from .decoding import decode_layers
 from .origin import origin_of
 from .staging import Staging, placeholder
 
@@ -169,14 +170,35 @@ class BlockscaleQuantizer(HfQuantizer):
             return None, {}  # transformers saves the adapter alone
         return saving.stored_tensors(model, self.rules, self.origin, self.allow_drop), {}
 
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        decode_layers(model, dtype or model.dtype)  # `Module.to` does not change the config's
+        for inner in model.modules():
+            if isinstance(inner, PreTrainedModel):
+                self.remove_quantization_config(inner)
+                for name in ("hqq_quantized", "_weight_conversions"):
+                    vars(inner).pop(name, None)
+                vars(inner.config).pop("_is_quantized", None)
+                saving.undeclare(inner.config)
+        return model
+
 
 def attach(model: torch.nn.Module, origin: Model | None) -> None:
     """Gives each model of transformers within `model` a quantizer, which saves it rightly."""
     watch_saving(QuantizedLinear)  # though all its weights may have been decoded
     for inner in model.modules():
-        if isinstance(inner, PreTrainedModel) and getattr(inner, "hf_quantizer", None) is None:
-            inner.hf_quantizer = saver(None, origin)
+        if isinstance(inner, PreTrainedModel):
+            if getattr(inner, "hf_quantizer", None) is None:
+                inner.hf_quantizer = saver(None, origin)
+            _forget_packed_ties(inner)
     update_flags(model)
+
+
+def _forget_packed_ties(model: Any) -> None:
+    """A head that was loaded packed has values of its own, which `tie_weights` must leave."""
+    if model._tied_weights_keys and getattr(model.config, "tie_word_embeddings", False):
+        packed = {f"{n}.weight" for n, m in model.named_modules() if isinstance(m, QuantizedLinear)}
+        ties = model._tied_weights_keys.items()
+        model._tied_weights_keys = dict(tie for tie in ties if packed.isdisjoint(tie))
 
 
 def update_flags(model: torch.nn.Module) -> None:

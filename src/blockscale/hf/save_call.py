@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ def save_packed(
             f"no checkpoint holds a QuantizedLinear beside the layers of {type(quantizer).__name__}"
         )
     with contextlib.ExitStack() as stack:
+        if sys.modules.get("peft"):
+            from .lora import without_wrappers
+
+            stack.enter_context(without_wrappers(model))
         if quantizer is None:
             stack.enter_context(_restoring(model, "hf_quantizer", "_weight_conversions"))
             stack.enter_context(_restoring(model.config, "quantization_config"))

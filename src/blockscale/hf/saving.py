@@ -161,11 +161,6 @@ def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
         return QuantizedTensor(form._encoding, tuple(parts))
 
     for name, value in state.items():
-        if ".base_layer." in name:
-            raise CheckpointError(
-                f"{module_of(module_of(name))} has an adapter; save the PeftModel, or what its "
-                "merge_and_unload returns"
-            )
         is_tied = state.get(model.all_tied_weights_keys.get(name)) is value
         if not (is_tied or (module_of(name) in layers and not name.endswith(".bias"))):
             yield name, held_plain(name, value.shape, value.dtype, functools.partial(tensor, name))

@@ -2,7 +2,8 @@
 
 A layer cannot tell which model holds it, so the method itself is wrapped, once a process has both
 a packed layer and transformers. It acts only on models that hold such a layer, or were
-loaded by blockscale. `resize_token_embeddings` is wrapped with it, to refuse a packed head.
+loaded by blockscale. `resize_token_embeddings` is wrapped with it, to refuse a packed head, and
+`num_parameters`, to count packed weights.
 """
 
 import functools
@@ -22,6 +23,11 @@ def is_of_transformers_5(model: torch.nn.Module) -> bool:
     return is_pretrained and "transformers.core_model_loading" in sys.modules
 
 
+def count_packed(model: torch.nn.Module, packed: Any) -> int:
+    """The elements of the packed weights, which are not among the model's parameters."""
+    return sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, packed))
+
+
 def watch_saving(packed: type) -> None:
     """Each new layer asks again, since a model that is unpickled registers no module."""
     if base := pretrained_class():
@@ -39,7 +45,7 @@ def _wait_for_transformers(packed: type) -> None:
 
 @functools.cache
 def _wrap(base: Any, packed: type) -> None:
-    save, resize = base.save_pretrained, base.resize_token_embeddings
+    save, resize, count = base.save_pretrained, base.resize_token_embeddings, base.num_parameters
 
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -65,4 +71,10 @@ def _wrap(base: Any, packed: type) -> None:
             )
         return resize(model, *args, **kwargs)
 
+    @functools.wraps(count)
+    def num_parameters(model: Any, only_trainable: bool = False, *args: Any, **kwargs: Any) -> Any:
+        frozen = 0 if only_trainable else count_packed(model, packed)
+        return count(model, only_trainable, *args, **kwargs) + frozen
+
     base.save_pretrained, base.resize_token_embeddings = save_pretrained, resize_token_embeddings
+    base.num_parameters = num_parameters

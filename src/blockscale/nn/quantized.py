@@ -91,6 +91,14 @@ class QuantizedLinear(torch.nn.Module):
         views = [b.view(torch.float32) if b.dtype == torch.int32 else b for b in buffers]
         return QuantizedTensor(self._encoding, tuple(views))
 
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight":  # `layer.weight = parameter` comes here, and so does `tie_weights`
+            raise ValueError(
+                "a packed weight cannot be tied to a parameter, or replaced by one; leave the "
+                "layer unquantized, or keep it untied (config.tie_word_embeddings = False)"
+            )
+        super().register_parameter(name, param)
+
     def _name_format(self) -> None:
         """torch.distributed.checkpoint looks for an attribute behind each key of a state dict."""
         vars(self)[_FORMAT + self._describe()] = None

@@ -174,12 +174,14 @@ def _why_computed(module: Module, deferral: Deferral) -> str | None:
 def children_by_role(module: Module) -> Children:
     linears, packed, norms, blocks = set(), set(), set(), set()
     for name, child in children_of(module).items():
-        if isinstance(child, torch.nn.Linear):
-            linears.add(name)
-        elif isinstance(child, QuantizedLinear):
-            packed.add(name)
-        elif child is None:
+        if child is None:
             continue
+        # Within peft's layer it keeps its role, or a copy would fuse less than its original.
+        layer = getattr(child, "base_layer", child)
+        if isinstance(layer, torch.nn.Linear):
+            linears.add(name)
+        elif isinstance(layer, QuantizedLinear):
+            packed.add(name)
         elif isinstance(vars(child).get(FUSION), FusedNorm):
             norms.add(name)
         elif any(isinstance(inner, Linear) for inner in child.modules()):
