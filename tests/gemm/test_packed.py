@@ -76,6 +76,22 @@ def test_a_weight_beyond_the_range_of_fp16(native, format, magnitude, tokens):
     check(bs.matmul(x, q), x, q)
 
 
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp8", "fp8_128x128"])
+def test_many_fp16_tokens_keep_their_bits_beside_a_weight_from_fp16(native, format):
+    values, x = (torch.randn(rows, 256).to(native, torch.float16) for rows in (40, MANY))
+    q = bs.quantize(values, format)
+    assert not bs.matmul_path(x, q).native
+    expected = x.cpu().double() @ exact(q).T
+    assert (bs.matmul(x, q).cpu() - expected).norm() < 5e-4 * expected.norm()
+
+
+def test_layers_from_other_dtypes_share_no_plan(native):
+    x, values = torch.randn(MANY, 256).to(native, torch.float16) / 4000, torch.randn(40, 256)
+    for source in values.half(), values * 1e6:
+        layer = bs.nn.QuantizedLinear(bs.quantize(source.to(native), "mxfp8"))
+        check(layer(x), x, layer.weight)
+
+
 @pytest.mark.parametrize("format", [*SERVED, "fp8_e5m2"])
 @pytest.mark.parametrize("hadamard", [False, True])
 def test_a_gpus_operands_hold_the_weight(format, hadamard, monkeypatch):

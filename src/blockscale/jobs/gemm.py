@@ -133,6 +133,8 @@ class PackedJob:
     hadamard: bool
     bias_dtype: torch.dtype | None
     dtype: torch.dtype
+    #: Whether the weight stands for an fp16 tensor, and so lies in that range.
+    is_from_fp16: bool = False
 
     @property
     def tokens(self) -> int:

@@ -103,7 +103,7 @@ class QuantizedLinear(torch.nn.Module):
         """torch.distributed.checkpoint looks for an attribute behind each key of a state dict."""
         vars(self)[_FORMAT + self._describe()] = None
         #: For the keys of plans. It is quicker to hash and to compare than the encoding.
-        self._form = sys.intern(self._describe())
+        self._form = sys.intern(f"{self._describe()} {self._encoding.dtype}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

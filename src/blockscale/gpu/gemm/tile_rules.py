@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
+
 from ...jobs.gemm import PackedJob, has_whole_chunks, term_count
 from ...layouts import cdiv, scale_extents
 from ..runtime.launch import REGISTER_FILE, SHARED_KIB
@@ -124,8 +126,9 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
     tile = WarpTile(32 if is_tall else 16, tokens, warps=4)
     # As many warps as are all resident at once, if each still has two steps to overlap.
     resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
-    is_hungry = tokens == 16 and (bits == 4 or (job.weight.has_fp32_blocks and len(jobs) > 1))
-    most = 8 if is_hungry else 16  # more would leave each too few registers
+    # 16 warps leave each thread 128 registers, which these tiles would overrun.
+    is_hungry = is_tall and (job.input_dtype == torch.float16 or (tokens, bits) == (16, 4))
+    most = 8 if is_hungry else 16
     warps = min(resident // row_tiles(jobs, tile.rows), job.depth * bits // 1024, most)
     return replace(tile, warps=max(4, _floor_to_power(warps)))
 

@@ -16,9 +16,10 @@ from .finish import plan_finish
 
 
 def plan_packed(job: PackedJob, device: torch.device) -> PackedProduct:
-    # A weight need not lie in fp16's range, even if the tokens and the result do.
     is_one_dtype = job.input_dtype == job.dtype and job.bias_dtype in (None, job.dtype)
-    plan = _in_one_dtype if is_one_dtype and job.dtype != torch.float16 else _with_fp32_sums
+    # A weight need not lie in fp16's range, even if the tokens and the result do.
+    holds_weight = job.dtype != torch.float16 or job.is_from_fp16
+    plan = _in_one_dtype if is_one_dtype and holds_weight else _with_fp32_sums
     multiply, depth = plan(job, device), job.depth
     as_matrix = (job.tokens, depth), (depth, 1), 0
     as_result = job.result_shape, contiguous_strides(job.result_shape), 0

@@ -58,9 +58,8 @@ def _describe(
     if bias is not None:  # a layer's may have been replaced, and kernels go by its address
         check_like("bias", bias, (weight.shape[0],), x.device)
     bias_dtype = None if bias is None else bias.dtype
-    return PackedJob(
-        tuple(x.shape), x.dtype, operand_of(weight), weight.hadamard, bias_dtype, dtype
-    )
+    shape, operand, is_from_fp16 = tuple(x.shape), operand_of(weight), weight.dtype == torch.float16
+    return PackedJob(shape, x.dtype, operand, weight.hadamard, bias_dtype, dtype, is_from_fp16)
 
 
 def _plan(
