@@ -99,7 +99,7 @@ def time_layers(options: argparse.Namespace, device: torch.device) -> None:
     shape, counts = ("256x4096", (1, 64)) if device.type == "cuda" else ("16x32", (1,))
     layers = contenders(shape, options, device)
     for count in counts:
-        x = checked_tokens(layers, count)[None]
+        x = checked_tokens(layers, count)
         hosts = {name: functools.partial(layer, x) for name, layer in layers.items()}
         show(f"host, {count} tokens", timing.host_times(hosts, device, 500), "µs")
 

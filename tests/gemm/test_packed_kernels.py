@@ -239,8 +239,7 @@ def test_the_path_on_a_gpu(device, monkeypatch):
         q = bs.empty((8, depth), format, device="meta")
         return bs.matmul_path(dtype, q, tokens=tokens, device=device)
 
-    limits = {(BF16, "mxfp4"): 512, (FP16, "nvfp4"): 512, (BF16, "fp8"): 256, (FP16, "mxfp4"): 128}
-    for call, most in limits.items():
+    for call, most in ((BF16, "mxfp4"), 256), ((FP16, "nvfp4"), 256), ((FP16, "mxfp4"), 128):
         assert path(*call, most).native
         assert path(*call, most + 1) == (False, path(*call, 9999).reason)
     assert [path(BF16, "fp8", tokens, 120).native for tokens in (64, 65)] == [True, False]

@@ -13,7 +13,7 @@ from ..runtime.launch import Launch
 
 _FORMATS = [format for format in FORMATS.values() if format.element in (E2M1, E4M3)]
 _MULTIPROCESSORS, _DRAWS = 132, 6000
-_TOKENS = [2**power for power in range(10)]
+_TOKENS = [2**power for power in range(9)]
 _SIZES = [2**power - less for power in (7, 10, 11, 12, 13, 15) for less in (0, 0, 32, 8, 1)]
 
 

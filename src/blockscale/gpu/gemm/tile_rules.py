@@ -56,7 +56,7 @@ class WarpTile:
     @property
     def registers(self) -> int:
         """As in `Launch`. Left to itself, ptxas takes a few more, and a program fewer fits."""
-        return min(4 * self.rows, 255) if self.wide else 255
+        return max(4 * self.rows, 5 * self.tokens) if self.wide else 255
 
 
 @dataclass(frozen=True)
@@ -126,9 +126,9 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
     tile = WarpTile(32 if is_tall else 16, tokens, warps=4)
     # As many warps as are all resident at once, if each still has two steps to overlap.
     resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
-    # 16 warps leave each thread 128 registers, which these tiles would overrun.
-    is_hungry = is_tall and (job.input_dtype == torch.float16 or (tokens, bits) == (16, 4))
-    most = 8 if is_hungry else 16
+    # 16 warps leave each thread 128 registers, which the longer decodes of a tall tile overrun.
+    is_long = job.input_dtype == torch.float16 or (tokens == 16 and (bits == 4 or chip.arch < 89))
+    most = 8 if is_tall and is_long else 16
     warps = min(resident // row_tiles(jobs, tile.rows), job.depth * bits // 1024, most)
     return replace(tile, warps=max(4, _floor_to_power(warps)))
 
@@ -150,11 +150,11 @@ def _dot_candidates(jobs: Sequence[PackedJob], chip: Chip) -> Iterator[DotTile]:
     job = jobs[0]
     format = job.weight.format
     most = 128 if job.weight.has_fp32_blocks else 256  # each block has sums of its own
-    if chip.has_only_mma_sync or term_count(format, job.input_dtype) > 1:
-        most = 64
+    if burdens := chip.has_only_mma_sync + (term_count(format, job.input_dtype) > 1):
+        most = 128 >> burdens
     widest = min(most, 1 << (job.tokens - 1).bit_length())
     for tokens in [count for count in (256, 128, 64) if count <= widest] or [max(widest, 16)]:
-        tile = DotTile(64, tokens, warps=4, depth=256 if tokens < 64 else 128, stages=3)
+        tile = DotTile(64, tokens, warps=4, depth=256 if tokens < 64 <= most else 128, stages=3)
         yield tile
         if format.element.bits == 4 and tokens in (64, 256):
             yield replace(tile, rows=128, warps=8)
@@ -194,7 +194,7 @@ def _floor_to_power(number: int) -> int:
 
 
 def fit(tile: Tile, jobs: Sequence[PackedJob], chip: Chip, aligned: bool) -> Tile:
-    """With all that the jobs and the chip dictate. Alignment never changes the scratch memory."""
+    """With all that the jobs and the chip dictate. Misalignment needs no more scratch memory."""
     job = jobs[0]
     format, _, _, (line_stride, _) = job.weight
     wide = aligned and has_whole_chunks(format, job.depth)
@@ -209,7 +209,7 @@ def fit(tile: Tile, jobs: Sequence[PackedJob], chip: Chip, aligned: bool) -> Til
     splits = min(tile.splits, _floor_to_power(cdiv(job.depth, depth)))
     return replace(
         tile,
-        depth=depth,
+        depth=depth if wide else 128,  # each narrow load takes a register
         splits=splits if tile_count(jobs, tile) <= COUNTERS.value else 1,
         wide=wide,
         wide_scales=wide and format.has_byte_scales and (blocks | line_stride) % 4 == 0,

@@ -138,9 +138,7 @@ def _most_tokens_on_a_gpu(dtype: torch.dtype, weight: Packed) -> int:
     and cuBLAS on Hopper."""
     if not has_whole_chunks(weight.format, weight.depth):
         return 64  # it reads such rows byte by byte
-    if term_count(weight.format, dtype) > 1:
-        return 128
-    return 512 if weight.format.element.bits == 4 else 256
+    return 128 if term_count(weight.format, dtype) > 1 else 256
 
 
 def is_reference_forced() -> bool:
