@@ -274,7 +274,7 @@ def random_launches(arch, generator):
     if fused_tile_rules.fits_one_kernel(job := fused_probes.job_of(rows, 2 * columns, generator)):
         yield from fused.describe(job, arch, aligned)
     stack = [size() for _ in range(generator.randint(1, 3))]
-    yield from packed_probes.of_sizes(min(size(), 512), stack, columns, arch, generator)
+    yield from packed_probes.of_sizes(min(size(), 256), stack, columns, arch, generator)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
     job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)

@@ -126,11 +126,17 @@ def _warp_tile(jobs: Sequence[PackedJob], chip: Chip) -> WarpTile:
     tile = WarpTile(32 if is_tall else 16, tokens, warps=4)
     # As many warps as are all resident at once, if each still has two steps to overlap.
     resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
-    # 16 warps leave each thread 128 registers, which the longer decodes of a tall tile overrun.
-    is_long = job.input_dtype == torch.float16 or (tokens == 16 and (bits == 4 or chip.arch < 89))
-    most = 8 if is_tall and is_long else 16
+    most = 8 if is_tall and _overruns_128_registers(jobs, tokens, chip) else 16
     warps = min(resident // row_tiles(jobs, tile.rows), job.depth * bits // 1024, most)
     return replace(tile, warps=max(4, _floor_to_power(warps)))
+
+
+def _overruns_128_registers(jobs: Sequence[PackedJob], tokens: int, chip: Chip) -> bool:
+    """Whether 32 rows need more than 16 warps leave each thread, as the launch audit finds."""
+    job = jobs[0]
+    is_long_decode = job.weight.format.element.bits == 4 or chip.arch < 89
+    has_more_state = job.weight.has_fp32_blocks and len(jobs) > 1
+    return job.input_dtype == torch.float16 or (tokens == 16 and (is_long_decode or has_more_state))
 
 
 def _dot_tile(jobs: Sequence[PackedJob], chip: Chip) -> DotTile:
