@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from blockscale import torch_private as private
+from tests.support.helpers import needs_torchscript
 
 HOOKS = "forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"
 
@@ -51,7 +52,11 @@ def test_a_modules_members_and_compilation_show():
 @pytest.mark.parametrize(
     ("is_active", "run"),
     [
-        (private.is_jit_tracing, lambda f, x: torch.jit.trace(f, x, check_trace=False)),
+        pytest.param(
+            private.is_jit_tracing,
+            lambda f, x: torch.jit.trace(f, x, check_trace=False),
+            marks=needs_torchscript,
+        ),
         (private.has_func_transforms, lambda f, x: torch.vmap(f)(x)),
     ],
 )

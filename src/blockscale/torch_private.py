@@ -71,12 +71,16 @@ def disable_dynamo(function: _Function) -> _Function:
     return disabled
 
 
-def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too."""
-    try:
-        return torch.compiler._is_exporting_flag
-    except AttributeError:
-        raise _missing_error("torch.compiler._is_exporting_flag") from None
+def _exporting_flag() -> bool:
+    flag: bool = torch.compiler._is_exporting_flag  # type: ignore[attr-defined, unused-ignore]
+    return flag
+
+
+#: In torch 2.11, the public function is true under `torch.compile` too. The flag that tells the two
+#: apart was removed only after that was mended.
+is_exporting: Callable[[], bool] = (
+    _exporting_flag if "_is_exporting_flag" in vars(torch.compiler) else torch.compiler.is_exporting
+)
 
 
 def without_compile_wrapper(model: torch.nn.Module) -> torch.nn.Module:

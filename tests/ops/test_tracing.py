@@ -19,6 +19,7 @@ from tests.support.helpers import (
     cast,
     check_results,
     expected_of,
+    needs_torchscript,
     sample,
     scalar,
 )
@@ -121,6 +122,7 @@ def test_other_tracers_record_the_cast(trace):
     assert_same_bytes(traced(x), bs.fake_quantize(x, "mxfp8"))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit.trace")
 def test_jit_trace_is_refused_rather_than_recording_nothing():
     with pytest.raises(RuntimeError, match="cannot record blockscale"):

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -22,6 +23,10 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 DIRECTIONS = ("rowwise", "columnwise")
 LAYOUTS = ("linear", "swizzled")
 CALLS = (*DIRECTIONS, "both", "both_transposed")
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no TorchScript"
+)
 
 
 class Turn(NamedTuple):

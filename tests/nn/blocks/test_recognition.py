@@ -31,6 +31,7 @@ from tests.support.blocks import (
     tables,
     versions,
 )
+from tests.support.helpers import needs_torchscript
 
 pytestmark = pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
 
@@ -503,6 +504,7 @@ def test_a_child_that_may_write_into_the_norms_input_gets_a_tensor(calls):
     assert calls == {"norm": 1, "project2": 1}
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_scripted_and_traced_modules_keep_their_classes(calls):
     model = Block()

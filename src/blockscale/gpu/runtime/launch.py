@@ -215,7 +215,8 @@ def compiler_key(arch: int) -> str:
     """Triton's cache key without a kernel: its own files, ptxas, and the environment's switches."""
     backend = compiler.make_backend(GPUTarget("cuda", arch, 32))
     no_source, switches = SimpleNamespace(hash=str), compiler.get_cache_invalidating_env_vars()
-    return str(compiler.get_cache_key(no_source, backend, backend.parse_options({}), switches))
+    options = backend.parse_options(_options(warps=4, overlap=False))
+    return str(compiler.get_cache_key(no_source, backend, options, switches))
 
 
 def ptxas_version(arch: int) -> str:
@@ -271,6 +272,21 @@ def _entry(launch: Launch, device: torch.device) -> _Entry:
     return _Entry(run, [*head, *map(_plain, values)], places)
 
 
+@functools.cache
+def _keep_interpreted_masks_boolean() -> None:
+    """The interpreter broadcasts a comparison of scalars in the type of its operands, and from
+    Triton 3.9 it refuses such a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def create_splat(builder: Any, kind: Any, scalar: Any) -> Any:
+        is_boolean = scalar.data.dtype == np.bool_
+        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    InterpreterBuilder.create_splat = create_splat
+
+
 def _launch_ordinarily(
     launch: Launch, device: torch.device, tensors: Sequence[Any], addresses: Addresses
 ) -> None:
@@ -281,6 +297,8 @@ def _launch_ordinarily(
             return tensors[value.index].data.view(value.dtype)
         return addresses[value.index] if isinstance(value, Word) else _plain(value)
 
+    if INTERPRETED:
+        _keep_interpreted_masks_boolean()
     arguments = {name: argument(value) for name, value in launch.arguments.items()}
     guard = torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
     with guard, np.errstate(all="ignore"):  # the interpreter's NumPy warns of each Inf
