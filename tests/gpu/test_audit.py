@@ -26,7 +26,7 @@ from tests.support.helpers import DTYPES, LAYOUTS, run_python
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu.audit import checks, fused_probes, packed_probes, probes
+from blockscale.gpu.audit import checks, fused_probes, grouped_probes, packed_probes, probes
 from blockscale.gpu.casts import dequantize, fused, fused_tile_rules
 from blockscale.gpu.multi_tensor import adam, histories, norms, scale, sgd
 from blockscale.gpu.runtime.launch import REGISTER_FILE, Resources
@@ -275,6 +275,7 @@ def random_launches(arch, generator):
         yield from fused.describe(job, arch, aligned)
     stack = [size() for _ in range(generator.randint(1, 3))]
     yield from packed_probes.of_sizes(min(size(), 256), stack, columns, arch, generator)
+    yield from grouped_probes.of_sizes(size(), rows, columns, size(), arch, generator)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
     job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)

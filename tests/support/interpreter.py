@@ -5,6 +5,9 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
+
+from blockscale.ops.planning.plans import byte_span
 
 #: Options that leave tests out of a run.
 _SELECTORS = ("keyword", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
@@ -30,6 +33,36 @@ def start():
         return patch_and_call(function, *args, **kwargs)
 
     InterpretedFunction.__call__ = call
+
+
+def check_accesses(monkeypatch):
+    """From now on, a load or a store fails unless each address lies in a tensor of its launch.
+
+    The list gets the number of addresses of each.
+    """
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+
+    run, spans, counts = InterpretedFunction.run, [], []
+
+    def launch(kernel, *args, **kwargs):
+        tensors = [value for value in kwargs.values() if isinstance(value, torch.Tensor)]
+        spans[:] = [(t.data_ptr(), t.data_ptr() + byte_span(t)) for t in tensors]
+        return run(kernel, *args, **kwargs)
+
+    def checked(access, mask_place):
+        def call(builder, pointers, *rest):
+            used = pointers.data[rest[mask_place].data.astype(bool)]
+            assert any(((used >= start) & (used < end)).all() for start, end in spans)
+            counts.append(used.size)
+            return access(builder, pointers, *rest)
+
+        return call
+
+    monkeypatch.setattr(InterpretedFunction, "run", launch)
+    for name, mask_place in (("create_masked_load", 0), ("create_masked_store", 1)):
+        access = getattr(InterpreterBuilder, name)
+        monkeypatch.setattr(InterpreterBuilder, name, checked(access, mask_place))
+    return counts
 
 
 def _name(kernel):

@@ -1,6 +1,7 @@
 """Layers that train and serve in the block-scaled formats."""
 
 from .gated import GatedMLP
+from .grouped import GroupedLinear
 from .linear import Linear
 from .models.caching import cached_weights
 from .models.conversion import convert, revert
@@ -12,6 +13,7 @@ from .recipes import Recipe, get_recipe
 
 __all__ = [
     "GatedMLP",
+    "GroupedLinear",
     "Linear",
     "QuantizedLinear",
     "Recipe",

@@ -24,10 +24,11 @@ class Scaling:
 
     _rows: list[tuple[torch.Tensor, ...]] | None = None
 
-    def __init__(self, steps: int, device: torch.device) -> None:
+    def __init__(self, steps: int, device: torch.device, groups: tuple[int, ...] = ()) -> None:
+        """With `groups`, a row has an element for each expert."""
         with torch.inference_mode(False):
-            self.scales = torch.zeros(3, dtype=torch.float32, device=device)
-            self.histories = torch.zeros(3, steps, dtype=torch.float32, device=device)
+            self.scales = torch.zeros(3, *groups, dtype=torch.float32, device=device)
+            self.histories = torch.zeros(3, *groups, steps, dtype=torch.float32, device=device)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"scales": self.scales, "histories": self.histories}
@@ -42,7 +43,7 @@ class Scaling:
     def on(self, device: torch.device) -> Scaling:
         if self.scales.device == device:
             return self
-        moved = Scaling(self.histories.shape[1], device)
+        moved = Scaling(self.histories.shape[-1], device, self.scales.shape[1:])
         if not self.scales.is_meta:
             moved.scales.copy_(self.scales)
             moved.histories.copy_(self.histories)
@@ -54,7 +55,7 @@ class Scaling:
         self.histories.zero_()
 
     def rows(self) -> list[tuple[torch.Tensor, ...]]:
-        """For each operand: its history, that history's newest slot, and its scale."""
+        """For each operand of each expert: its history, that one's newest slot, and its scale."""
         if self._rows is None:
             with torch.inference_mode(False):
                 self._rows = _rows(self.scales, self.histories)
@@ -62,6 +63,7 @@ class Scaling:
 
 
 def _rows(scales: torch.Tensor, histories: torch.Tensor) -> list[tuple[torch.Tensor, ...]]:
+    scales, histories = scales.view(-1), histories.flatten(0, -2)
     return list(zip(histories, histories[:, 0], scales, strict=True))
 
 
@@ -126,6 +128,9 @@ class _Updates:
         # A layer that ran several times gets its updates in turn.
         self._uses[id(rows)] += 1
         turn, device = self._uses[id(rows)], seen[0].device
+        if seen[0].dim():  # of experts
+            rules = [rule for rule in rules for _ in range(len(seen[0]))]
+            seen = [maximum for vector in seen for maximum in vector.unbind()]
         for row, maximum, rule in zip(rows, seen, rules, strict=True):
             self._batches[turn, device, rule].append((*row, maximum))
 

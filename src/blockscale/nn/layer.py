@@ -15,7 +15,7 @@ from .step.weight_cache import WeightCache
 
 
 class RecipeLayer(torch.nn.Module):
-    """The base of `Linear` and of a converted `Conv1D`. It adds nothing to their state dicts."""
+    """The base of `Linear`, `GroupedLinear` and a converted `Conv1D`. It adds to no state dict."""
 
     weight: torch.Tensor
     bias: torch.nn.Parameter
@@ -33,7 +33,7 @@ class RecipeLayer(torch.nn.Module):
     def recipe(self, recipe: Recipe | str) -> None:
         self._recipe, self._cached = get_recipe(recipe), None
         steps = self._recipe.history
-        self._scaling = Scaling(steps, self.weight.device) if steps else None
+        self._scaling = self._new_scaling(steps) if steps else None
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         stack = Stack.of((self,))
@@ -51,6 +51,9 @@ class RecipeLayer(torch.nn.Module):
 
     def _out_by_in(self, weight: torch.Tensor) -> torch.Tensor:
         return weight
+
+    def _new_scaling(self, steps: int) -> Scaling:
+        return Scaling(steps, self.weight.device)
 
     def _scaling_on(self, device: torch.device) -> Scaling:
         """FSDP2 and accelerate move parameters without `_apply`."""

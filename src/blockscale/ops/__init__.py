@@ -8,6 +8,7 @@ from .casts.groups import group_offsets as group_offsets
 from .casts.quantize import quantize as quantize
 from .casts.quantize import quantize_both as quantize_both
 from .casts.quantize import quantize_grouped as quantize_grouped
+from .gemm.grouped import grouped_matmul as grouped_matmul
 from .gemm.matmul import matmul as matmul
 from .gemm.paths import matmul_path as matmul_path
 from .swizzles.scales import swizzle_scales as swizzle_scales

@@ -7,5 +7,6 @@ from .blocks import plan_norm_gradients, plan_rotation, plan_split
 from .casts import dequantize, find_amax, quantize
 from .fused import plan_fused
 from .gemm import plan_matmul, plan_packed
+from .grouped import plan_grouped_matmul
 from .multi_tensor import plan_adam, plan_histories, plan_norm, plan_scale, plan_sgd
 from .swizzle import swizzle, unswizzle

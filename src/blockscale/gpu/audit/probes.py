@@ -23,7 +23,7 @@ from ..gemm import block_product
 from ..multi_tensor import adam, histories, norms, scale, sgd
 from ..runtime.launch import Launch
 from ..swizzles import swizzle
-from . import block_probes, fused_probes, packed_probes
+from . import block_probes, fused_probes, grouped_probes, packed_probes
 
 _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
@@ -54,6 +54,7 @@ def launches(arch: int) -> Iterator[Launch]:
     yield from fused_probes.launches(arch)
     yield from block_probes.launches(arch)
     yield from packed_probes.launches(arch)
+    yield from grouped_probes.launches(arch)
     yield from (block_product.describe(job, arch) for job in _block_products())
     yield from _multi_tensor(arch)
     for traffic, chunk in product(_traffic(), stream.FROM_MEMORY):

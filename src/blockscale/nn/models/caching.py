@@ -12,6 +12,7 @@ from ...checks import check_float_dtype, is_dtensor
 from ...formats import Format
 from ...ops import quantize_both
 from ...ops.casts.delayed import choose_scale
+from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..stacks import Stack
 from ..step.casts import Casts, Results, plan_weight_cast
@@ -26,10 +27,13 @@ from .fusing import stacks
 def cached_weights(model: torch.nn.Module) -> Iterator[None]:
     """Cast the weight of each `Linear` once, for all the micro-batches within this context.
 
-    The step of any optimizer ends the caching. Layers that FSDP shards are not cached.
+    The step of any optimizer ends the caching. Layers that FSDP shards are not cached, and nor is
+    a `GroupedLinear`.
     """
     layers = []
     for name, module in model.named_modules():
+        if isinstance(module, GroupedLinear):
+            continue
         if isinstance(module, RecipeLayer) and module._cached is None and not module._is_sharded:
             check_float_dtype(f"the dtype of {name or 'the layer'}'s weight", module.weight.dtype)
             if not module.weight.is_meta:  # accelerate brings an offloaded one for each call

@@ -11,6 +11,7 @@ from ...formats import FLOAT_DTYPES
 from ...names import HEAD, is_numbered, module_of, sensitive_role
 from .. import conv1d
 from ..blocks.classes import has_replaced_forward
+from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
 from . import bypasses
@@ -135,6 +136,10 @@ def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) ->
             work *= _share(names[0], len(parameter), modules)
             obstacle = "experts in one 3-D parameter"
         role = sensitive_role(names[0], {})
+        if isinstance(module, GroupedLinear):
+            if parameter.dim() == 3:
+                yield Matrix(paths, module, work * len(paths), False, None, None)
+            continue
         yield Matrix(paths, module, work * len(paths), False, obstacle, role)
 
 

@@ -26,3 +26,8 @@ def scale_extents(q: QuantizedTensor, layout: str) -> torch.Tensor:
     sizes = group_edges(q.group_sizes, rows).diff()
     extents: torch.Tensor = GroupRows.of(q.format, columns, q._encoding.axis, layout).extent(sizes)
     return extents
+
+
+def group_of_rows(edges: torch.Tensor, rows: int) -> torch.Tensor:
+    """From `group_edges`. Rows past the last group get the number of groups."""
+    return torch.searchsorted(edges[1:], torch.arange(rows, device=edges.device), right=True)

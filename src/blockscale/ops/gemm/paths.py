@@ -15,6 +15,8 @@ from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
 from ..planning import backends
 
+_FIRST_WITH_FP8 = 89
+
 
 class Path(NamedTuple):
     """What `matmul_path` gives."""
@@ -51,6 +53,7 @@ def matmul_path(
     out_dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | None = None,
     tokens: int | None = None,
+    grouped: bool = False,
 ) -> Path:
     """The path that `matmul` takes for these operands or formats, and why.
 
@@ -63,6 +66,7 @@ def matmul_path(
         out_dtype: of the result. A call whose bias has another dtype takes the path of fp32.
         device: defaults to that of the operands, else to the GPU if there is one.
         tokens: the rows of a plain `a`. It defaults to those of the tensor, and a dtype needs it.
+        grouped: asks for the path of `grouped_matmul`. Operands that only it takes imply that.
     """
     check_float_dtype("out_dtype", out_dtype)
     if device is None:
@@ -75,6 +79,8 @@ def matmul_path(
         if isinstance(b, QuantizedTensor):
             weight = Packed(second, *matrix_shape(b.shape), b.hadamard)
         path = choose_packed(_checked_tokens(a, tokens), dtype, weight, torch.device(device))
+    elif grouped or _is_grouped(a, b):
+        path = choose_grouped(_format_of(a), second, torch.device(device))
     else:
         path = choose(_format_of(a), second, out_dtype, gpu_of(torch.device(device)))
     return Path(False, "use_backend has chosen the reference") if is_reference_forced() else path
@@ -82,6 +88,23 @@ def matmul_path(
 
 def _format_of(operand: QuantizedTensor | Format | str) -> Format:
     return operand.format if isinstance(operand, QuantizedTensor) else get_format(operand)
+
+
+def _is_grouped(a: object, b: object) -> bool:
+    has_groups = any(isinstance(q, QuantizedTensor) and q._encoding.groups for q in (a, b))
+    return has_groups or (isinstance(b, QuantizedTensor) and len(b.shape) == 3)
+
+
+def choose_grouped(a: Format, b: Format, device: torch.device) -> Path:
+    arch = backends.choose(device).arch if device.type in ("cpu", "cuda") else None
+    if arch is None:
+        return Path(False, f"on {device}, both operands are decoded for a loop of fp32 products")
+    decodes = "so both operands are decoded to bf16 for the grouped kernel"
+    if a.has_byte_scales or b.has_byte_scales:
+        return Path(False, f"no grouped kernel takes the codes of MX or NVFP4, {decodes}")
+    if arch < _FIRST_WITH_FP8:
+        return Path(False, f"sm_{arch} has no FP8 tensor cores, {decodes}")
+    return Path(True, f"the grouped kernel multiplies FP8 codes on sm_{arch}")
 
 
 def _checked_tokens(a: torch.Tensor | torch.dtype, tokens: int | None) -> int:

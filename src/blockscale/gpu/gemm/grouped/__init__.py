@@ -1,0 +1,1 @@
+"""Products of groups of tokens, whose sizes only the device knows."""

@@ -1,0 +1,52 @@
+"""The tile of a grouped product."""
+
+from dataclasses import dataclass
+
+from ....jobs.grouped import GroupedMatmulJob
+
+
+@dataclass(frozen=True)
+class GroupTile:
+    rows: int
+    columns: int
+    #: The elements of each line that one step sums.
+    depth: int
+    warps: int
+    #: `None` gives three, and leaves scales out of the pipeline, where each warp would copy them.
+    stages: int | None
+    #: The rows of tiles that run side by side.
+    band: int = 8
+    #: For tokens: how many programs a multiprocessor holds at once, which then take all tiles in
+    #: turn. With 0, each tile has its own.
+    resident: int = 0
+    #: For tokens: whether the depth is a multiple of a step, so that loads need no mask.
+    whole: bool = False
+    #: For tokens: whether all columns lie in one square block of the expert.
+    in_one_block: bool = False
+    #: For weights: the steps that tensor cores add up by themselves.
+    run: int = 4
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.rows, self.columns
+
+    @property
+    def flattens(self) -> bool:
+        return self.resident > 0
+
+
+def choose(job: GroupedMatmulJob, arch: int) -> GroupTile:
+    """The largest that does not spill. Only Hopper's are meant to be fast."""
+    depth = 128 // job.values_dtype.itemsize  # the span of shared memory's widest swizzle
+    if job.width % 8:  # each narrow store takes registers for an address
+        return GroupTile(64, 64, depth, warps=4, stages=None)
+    if job.has_fp32_blocks:  # while one program scales its sums, another multiplies
+        columns = 128 if arch // 10 == 9 and job.has_square_experts else 64
+        return GroupTile(64, columns, depth, warps=4, stages=None)
+    if arch // 10 != 9:
+        return GroupTile(64 if job.sums_tokens else 128, 128, depth, warps=8, stages=3)
+    if job.sums_tokens:  # its sums take twice the registers
+        return GroupTile(128, 128, depth, warps=8, stages=4)
+    if job.dtype.itemsize == 4:  # beside the next tile's loads, it would not fit in shared memory
+        return GroupTile(128, 128, depth, warps=8, stages=4, resident=1)
+    return GroupTile(128, 256, depth, warps=8, stages=3, resident=1)

@@ -1,0 +1,91 @@
+"""Two casts of groups that a layer needs, and that `quantize_grouped` alone cannot give."""
+
+from dataclasses import replace
+
+import torch
+
+from ...formats import HADAMARD_POINTS, Format
+from ...jobs import Groups
+from ...jobs.casts import GroupedJob, present
+from ...layouts import Direction, group_edges
+from ...reference.scaling import encoding_scale
+from ...tensor import QuantizedTensor
+from ..planning import plans
+from . import kernels, requests
+from .allocate import empty
+from .groups import group_of_rows
+from .options import TensorOptions, gather, signature
+from .quantize import quantize_grouped
+from .requests import Request
+
+
+def cast_delayed(
+    x: torch.Tensor,
+    sizes: torch.Tensor,
+    format: Format,
+    direction: Direction,
+    stored: torch.Tensor,
+    seed: torch.Tensor | None,
+) -> tuple[QuantizedTensor, torch.Tensor, torch.Tensor]:
+    """The cast, the scale that each group took, and its maximum.
+
+    A `stored` zero says that a group has no history, and then it takes the scale of its values.
+    The pass that finds those is skipped on the device, unless such a group has rows.
+    """
+    q = empty(
+        x.shape, format, direction=direction, dtype=x.dtype, device=x.device, group_sizes=sizes
+    )
+    seen, is_new = torch.zeros_like(stored), stored == 0
+    skip = (is_new & (sizes > 0)).any().logical_not().int()
+    quantize_grouped(
+        x, sizes, format, direction=direction, out=q, skip=skip, scale=stored, amax_out=seen
+    )
+    scale = torch.where(is_new, encoding_scale(seen, format, x.dtype), stored)
+    quantize_grouped(
+        x, sizes, format, direction=direction, out=q, scale=scale, amax_out=seen,
+        rounding="nearest" if seed is None else "stochastic", seed=seed,
+    )  # fmt: skip
+    return q, scale, seen
+
+
+def transformed_rows(rows: int, groups: int) -> int:
+    """Enough for any sizes, once each is padded to whole transforms."""
+    return rows + (HADAMARD_POINTS - 1) * groups
+
+
+def cast_transformed(
+    x: torch.Tensor, sizes: torch.Tensor, format: Format, seed: torch.Tensor | None
+) -> QuantizedTensor:
+    """The columnwise cast of each group's Hadamard transform, for which zeros pad the group.
+
+    The result is a plain cast of those values in their padded groups. Its product with another
+    such result is that of the inputs.
+    """
+    rows, count = len(x), len(sizes)
+    edges = group_edges(sizes, rows)
+    padded_sizes = (edges.diff() + (HADAMARD_POINTS - 1)) & -HADAMARD_POINTS
+    padded = x.new_zeros(transformed_rows(rows, count), x.shape[1])
+    # Each row moves down by the padding of the groups before it.
+    moves = group_edges(padded_sizes, len(padded)) - edges
+    places = torch.arange(rows, device=x.device) + moves[group_of_rows(edges, rows)]
+    padded.index_copy_(0, places, x.detach())
+    options = gather(x, rounding="nearest" if seed is None else "stochastic", seed=seed)
+    options = options._replace(group_sizes=padded_sizes)
+    plan, allocations = _cached_plan(padded, format, options)
+    (q,) = requests.allocate_results(allocations)
+    plan.run((padded, *q._buffers, *present(options)))
+    return q
+
+
+def _plan(
+    x: torch.Tensor, format: Format, options: TensorOptions
+) -> tuple[plans.Plan, requests.Allocations]:
+    """The public cast refuses this job, since it cannot see that the sizes suit it."""
+    assert options.group_sizes is not None
+    job, allocations, *_ = requests.describe(x, Request(format, "linear", (0,)), None, options)
+    job = replace(job, results=(replace(job.results[0], hadamard=True),))
+    grouped = GroupedJob(**vars(job), groups=Groups.of(options.group_sizes))
+    return plans.Plan(kernels.plan_grouped, grouped, x.device), allocations
+
+
+_cached_plan = plans.cached(lambda x, format, options: (format, signature((x, *options))), _plan)
