@@ -16,7 +16,7 @@ from . import kernels
 def check_operand(name: str, q: QuantizedTensor) -> None:
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"{name} must be a QuantizedTensor, got {type(q).__name__}")
-    q._check_whole(name, "matmul multiplies whole tensors, so cast each group on its own")
+    q._check_whole(name, "matmul multiplies whole tensors, and grouped_matmul groups")
     if q.direction != "rowwise":
         raise ValueError(
             f"{name} must be blocked along K, its last axis, and it is columnwise; cast it "

@@ -38,13 +38,17 @@ class GroupTile:
 def choose(job: GroupedMatmulJob, arch: int) -> GroupTile:
     """The largest that does not spill. Only Hopper's are meant to be fast."""
     depth = 128 // job.values_dtype.itemsize  # the span of shared memory's widest swizzle
+    is_hopper = arch // 10 == 9
+    # On sm_100 a thread holds a run of a row, with a scale and a bias for each element.
+    has_long_runs = arch // 10 == 10 and not job.sums_tokens
     if job.width % 8:  # each narrow store takes registers for an address
-        return GroupTile(64, 64, depth, warps=4, stages=None)
+        return GroupTile(64, 32, depth, warps=4, stages=None)
     if job.has_fp32_blocks:  # while one program scales its sums, another multiplies
-        columns = 128 if arch // 10 == 9 and job.has_square_experts else 64
+        columns = 128 if is_hopper and job.has_square_experts else 32 if has_long_runs else 64
         return GroupTile(64, columns, depth, warps=4, stages=None)
-    if arch // 10 != 9:
-        return GroupTile(64 if job.sums_tokens else 128, 128, depth, warps=8, stages=3)
+    if not is_hopper:
+        rows, columns = 64 if job.sums_tokens else 128, 64 if has_long_runs else 128
+        return GroupTile(rows, columns, depth, warps=8, stages=3)
     if job.sums_tokens:  # its sums take twice the registers
         return GroupTile(128, 128, depth, warps=8, stages=4)
     if job.dtype.itemsize == 4:  # beside the next tile's loads, it would not fit in shared memory
