@@ -23,6 +23,7 @@ from transformers_sweep import NOTHING, REFUSED, RIGHT, load, relative_error
 import blockscale as bs
 import blockscale.hf
 from blockscale.nn import QuantizedLinear
+from blockscale.nn.blocks.packed_experts import PackedExperts, projections
 
 UNSAVED = "right, and refuses to be saved"
 
@@ -65,10 +66,13 @@ def _load_packed(folder: Path) -> torch.nn.Module:
 
 
 def weights_of(model: torch.nn.Module, only_packed: bool = False) -> dict[str, torch.Tensor]:
-    """The parameters and buffers, and each packed layer's decoded weight."""
+    """The parameters and buffers, and each packed weight decoded."""
     modules = model.named_modules(remove_duplicate=False)
     layers = {name: module for name, module in modules if isinstance(module, QuantizedLinear)}
     packed = {f"{name}.weight": bs.dequantize(layer.weight) for name, layer in layers.items()}
+    for name, m in model.named_modules(remove_duplicate=False):
+        if isinstance(m, PackedExperts):
+            packed |= {f"{name}.{leaf}": m.as_parameter(m.packed(leaf)) for leaf in projections(m)}
     if only_packed:
         return packed
     return model.state_dict() | dict(model.named_buffers()) | packed

@@ -276,6 +276,7 @@ def random_launches(arch, generator):
     stack = [size() for _ in range(generator.randint(1, 3))]
     yield from packed_probes.of_sizes(min(size(), 256), stack, columns, arch, generator)
     yield from grouped_probes.of_sizes(size(), rows, columns, size(), arch, generator)
+    yield packed_probes.of_experts(min(size(), 512), rows, columns, arch, generator)
     blocking = Blocking(axis, layout if cast.format.has_byte_scales else "linear")
     job = DequantizeJob(cast.format, dtype, rows, columns, blocking, (0, 0))
     yield dequantize.describe(job, arch, aligned)

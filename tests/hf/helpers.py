@@ -8,6 +8,7 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 import blockscale as bs
 import blockscale.hf
 from blockscale.nn import QuantizedLinear
+from blockscale.nn.blocks.packed_experts import PackedExperts, projections
 from tests.support.checkpoints import convert
 
 SMALL = {
@@ -27,6 +28,13 @@ CONFIGS = {
     "t5": {"vocab_size": 256, "d_model": 128, "d_ff": 256, "num_layers": 1, "num_heads": 2},
     "qwen3_moe": _GROUPED
     | {"moe_intermediate_size": 256, "num_experts": 4, "num_experts_per_tok": 2},
+    "mixtral": _GROUPED | {"num_local_experts": 4},
+    "gpt_oss": _GROUPED
+    | {"intermediate_size": 128, "num_local_experts": 4, "num_experts_per_tok": 2, "head_dim": 32},
+    "deepseek_v3": SMALL
+    | {"num_key_value_heads": 4, "moe_intermediate_size": 192, "first_k_dense_replace": 1}
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1}
+    | {"q_lora_rank": 128, "kv_lora_rank": 128},
     # Its experts' down_proj is square, so only values tell a wrong orientation.
     "llama4_text": _GROUPED
     | {"intermediate_size": 128, "intermediate_size_mlp": 256, "num_local_experts": 2}
@@ -95,6 +103,10 @@ def packed_layers(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, QuantizedLinear)}
 
 
+def packed_experts(model):
+    return {name: m for name, m in model.named_modules() if isinstance(m, PackedExperts)}
+
+
 @torch.no_grad()
 def logits(model):
     ids = IDS.to("cpu" if model.device.type == "meta" else model.device)
@@ -114,6 +126,8 @@ def assert_same_weights(model, plain):
     """Exactly, once the packed ones are decoded."""
     layers = packed_layers(model).items()
     state = model.state_dict() | {f"{n}.weight": bs.dequantize(m.weight) for n, m in layers}
+    for name, m in packed_experts(model).items():
+        state |= {f"{name}.{leaf}": m.as_parameter(m.packed(leaf)) for leaf in projections(m)}
     for name, expected in plain.state_dict().items():
         assert torch.equal(state[name].cpu().float(), expected.cpu().float()), name
 

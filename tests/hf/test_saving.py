@@ -80,7 +80,7 @@ def test_a_model_within_the_model_is_saved_too(load, kind, to, tmp_path):
 
 def test_what_changed_since_loading_is_saved(tmp_path):
     folder = converted(tmp_path, "qwen3_moe", "fp8_row")
-    model = bs.hf.from_pretrained(folder)
+    model = bs.hf.from_pretrained(folder, pack_experts=False)
     layer = model.model.layers[0]
     layer.self_attn.o_proj.weight_data.copy_(layer.self_attn.o_proj.weight_data.flip(0))
     for each in model.model.layers:
@@ -95,7 +95,8 @@ def test_what_changed_since_loading_is_saved(tmp_path):
 @pytest.mark.parametrize(("to", "dialect"), [("fp8_row", None), ("fp8_128x128", "deepseek")])
 @pytest.mark.parametrize("experts", [1, slice(None)])
 def test_a_changed_expert_leaves_its_layer_unquantized(experts, to, dialect, tmp_path):
-    model = bs.hf.from_pretrained(converted(tmp_path, "qwen3_moe", to, dialect=dialect))
+    folder = converted(tmp_path, "qwen3_moe", to, dialect=dialect)
+    model = bs.hf.from_pretrained(folder, pack_experts=False)
     model.model.layers[0].mlp.experts.down_proj.data[experts].mul_(1.1)
     model.save_pretrained(tmp_path / "again")
     assert_same_weights(model, decoded(tmp_path / "again"))
@@ -155,6 +156,7 @@ def test_codes_and_calibrated_scales_outlast_the_source(load, source, kind, tmp_
 
 
 @pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning")
+@pytest.mark.parametrize("packs", [True, False])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize(
     ("to", "options"),
@@ -163,10 +165,10 @@ def test_codes_and_calibrated_scales_outlast_the_source(load, source, kind, tmp_
         ("fp8_128x128", {"dialect": "deepseek"}),
     ],
 )
-def test_a_copy_in_any_dtype_has_the_codes_of_its_experts(to, options, dtype, tmp_path):
+def test_a_copy_in_any_dtype_has_the_codes_of_its_experts(to, options, dtype, packs, tmp_path):
     folder = converted(tmp_path, "qwen3_moe", to, **options)
     expected = {n: t.clone() for n, t in read(folder).items() if ".experts." in n}
-    model, pickled = bs.hf.from_pretrained(folder), io.BytesIO()
+    model, pickled = bs.hf.from_pretrained(folder, pack_experts=packs), io.BytesIO()
     shutil.rmtree(folder)
     torch.save(copy.deepcopy(model), pickled)
     model = torch.load(io.BytesIO(pickled.getvalue()), weights_only=False)
@@ -178,7 +180,7 @@ def test_a_copy_in_any_dtype_has_the_codes_of_its_experts(to, options, dtype, tm
 @pytest.mark.parametrize("layers", [1, 2])
 def test_trained_experts_cost_no_other_layer_its_calibrated_scales(layers, tmp_path):
     folder = calibrated(converted(tmp_path, "qwen3_moe", loaders="vllm"))
-    model = bs.hf.from_pretrained(folder)
+    model = bs.hf.from_pretrained(folder, pack_experts=False)
     for layer in model.model.layers[:layers]:
         layer.mlp.experts.down_proj.data[0, 0, 0] += 0.001
         layer.mlp.experts.gate_up_proj.data.mul_(1.1)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 import blockscale as bs
 from blockscale.nn import QuantizedLinear
+from blockscale.nn.blocks.packed_experts import PackedExperts, unpack
 from tests.support.checkpoints import SAMPLES, convert
 from tests.support.helpers import sample
 
@@ -29,33 +30,32 @@ def assert_decodes_to(model, plain, ids):
             linear.weight = torch.nn.Parameter(bs.dequantize(layer.weight, torch.bfloat16))
             linear.bias = layer.bias
             rounded.set_submodule(name, linear)
+        elif isinstance(layer, PackedExperts):
+            unpack(rounded.get_submodule(name), torch.bfloat16, trains=False)
     expected = plain(ids).logits
     torch.testing.assert_close(rounded(ids).logits, expected)
     assert (model(ids).logits - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:.* were decoded")
 @pytest.mark.parametrize(
-    ("start", "name", "format", "dialect", "layers", "experts"),
+    ("start", "name", "format", "dialect", "layers"),
     [
-        ("meta", "llama", "nvfp4", "compressed-tensors", 14, 0),
-        ("cpu", "llama", "fp8_128x128:exact", "deepseek", 14, 0),
-        ("meta", "qwen3moe", "nvfp4", "compressed-tensors", 4, 6),
-        ("cpu", "gptoss", "nvfp4", "modelopt", 8, 4),
-        ("meta", "gptoss", "mxfp4", "gpt-oss", 0, 4),
+        ("meta", "llama", "nvfp4", "compressed-tensors", 14),
+        ("cpu", "llama", "fp8_128x128:exact", "deepseek", 14),
+        ("meta", "qwen3moe", "nvfp4", "compressed-tensors", 4),
+        ("cpu", "gptoss", "nvfp4", "modelopt", 8),
+        ("meta", "gptoss", "mxfp4", "gpt-oss", 0),
     ],
 )
-def test_a_transformers_model_is_filled(
-    native, start, name, format, dialect, layers, experts, tmp_path, recwarn
-):
+def test_a_transformers_model_is_filled(native, start, name, format, dialect, layers, tmp_path):
     build(name).save_pretrained(tmp_path / "original")
     convert(
         tmp_path / "original", tmp_path / "packed", format, dialect=dialect, loaders="blockscale"
     )
     convert(tmp_path / "packed", tmp_path / "decoded", "bf16")
     model = bs.nn.load_quantized(build(name, start), tmp_path / "packed", device=native)
-    said = [str(w.message).split()[0] for w in recwarn if "were decoded" in str(w.message)]
-    assert said == ([str(experts)] if experts else [])
     assert sum(isinstance(module, QuantizedLinear) for module in model.modules()) == layers
     assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "llama")
 

@@ -10,10 +10,11 @@ import torch
 from transformers.core_model_loading import WeightConverter
 
 from ..checkpoint import CheckpointError
+from ..checkpoint.experts import ExpertStack
 from ..checkpoint.files.source import natural_order
 from ..checkpoint.held import CPU, Derived, held_plain, values_of
 from ..checkpoint.rows import has_packed_rows, take_rows
-from ..checkpoint.weights import Weight
+from ..checkpoint.weights import Weight, swapped
 from ..nn.models.slots import spelling
 
 
@@ -121,8 +122,11 @@ def _results(
                 f"weights beside it: {error}"
             ) from error
         rows = _rows(model, group) if all(form.dim() == 2 for form in forms.values()) else {}
+        stacks = _stacks(model, group, forms) if all(f.dim() == 3 for f in forms.values()) else {}
         for name, form in forms.items():
-            packed = take_rows(name, group.weights, rows[name]) if name in rows else None
+            packed = (
+                take_rows(name, group.weights, rows[name]) if name in rows else stacks.get(name)
+            )
             plain = held_plain(name, form.shape, form.dtype, functools.partial(get, index, name))
             yield name, Derived(packed or plain, group.weights)
 
@@ -141,4 +145,30 @@ def _rows(model: Any, group: _Group) -> dict[str, torch.Tensor]:
         rows = (result[:, 0].long() // width).clamp(0, len(numbers) - 1)
         if torch.equal(result, numbers[rows]):
             found[name] = rows
+    return found
+
+
+def _stacks(model: Any, group: _Group, forms: Mapping[str, torch.Tensor]) -> dict[str, Weight]:
+    """The results that hold whole layers of experts, one after another: a run on numbers tells."""
+    weights, shape = group.weights, group.weights[0].shape
+    if not all(has_packed_rows(weight) and weight.shape == shape for weight in weights):
+        return {}
+    rows, columns = shape[0], 3  # all the columns of a large model's experts would take 60 GB
+    numbers = torch.arange(len(weights) * rows * columns, device=CPU).view(-1, rows, columns)
+    try:
+        results = group.run(model, numbers.unbind())
+    except (RuntimeError, ValueError, LookupError):  # it needs the true columns
+        return {}
+    found: dict[str, Weight] = {}
+    for name, result in results.items():
+        in_by_out = result.shape[-1] != columns
+        count, outputs, inputs = swapped(result.shape, in_by_out)
+        whole = swapped((count, outputs, shape[1]), in_by_out)
+        if inputs != columns or outputs % rows or forms[name].shape != whole:
+            continue
+        layers = (result.mT if in_by_out else result).reshape(count, -1, rows, columns)
+        indexes = (layers[..., 0, 0].long() // (rows * columns)).clamp(0, len(weights) - 1)
+        if torch.equal(layers, numbers[indexes]):
+            experts = [[weights[index] for index in expert] for expert in indexes.tolist()]
+            found[name] = ExpertStack(name, whole, experts[0][0].parts, experts, in_by_out)
     return found

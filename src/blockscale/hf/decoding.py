@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from ..nn.blocks.packed_experts import PackedExperts, unpack
 from ..nn.models.bypasses import set_fast_paths
 from ..nn.models.fusing import unfuse_blocks
+from ..nn.packed import Packed
 from ..nn.quantized import QuantizedLinear
 from ..ops import dequantize
 
@@ -21,9 +23,9 @@ def decoded_layer(layer: QuantizedLinear, dtype: torch.dtype | None) -> torch.nn
 
 def decode_layers(model: Any, dtype: torch.dtype) -> None:
     """One at a time, so that each packed weight is freed before the next is decoded."""
-    paths = [path for path, m in model.named_modules() if isinstance(m, QuantizedLinear)]
+    paths = [path for path, m in model.named_modules() if isinstance(m, Packed)]
     for path in paths:
-        if model.get_submodule(path).weight_data.is_meta:
+        if any(buffer.is_meta for buffer in model.get_submodule(path).buffers()):
             raise ValueError(
                 f"{path} is offloaded, and cannot be dequantized; load the model without "
                 'offloading, or convert its checkpoint to "bf16"'
@@ -31,6 +33,9 @@ def decode_layers(model: Any, dtype: torch.dtype) -> None:
     trains = next(model.parameters()).requires_grad  # the base of an adapter stays frozen
     for path in paths:
         layer = model.get_submodule(path)
+        if isinstance(layer, PackedExperts):
+            unpack(layer, dtype, trains)
+            continue
         linear = decoded_layer(layer, dtype).requires_grad_(trains)
         if hook := getattr(layer, "_hf_hook", None):
             from accelerate.hooks import add_hook_to_module

@@ -10,9 +10,12 @@ import peft
 import torch
 from peft.tuners import lora, tuners_utils
 from peft.utils import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
+from peft.utils import transformers_weight_conversion as conversion
 
 from ..checkpoint import CheckpointError
 from ..checkpoint.model import open_model
+from ..nn.blocks.packed_experts import PackedExperts, projections
+from ..nn.packed import Packed
 from ..nn.pretrained import count_packed
 from ..nn.quantized import QuantizedLinear
 from .decoding import decoded_layer
@@ -162,6 +165,7 @@ def register() -> None:
 
     @functools.wraps(expand)
     def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
+        _check_spares_experts(peft_config, model)
         targets = getattr(peft_config, "target_modules", None)
         peft_config = expand(peft_config, model)
         if isinstance(targets, str) and targets.lower() == "all-linear":
@@ -170,7 +174,7 @@ def register() -> None:
 
     @functools.wraps(copy_module)
     def update(wrapper: Any, *args: Any, **kwargs: Any) -> None:
-        if any(isinstance(m, QuantizedLinear) for m in wrapper.original_module.modules()):
+        if any(isinstance(m, Packed) for m in wrapper.original_module.modules()):
             raise ValueError(
                 "modules_to_save names a module with a packed weight, which cannot train; put it "
                 "in target_modules, or leave it unquantized"
@@ -183,17 +187,51 @@ def register() -> None:
     lora.LoraModel._check_merge_allowed = check_merge_allowed
     lora.LoraModel._unload_and_optionally_merge = unload_and_optionally_merge
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
+    conversion.convert_peft_config_for_transformers = _seeing_experts(
+        conversion.convert_peft_config_for_transformers
+    )
     for kind in (peft.PeftModel, peft.PeftMixedModel):
         kind.get_nb_trainable_parameters = _counting_packed(kind.get_nb_trainable_parameters)
     auto = peft.auto._BaseAutoPeftModel
     auto.from_pretrained = classmethod(_advising(auto.from_pretrained.__func__))
 
 
+def _packed_projections(model: Any) -> list[tuple[str, PackedExperts, str]]:
+    experts = [(path, m) for path, m in model.named_modules() if isinstance(m, PackedExperts)]
+    return [(path, module, leaf) for path, module in experts for leaf in projections(module)]
+
+
+def _check_spares_experts(config: Any, model: Any) -> None:
+    """peft would find no such parameter, and leave out that part of the adapter."""
+    ends = tuple(f".{target}" for target in getattr(config, "target_parameters", None) or ())
+    for path, _, leaf in _packed_projections(model):
+        if f".{path}.{leaf}".endswith(ends):
+            raise ValueError(
+                f"the adapter targets {path}.{leaf}, and packed experts take none; name only other "
+                "layers in target_modules, such as q_proj and v_proj, or load the model with "
+                "pack_experts=False"
+            )
+
+
+def _seeing_experts(convert: Callable[..., None]) -> Any:
+    """peft finds the experts that a pattern means by their parameters, so it gets stand-ins."""
+
+    @functools.wraps(convert)
+    def convert_config(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            for _, module, leaf in _packed_projections(model):
+                module.register_parameter(leaf, torch.nn.Parameter())
+                stack.callback(delattr, module, leaf)
+            convert(peft_config, model, *args, **kwargs)
+
+    return convert_config
+
+
 def _counting_packed(count: Callable[[Any], tuple[int, int]]) -> Any:
     @functools.wraps(count)
     def get_nb_trainable_parameters(model: Any) -> tuple[int, int]:
         trainable, total = count(model)
-        return trainable, total + count_packed(model, QuantizedLinear)
+        return trainable, total + count_packed(model, Packed)
 
     return get_nb_trainable_parameters
 

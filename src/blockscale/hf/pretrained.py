@@ -32,6 +32,7 @@ def from_pretrained(
     device: torch.device | str | int | None = None,
     activations: Format | str | None = None,
     fuse: bool = True,
+    pack_experts: bool = True,
     revision: str | None = None,
     subfolder: str | None = None,
     **options: Any,
@@ -45,6 +46,7 @@ def from_pretrained(
         activations: as in `QuantizedLinear`.
         fuse: whether packed layers that read one input share a call, and the norms and the rotary
             embedding around them are fused.
+        pack_experts: whether experts stay packed. If not, they are decoded, and can train.
         revision: a branch, a tag or a commit of a Hugging Face model.
         subfolder: where in `source` the model is.
         options: those of transformers, such as `dtype`, `device_map`, `max_memory`,
@@ -74,7 +76,7 @@ def from_pretrained(
         options["dtype"] = config.dtype or checkpoint.dtype
     if options.get("generation_config") is None:
         options["generation_config"] = generation_config(checkpoint, config)
-    reading = Reading(checkpoint, kind.__name__ not in (config.architectures or ()))
+    reading = Reading(checkpoint, kind.__name__ not in (config.architectures or ()), pack_experts)
     loaded = kind.from_pretrained(
         None,
         config=config,

@@ -19,8 +19,10 @@ from ..names import is_numbered
 from ..nn.models.bypasses import set_fast_paths
 from ..nn.models.fusing import fuse_blocks
 from ..nn.models.loading import warn_of
+from ..nn.models.packed_experts import packed_experts
 from ..nn.models.packing import stays_packed
 from ..nn.models.slots import Slot, match
+from ..nn.packed import Packed
 from ..nn.pretrained import watch_saving
 from ..nn.quantized import QuantizedLinear
 from . import saving
@@ -39,6 +41,7 @@ class Reading:
     checkpoint: Model
     #: Whether the model may have a head that the checkpoint lacks.
     may_lack_head: bool
+    pack_experts: bool
     #: It is filled once there is a model to tell the names.
     state: dict[str, Any] = field(default_factory=dict)
 
@@ -114,12 +117,12 @@ class BlockscaleQuantizer(HfQuantizer):
 
         # Such layers would overflow in the model's dtype.
         in_fp32 = _matcher([key.replace("*", ".*") for key in model._get_dtype_plan(dtype)])
-        packed = {
-            s.names[0]: s for s in slots if stays_packed(model, s) and not in_fp32(s.names[0])
-        }
+        narrow = [slot for slot in slots if not in_fp32(slot.names[0])]
+        packed = {slot.names[0]: slot for slot in narrow if stays_packed(model, slot)}
+        experts = packed_experts(model, narrow) if reading and reading.pack_experts else {}
         self.rules, self.origin = used(rules), origin_of(checkpoint, packed.values())
         activations = get_format(config.activations) if config.activations else None
-        self._staging = Staging(model, packed, activations)
+        self._staging = Staging(model, packed, experts, activations)
         if reading is None:
             if not packed:
                 raise CheckpointError(f"no layer of {type(model).__name__} can be packed")
@@ -128,6 +131,7 @@ class BlockscaleQuantizer(HfQuantizer):
             self._beside_packed = {s.names[0] for s in slots if s.sources[0].name in sources}
             return rules
 
+        packed = self._staging.slots
         for slot in slots:
             names = [name for name in slot.names if name not in model.all_tied_weights_keys]
             for name in names or slot.names[:1]:
@@ -184,7 +188,7 @@ class BlockscaleQuantizer(HfQuantizer):
 
 def attach(model: torch.nn.Module, origin: Model | None) -> None:
     """Gives each model of transformers within `model` a quantizer, which saves it rightly."""
-    watch_saving(QuantizedLinear)  # though all its weights may have been decoded
+    watch_saving(Packed)  # though all its weights may have been decoded
     for inner in model.modules():
         if isinstance(inner, PreTrainedModel):
             if getattr(inner, "hf_quantizer", None) is None:
@@ -205,7 +209,7 @@ def update_flags(model: torch.nn.Module) -> None:
     """Tells transformers and peft whether each model within `model` still has packed layers."""
     for inner in model.modules():
         if isinstance(vars(inner).get("hf_quantizer"), BlockscaleQuantizer):
-            is_packed = any(isinstance(module, QuantizedLinear) for module in inner.modules())
+            is_packed = any(isinstance(module, Packed) for module in inner.modules())
             # `prepare_model_for_kbit_training` turns checkpointing on only for methods on its own
             # list. This is the one entry of that list which nothing else reads.
             vars(inner)["hqq_quantized"] = is_packed

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,10 +25,13 @@ from ..checkpoint.loaders.base import CT, Loader
 from ..checkpoint.loaders.transformers import TRANSFORMERS
 from ..checkpoint.loaders.vllm import VLLM
 from ..checkpoint.model import Model
-from ..checkpoint.weights import Weight
+from ..checkpoint.weights import Weight, swapped
 from ..formats import Format
 from ..names import experts_of, module_of, unwrapped
+from ..nn.blocks.packed_experts import PackedExperts, buffers_of, projections
 from ..nn.models.slots import EXPERT_LAYERS, spelling
+from ..nn.packed import Packed
+from ..nn.pretrained import count_packed
 from ..nn.quantized import QuantizedLinear
 from ..tensor import QuantizedTensor
 from .config import weight_target
@@ -72,8 +76,8 @@ def stored_tensors(
     _check_orientation(config, weights)
     held = Model(NO_FILES, config, None, weights, {}, False, [], {})
     plan, notes = _plan_keeping(model, held, origin, allow_drop)
-    if plan and not allow_drop:
-        _check_keeps_codes(plan)
+    if not allow_drop:
+        _check_keeps_codes(model, plan)
     for note in notes + (plan.notes if plan else []):
         warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
@@ -101,14 +105,22 @@ def _check_orientation(config: Json, weights: Mapping[str, Weight]) -> None:
                 )
 
 
-def _check_keeps_codes(plan: Plan) -> None:
+def _check_keeps_codes(model: Any, plan: Plan | None) -> None:
     """Unlike a conversion, a save may replace the only copy of them."""
-    for name, step in plan.steps.items():
+    steps = plan.steps if plan else {}
+    for name, step in steps.items():
         if step.action == "decode" and step.weight.format:
             raise CheckpointError(
                 f"{name!r} cannot be saved quantized: {step.reason or 'not a matrix'}. "
                 "With allow_drop=True it is written decoded, and its codes are lost"
             )
+    quantized = sum(math.prod(step.weight.shape) for step in steps.values() if step.weight.format)
+    if quantized < count_packed(model, Packed):
+        raise CheckpointError(
+            "packed experts are saved only with the scales of the checkpoint that they were loaded "
+            "from, and those do not give their values. With allow_drop=True they are written "
+            "decoded, and their codes are lost"
+        )
 
 
 def _plan_keeping(
@@ -145,12 +157,18 @@ def _plan_dropping(kept: Model, held: Model) -> tuple[Plan | None, list[str]]:
 
 
 def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
-    """The state dict, with one weight for each packed layer and one name for each tie."""
+    """The state dict, with one weight for each packed layer and one name for each tie.
+
+    Packed experts count as decoded ones, whose codes the origin gives back.
+    """
     wrapped = model.state_dict(keep_vars=True)
     keys = {unwrapped(key): key for key in wrapped}
     state = {name: wrapped[key] for name, key in keys.items()}
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {unwrapped(path): m for path, m in modules if isinstance(m, QuantizedLinear)}
+    named = model.named_modules(remove_duplicate=False)
+    modules = {unwrapped(path): m for path, m in named if isinstance(m, Packed)}
+    layers = {path: m for path, m in modules.items() if isinstance(m, QuantizedLinear)}
+    mixtures = {path: m for path, m in modules.items() if isinstance(m, PackedExperts)}
+    of_packed = {f"{path}.{key}" for path, m in modules.items() for key in m.packed_keys()}
 
     def tensor(name: str) -> Any:
         return load_offloaded_parameter(model, keys[name]) if state[name].is_meta else state[name]
@@ -160,13 +178,29 @@ def _held_weights(model: Any) -> Iterator[tuple[str, Weight]]:
         parts = (tensor(f"{path}.weight_{key}").view(t.dtype) for key, t in form._parts().items())
         return QuantizedTensor(form._encoding, tuple(parts))
 
+    @functools.lru_cache(1)  # each read of a slab asks again
+    def decoded(path: str, leaf: str, dtype: torch.dtype) -> torch.Tensor:
+        form = mixtures[path].packed(leaf)
+        buffers = [tensor(f"{path}.{key}").to(CPU) for key in buffers_of(leaf, form)]
+        return mixtures[path].as_parameter(form._replace(buffers=buffers), dtype)
+
     for name, value in state.items():
         is_tied = state.get(model.all_tied_weights_keys.get(name)) is value
-        if not (is_tied or (module_of(name) in layers and not name.endswith(".bias"))):
+        if not (is_tied or name in of_packed):
             yield name, held_plain(name, value.shape, value.dtype, functools.partial(tensor, name))
     for path, layer in layers.items():
         name, form = f"{path}.weight", layer.weight
         yield name, held_packed(name, form.shape, form._encoding, functools.partial(packed, path))
+    for path, module in mixtures.items():
+        for leaf in projections(module):
+            name, weights = f"{path}.{leaf}", module.packed(leaf)
+            shape = swapped(weights.shape, bool(module.is_transposed))
+            # In fp16, a small value may no longer tell its code.
+            dtype = torch.float32 if weights.encoding.dtype == torch.float32 else torch.bfloat16
+            yield (
+                name,
+                held_plain(name, shape, dtype, functools.partial(decoded, path, leaf, dtype)),
+            )
 
 
 def _with_unchanged(

@@ -25,7 +25,7 @@ def is_of_transformers_5(model: torch.nn.Module) -> bool:
 
 def count_packed(model: torch.nn.Module, packed: Any) -> int:
     """The elements of the packed weights, which are not among the model's parameters."""
-    return sum(m.in_features * m.out_features for m in model.modules() if isinstance(m, packed))
+    return sum(m.packed_elements() for m in model.modules() if isinstance(m, packed))
 
 
 def watch_saving(packed: type) -> None:

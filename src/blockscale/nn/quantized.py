@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,15 +15,12 @@ from ..ops.gemm import frozen, packed
 from ..ops.planning import guarded, plans
 from ..tensor import QuantizedTensor
 from ..torch_private import buffers_and_parameters, is_in_dual_level
-from .pretrained import watch_saving
+from .packed import Packed, as_held
 from .stacks import result_dtype
 from .step.description import check_features
 
-#: The state dict names the format in a key. A value would just be overwritten by a load in place.
-_FORMAT = "weight_format_"
 
-
-class QuantizedLinear(torch.nn.Module):
+class QuantizedLinear(Packed):
     """`x @ weight.T + bias`, for inference and as the base of an adapter. Gradients reach `x`.
 
     Args:
@@ -64,12 +60,9 @@ class QuantizedLinear(torch.nn.Module):
         self._encoding = weight._encoding
         self._name_format()
         for part, buffer in weight._parts().items():
-            # As integers, fp32 scales are safe from `Module.to(dtype)`.
-            held = buffer.view(torch.int32) if buffer.is_floating_point() else buffer
-            self.register_buffer(f"weight_{part}", held.contiguous())
+            self.register_buffer(f"weight_{part}", as_held(buffer))
         fixed = None if bias is None else torch.nn.Parameter(bias.detach(), requires_grad=False)
         self.register_parameter("bias", fixed)
-        watch_saving(QuantizedLinear)
 
     @classmethod
     def from_linear(
@@ -100,68 +93,18 @@ class QuantizedLinear(torch.nn.Module):
         super().register_parameter(name, param)
 
     def _name_format(self) -> None:
-        """torch.distributed.checkpoint looks for an attribute behind each key of a state dict."""
-        vars(self)[_FORMAT + self._describe()] = None
+        super()._name_format()
         #: For the keys of plans. It is quicker to hash and to compare than the encoding.
         self._form = sys.intern(f"{self._describe()} {self._encoding.dtype}")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
-        self._name_format()
-        watch_saving(QuantizedLinear)
+    def packed_elements(self) -> int:
+        return self.in_features * self.out_features
 
     def _describe(self) -> str:
         encoding = self._encoding
         hadamard = "_hadamard" if encoding.hadamard else ""
         size = f"{self.out_features}x{self.in_features}"
         return f"{encoding.format.name}_{size}_{encoding.layout}{hadamard}"
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + _FORMAT + self._describe()] = self.weight._raw_data.new_zeros(1)
-
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:
-        if misfit := self._misfit(state_dict, prefix):
-            errors = arguments[-1]
-            errors.append(misfit)
-            return
-        state_dict.pop(prefix + _FORMAT + self._describe(), None)  # this dict is torch's copy
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-    def _misfit(self, state_dict: Any, prefix: str) -> str | None:
-        """The buffers make sense only together, so all are checked before one is written."""
-        ours = self._describe()
-        for key in state_dict:  # version 1 names no format
-            if (
-                key.startswith(prefix + _FORMAT)
-                and (stored := key[len(prefix + _FORMAT) :]) != ours
-            ):
-                return f"{prefix}weight is '{stored}' in the state dict and '{ours}' here"
-        keys = {prefix + name: buffer for name, buffer in self.named_buffers(recurse=False)}
-        absent = [key for key in keys if key not in state_dict]
-        if len(absent) == len(keys):
-            return None  # which `strict` decides on
-        if absent:
-            return f"the state dict has a part of {prefix}weight, but no {absent[0]}"
-        for key, buffer in keys.items():
-            saved = state_dict[key]
-            if (saved.dtype, saved.shape) != (buffer.dtype, buffer.shape):
-                return (
-                    f"{key} is {saved.dtype} {list(saved.shape)} in the state dict, and "
-                    f"'{ours}' needs {buffer.dtype} {list(buffer.shape)}"
-                )
-        return None
-
-    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
-        """`Module.type` converts integers too, but may only move the packed weight."""
-        packed = {id(buffer) for buffer in self.buffers(recurse=False)}
-
-        def keeping_bytes(tensor: torch.Tensor) -> torch.Tensor:
-            if id(tensor) in packed and (probe := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(probe.device)
-            return fn(tensor)
-
-        return super()._apply(keeping_bytes, recurse)  # type: ignore[no-untyped-call]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         is_plain = self.activations is None and plans.is_eager(input)

@@ -7,8 +7,9 @@ import torch
 
 from ...formats import E2M1, E4M3, FLOAT_DTYPES, FORMATS
 from ...jobs.gemm import MOST_STACKED, Operand, PackedJob
+from ...jobs.packed_experts import ChosenExpertsJob
 from ...layouts import scale_extents
-from ..gemm import packed, tile_rules
+from ..gemm import chosen_experts, packed, tile_rules
 from ..runtime.launch import Launch
 
 _FORMATS = [format for format in FORMATS.values() if format.element in (E2M1, E4M3)]
@@ -22,6 +23,8 @@ def launches(arch: int) -> Iterator[Launch]:
     for _ in range(_DRAWS):
         rows = draw.choices(_SIZES, k=draw.randint(1, MOST_STACKED))
         yield from of_sizes(draw.choice(_TOKENS), rows, draw.choice(_SIZES), arch, draw)
+    for _ in range(_DRAWS):
+        yield of_experts(draw.choice(_TOKENS), draw.choice(_SIZES), draw.choice(_SIZES), arch, draw)
 
 
 def of_sizes(
@@ -38,3 +41,12 @@ def of_sizes(
     chip = tile_rules.Chip(arch, arch, _MULTIPROCESSORS)
     tile = tile_rules.fit(tile_rules.choose(jobs, chip), jobs, chip, draw.random() < 0.8)
     return packed.describe(jobs, tile, arch)
+
+
+def of_experts(choices: int, rows: int, depth: int, arch: int, draw: random.Random) -> Launch:
+    """With any format, dtype and alignment."""
+    format, dtype = draw.choice(_FORMATS), draw.choice((torch.bfloat16, torch.float16))
+    sizes = 8, draw.randint(1, 2), rows, depth, choices, 1
+    job = ChosenExpertsJob(format, *sizes, dtype, has_bias=draw.random() < 0.5)
+    chip = tile_rules.Chip(arch, arch, _MULTIPROCESSORS)
+    return chosen_experts.describe(job, chip, draw.random() < 0.8)

@@ -11,9 +11,11 @@ from ...checkpoint.files.source import PathLike
 from ...checkpoint.held import values_of
 from ...checkpoint.model import open_model
 from ...formats import Format, get_format
-from ...names import module_of
+from ...names import leaf_of, module_of
+from ..blocks.packed_experts import pack
 from ..pretrained import is_of_transformers_5
 from .bypasses import set_fast_paths
+from .packed_experts import packed_experts, read_experts
 from .packing import packed_layer, stays_packed
 from .slots import Slot, as_stored, match
 
@@ -27,6 +29,7 @@ def load_quantized(
     *,
     activations: Format | str | None = None,
     device: torch.device | str | None = None,
+    pack_experts: bool = True,
     revision: str | None = None,
     subfolder: str | None = None,
 ) -> _Model:
@@ -41,18 +44,20 @@ def load_quantized(
         source: a safetensors file, a model folder or a Hugging Face id or URL.
         activations: as in `QuantizedLinear`.
         device: where the model ends up. By default tensors stay where they are, or go to the CPU.
+        pack_experts: whether the experts of a model of transformers stay packed. If not, they are
+            decoded, and can train.
         revision: a branch, a tag or a commit of a Hugging Face model.
         subfolder: where in `source` the model is.
     """
     format = None if activations is None else get_format(activations)
     checkpoint = open_model(source, revision, subfolder).check()
     if not any(map(is_of_transformers_5, model.modules())):
-        _fill(model, *match(model, as_stored(checkpoint.weights)), format, device)
+        _fill(model, *match(model, as_stored(checkpoint.weights)), format, device, pack_experts)
     else:
         from ...hf.adoption import adopting
 
         with adopting(model, checkpoint) as (slots, unused):
-            _fill(model, slots, unused, format, device)
+            _fill(model, slots, unused, format, device, pack_experts)
     return model if device is None else model.to(device)
 
 
@@ -62,19 +67,26 @@ def _fill(
     unused: Sequence[str],
     activations: Format | None,
     device: torch.device | str | None,
+    pack_experts: bool,
 ) -> None:
     def place(slot: Slot) -> torch.device:
         return torch.device(device or ("cpu" if slot.tensor.is_meta else slot.tensor.device))
 
     _compute_buffers(model, {name for slot in slots for name in slot.names})
     packed = {slot.names[0]: slot for slot in slots if stays_packed(model, slot)}
-    plain = [slot for slot in slots if slot.names[0] not in packed]
+    experts = packed_experts(model, slots) if pack_experts else {}
+    plain = [slot for slot in slots if not (slot.names[0] in packed or slot.names[0] in experts)]
     for slot in plain:
         _fill_tensor(model, slot, place(slot))
     for name, slot in packed.items():
         bias: Any = model.get_submodule(module_of(name)).bias
         layer = packed_layer(slot, bias, activations, place(slot))
         model.set_submodule(module_of(name), layer.train(model.training))
+    for path, names in itertools.groupby(experts, module_of):
+        weights = {
+            leaf_of(name): read_experts(experts[name], place(experts[name])) for name in names
+        }
+        pack(model.get_submodule(path), weights)
     set_fast_paths(model)
     warn_of(plain, unused, stacklevel=5)
 
@@ -84,7 +96,8 @@ def warn_of(plain: Sequence[Slot], unused: Sequence[str], stacklevel: int) -> No
     if decoded := list({s.name: s for slot in plain for s in slot.sources if s.format}):
         warnings.warn(
             f"{len(decoded)} quantized weights, such as {decoded[0]!r}, were decoded to the "
-            "model's dtype: they are experts, or a QuantizedLinear cannot stand in for their layer",
+            "model's dtype: they are experts that do not stay packed, or a QuantizedLinear cannot "
+            "stand in for their layer",
             stacklevel=stacklevel,
         )
     if unused:

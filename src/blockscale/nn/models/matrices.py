@@ -1,6 +1,7 @@
 """Finds a model's weight matrices, and tells which of them a recipe can and should reach."""
 
 import collections
+import math
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ...formats import FLOAT_DTYPES
 from ...names import HEAD, is_numbered, module_of, sensitive_role
 from .. import conv1d
 from ..blocks.classes import has_replaced_forward
+from ..blocks.packed_experts import PackedExperts, projections
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -127,6 +129,11 @@ def _obstacle(names: list[str], modules: _Modules) -> str | None:
 def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) -> Iterator[Matrix]:
     if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm)):
         return
+    if isinstance(module, PackedExperts):
+        for leaf in projections(module):
+            paths, shape = [f"{name}.{leaf}" for name in names], module.packed(leaf).shape
+            work = math.prod(shape) * _share(names[0], shape[0], modules) * len(paths)
+            yield Matrix(paths, module, work, False, "packed")
     for leaf, parameter in module.named_parameters(recurse=False):
         if torch.nn.parameter.is_lazy(parameter) or parameter.dim() < 2 or _NO_MATRIX.search(leaf):
             continue

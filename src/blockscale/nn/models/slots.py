@@ -9,8 +9,8 @@ import torch
 
 from ...checkpoint import CheckpointError, experts
 from ...checkpoint.files.container import StoredTensor
-from ...checkpoint.held import CPU, Derived, held_plain
-from ...checkpoint.weights import Weight, decoded, swapped
+from ...checkpoint.held import Derived
+from ...checkpoint.weights import Weight, swapped
 from ...names import leaf_of, module_of
 
 #: What checkpoints call the gate, up and down layers of an expert.
@@ -89,10 +89,9 @@ def _stacked(
                 f"{layer.name!r} is {list(layer.shape)} in the checkpoint and {list(shape)} in the "
                 "model"
             )
-    layers, dtype = [[part.weight for part in expert] for expert in parts], tensor.dtype
+    layers = [[part.weight for part in expert] for expert in parts]
     stack = experts.ExpertStack(name, tuple(tensor.shape), layers[0][0].parts, layers, in_by_out)
-    weight = held_plain(name, stack.shape, dtype, lambda: torch.cat([*decoded(stack, dtype, CPU)]))
-    return Derived(weight, [s for expert in parts for part in expert for s in part.sources])
+    return Derived(stack, [s for expert in parts for part in expert for s in part.sources])
 
 
 def _ties(model: torch.nn.Module, state: Mapping[str, torch.Tensor]) -> list[list[str]]:

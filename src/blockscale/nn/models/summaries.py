@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 
-from ...names import without_numbers
+from ...names import leaf_of, without_numbers
+from ..blocks.packed_experts import PackedExperts
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
 from ..recipes import name_of
@@ -52,7 +53,7 @@ def _fusions(model: torch.nn.Module) -> Iterator[str]:
 
 def is_quantized(matrix: Matrix) -> bool:
     is_reached = isinstance(matrix.module, RecipeLayer) and matrix.obstacle is None
-    return is_reached or isinstance(matrix.module, QuantizedLinear)
+    return is_reached or matrix.obstacle == "packed"
 
 
 def work_of(matrices: Sequence[Matrix]) -> float:
@@ -71,6 +72,8 @@ def _status(matrix: Matrix) -> str:
     layer = matrix.module
     if isinstance(layer, QuantizedLinear):
         return f"packed in {layer.weight.format.name}"
+    if isinstance(layer, PackedExperts) and is_quantized(matrix):
+        return f"packed in {layer.packed(leaf_of(matrix.names[0])).format.name}"
     if isinstance(layer, RecipeLayer) and matrix.obstacle is None:
         return f"the recipe {name_of(layer.recipe)}"
     if not matrix.is_layer:
