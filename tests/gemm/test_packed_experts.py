@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-import blockscale as bs
+from blockscale.formats import FORMATS
 from blockscale.ops.gemm import sorted_experts
 from blockscale.ops.gemm.expert_weights import stack
 from blockscale.ops.gemm.packed_experts import multiply
@@ -52,9 +52,9 @@ def check(x, chosen, weights, values, bias=None):
     "format", [pytest.param(SERVED[0], marks=pytest.mark.interpreted), *SERVED[1:]]
 )
 def test_few_tokens(shape_device, format, in_interpreter):
-    """The rows end within a block of 128, and the depth within the kernel's second step."""
-    sizes = (3, 2, 16, 128) if in_interpreter and format == "nvfp4" else (3, 2, 144, 640)
-    weights, values = experts_of(format, sizes, shape_device)
+    """The rows end within a block of 128, and the depth within a later step of the kernel."""
+    sizes = (16, 128) if in_interpreter and format == "nvfp4" else (144, 576)
+    weights, values = experts_of(format, (3, 2, *sizes), shape_device)
     x, chosen, bias = inputs_of(values, 1 if in_interpreter else 3, 2, shape_device)
     check(x, chosen, weights, values, bias if SERVED.index(format) % 2 == 0 else None)
 
@@ -129,7 +129,7 @@ def test_any_number_of_tokens_and_their_gradients(
     assert_rows(bias.grad, torch.stack(sums))
 
 
-@pytest.mark.parametrize("format", bs.FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_every_format_decodes_as_its_parts(format):
     weights, values = experts_of(format, (3, 2, 144, 160), "cpu")
     assert torch.equal(weights.decode(torch.float32).double(), values)
@@ -159,7 +159,7 @@ def test_what_does_not_fit_is_refused():
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             multiply(*arguments)
-    with pytest.raises(RuntimeError, match="torch.func .*pack_experts=False"):
+    with pytest.raises(RuntimeError, match=r"torch.func .*pack_experts=False"):
         torch.func.jvp(lambda x: multiply(x, chosen, weights, None), (x,), (x,))
 
 
@@ -183,6 +183,8 @@ def test_one_compiled_graph_takes_any_tokens_both_ways():
         ("nvfp4", (4, 1, 2048, 768), 32),
         ("mxfp4", (2, 1, 2880, 2880), 4),  # gpt-oss
         ("fp8_128x128", (2, 2, 256, 7168), 2),
+        ("fp8_128x128", (2, 2, 768, 640), 16),  # enough programs for each to have two warps
+        ("mxfp4", (4, 1, 2048, 768), 32),
     ],
 )
 def test_the_tiles_of_real_models(format, sizes, choices):
@@ -211,5 +213,5 @@ def test_a_graph_takes_the_kernel_or_is_refused(shape_device, monkeypatch):
     weights, values = experts_of("nvfp4", (1, 1, 16, 128), shape_device)
     x, chosen, bias = inputs_of(values, 9, 1, shape_device)
     check(x, chosen, weights, values, bias)
-    with pytest.raises(RuntimeError, match="a CUDA graph holds only .*pack_experts=False"):
+    with pytest.raises(RuntimeError, match=r"a CUDA graph holds only .*pack_experts=False"):
         multiply(x.float(), chosen, weights, None)

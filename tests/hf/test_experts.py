@@ -24,7 +24,7 @@ from tests.support.checkpoints import config_of, convert, read, write
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.filterwarnings("error:.* were decoded"),
+    pytest.mark.filterwarnings("ignore:.* were decoded"),
     pytest.mark.filterwarnings("ignore::blockscale.checkpoint.ConversionWarning"),
 ]
 GPT_OSS = "gpt_oss", "mxfp4", {"dialect": "gpt-oss"}
@@ -55,9 +55,10 @@ def routed(tokens, device="cpu", dtype=torch.bfloat16):
     ("deepseek_v3", "fp8_128x128", {"dialect": "deepseek", "loaders": "blockscale"}),
     ("nemotron_h", "fp8_row", {}),
 )
-def test_they_have_the_checkpoints_values(load, kind, to, options, tmp_path):
+def test_they_have_the_checkpoints_values(load, kind, to, options, tmp_path, recwarn):
     folder = converted(tmp_path, kind, to, **options)
     model, plain = load(folder, kind), decoded(folder, kind)
+    assert not [warning for warning in recwarn if "were decoded" in str(warning.message)]
     stacks = {n.rpartition(".")[0] for n, _ in plain.named_parameters() if n.endswith("down_proj")}
     assert packed_experts(model).keys() == stacks != set()
     assert_same_weights(model, plain)
@@ -136,7 +137,7 @@ def test_they_are_saved_with_their_bytes(load, kind, to, options, dtype, tmp_pat
 def test_other_scales_than_the_sources_are_not_lost_unasked(tmp_path):
     model = bs.hf.from_pretrained(converted(tmp_path, "qwen3_moe", "fp8_row"))
     model.model.layers[0].mlp.experts.down_proj_scales.view(torch.float32).mul_(1.1)
-    with pytest.raises(bs.checkpoint.CheckpointError, match="packed experts .*allow_drop=True"):
+    with pytest.raises(bs.checkpoint.CheckpointError, match=r"packed experts .*allow_drop=True"):
         model.save_pretrained(tmp_path / "again")
     model.save_pretrained(tmp_path / "again", allow_drop=True)
     assert_same_weights(model, decoded(tmp_path / "again"))
@@ -170,7 +171,6 @@ def test_dequantize_restores_transposed_experts(tmp_path):
     assert all(parameter.requires_grad for parameter in model.parameters())
 
 
-@pytest.mark.filterwarnings("ignore:.* were decoded")
 def test_a_state_dict_may_be_packed_or_decoded(tmp_path):
     folder = converted(tmp_path, "qwen3_moe", "fp8_row")
     model = bs.hf.from_pretrained(folder).to(torch.float32)
@@ -186,24 +186,38 @@ def test_a_state_dict_may_be_packed_or_decoded(tmp_path):
     assert torch.equal(logits(model), logits(trained.to(torch.float32)))
 
     other = bs.hf.from_pretrained(converted(tmp_path / "other", "qwen3_moe", "fp8", loaders="vllm"))
-    with pytest.raises(RuntimeError, match="experts.weight is 'fp8_row_4x512x128"):
+    with pytest.raises(RuntimeError, match=r"experts.weight is 'fp8_row_4x512x128"):
         other.load_state_dict(state)
 
 
-@pytest.mark.parametrize("cause", ["asked for", "no interface", "own forward", "one projection"])
+@pytest.mark.parametrize("cause", ["asked for", "no interface", "own forward"])
 def test_other_experts_are_decoded_with_a_warning(cause, tmp_path):
     kind = "llama4_text" if cause == "no interface" else "qwen3_moe"
-    left = {"exclude": "down_proj"} if cause == "one projection" else {}
-    folder = converted(tmp_path, kind, "fp8_row", loaders="blockscale", **left)
+    folder = converted(tmp_path, kind, "fp8_row", loaders="blockscale")
     model = auto(kind).from_pretrained(original(tmp_path, kind))
     for layer in model.model.layers if cause == "own forward" else ():
         own = type(layer.mlp.experts)
         forward = {"forward": lambda *arguments, own=own: 2 * own.forward(*arguments)}
         layer.mlp.experts.__class__ = type("Doubled", (own,), forward)
-    with pytest.warns(UserWarning, match="experts.* were decoded"):
+    with pytest.warns(UserWarning, match=r"experts.* were decoded"):
         bs.nn.load_quantized(model, folder, pack_experts=cause != "asked for")
     assert not packed_experts(model)
     assert_same_weights(model, decoded(folder, kind))
+
+
+@pytest.mark.parametrize("odd", [None, "plain", "mxfp4"])
+def test_a_layers_experts_stay_packed_only_together(odd, tmp_path):
+    folder = original(tmp_path, "qwen3_moe")
+    tensors, name = read(folder), "model.layers.0.mlp.experts.2.down_proj.weight"
+    stored = {n: bs.quantize(t, "mxfp8") if ".experts." in n else t for n, t in tensors.items()}
+    if odd:
+        stored[name] = tensors[name] if odd == "plain" else bs.quantize(tensors[name], odd)
+    bs.checkpoint.save(stored, tmp_path / "file")
+    model = bs.nn.load_quantized(auto().from_pretrained(folder), tmp_path / "file")
+    assert len(packed_experts(model)) == (1 if odd else 2)
+    values = {n: t if isinstance(t, torch.Tensor) else bs.dequantize(t) for n, t in stored.items()}
+    plain = auto().from_pretrained(write(tmp_path / "plain", values, config=config_of(folder)))
+    assert_same_weights(model, plain)
 
 
 def test_routing_of_the_wrong_shape_is_refused(tmp_path):
@@ -218,9 +232,9 @@ def test_routing_of_the_wrong_shape_is_refused(tmp_path):
 def test_an_adapter_trains_through_them(tmp_path):
     peft = pytest.importorskip("peft")
     folder, gradients = converted(tmp_path, *QWEN[:2]), []
-    for base in bs.hf.from_pretrained(folder).to(torch.float32), exact(folder, "qwen3_moe"):
+    for base in bs.hf.from_pretrained(folder, dtype=torch.float32), exact(folder, "qwen3_moe"):
         torch.manual_seed(0)
-        base.gradient_checkpointing_enable()
+        peft.prepare_model_for_kbit_training(base)
         config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         model = peft.get_peft_model(base, config).train()
         model(IDS, labels=IDS).loss.backward()
@@ -230,7 +244,6 @@ def test_an_adapter_trains_through_them(tmp_path):
     assert error(ours, theirs) < 1e-3 and our_counts == their_counts
 
 
-@pytest.mark.filterwarnings("ignore:.* were decoded")
 @pytest.mark.parametrize(
     "targets",
     [
@@ -244,7 +257,7 @@ def test_an_adapter_of_the_experts_needs_them_decoded(targets, tmp_path):
     folder = converted(tmp_path, *QWEN[:2])
     model = bs.hf.from_pretrained(folder)
     keys = model.state_dict().keys()
-    with pytest.raises(ValueError, match="packed experts take none.*pack_experts=False"):
+    with pytest.raises(ValueError, match=r"packed experts take none.*pack_experts=False"):
         peft.get_peft_model(model, peft.LoraConfig(**targets))
     assert model.state_dict().keys() == keys
     model = bs.hf.from_pretrained(folder, pack_experts=False)

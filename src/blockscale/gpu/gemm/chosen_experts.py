@@ -4,6 +4,8 @@ A program takes one choice, and some rows of one of its expert's matrices. To `f
 a product of one token and one weight.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -14,9 +16,9 @@ from ...jobs.packed_experts import ChosenExpertsJob
 from ...layouts import cdiv, packed_length, scale_extents
 from .. import ptx
 from ..math import codec
-from ..runtime.launch import Launch, Pointer, bind, device_arch, multiprocessors_of
+from ..runtime.launch import REGISTER_FILE, Launch, Pointer, bind, device_arch, multiprocessors_of
 from . import few_tokens, tile_rules
-from .tile_rules import Chip, Tile
+from .tile_rules import Chip, Tile, WarpTile
 from .weights import Shape, Weight
 
 
@@ -72,7 +74,14 @@ def _tile(job: ChosenExpertsJob, chip: Chip, aligned: bool) -> Tile:
     jobs = [PackedJob((1, job.depth), job.dtype, weight, False, None, job.dtype)]
     # The prefetch of one-byte scales takes those of each matrix to be aligned.
     aligned &= not job.format.has_byte_scales or lines * blocks % 16 == 0
-    return tile_rules.fit(tile_rules.choose(jobs, chip), jobs, chip, aligned)
+    tile = tile_rules.choose(jobs, chip)
+    assert isinstance(tile, WarpTile)
+    # Experts have short rows, and a warp spends as many instructions outside its loop as in one
+    # step. So a program has two warps if that still fills the GPU. This is counted, and not timed.
+    resident = REGISTER_FILE // (32 * tile.registers) * chip.multiprocessors
+    if 2 * tile_rules.tile_count(jobs, tile) >= resident:
+        tile = replace(tile, warps=2)
+    return tile_rules.fit(tile, jobs, chip, aligned)
 
 
 def describe(job: ChosenExpertsJob, chip: Chip, aligned: bool) -> Launch:

@@ -87,10 +87,9 @@ class PackedExperts(Packed):
         return ", ".join(f"{name}={each.format.name}" for name, each in self._encodings.items())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        self._encodings = {
-            name: encoding._replace(dtype=fn(torch.empty(0, dtype=encoding.dtype)).dtype)
-            for name, encoding in self._encodings.items()
-        }
+        for name, encoding in self._encodings.items():
+            probe = self.packed(name).buffers[0].new_empty(0, dtype=encoding.dtype)
+            self._encodings[name] = encoding._replace(dtype=fn(probe).dtype)
         return super()._apply(fn, recurse)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *arguments: Any) -> None:

@@ -59,6 +59,5 @@ def stack(casts: Iterable[QuantizedTensor], experts: int, parts: int) -> ExpertW
         stacked = stacked or [b.new_empty(experts, parts, *b.shape) for b in q._buffers]
         for whole, buffer in zip(stacked, q._buffers, strict=True):
             whole[divmod(index, parts)] = buffer
-    # A product would take the default rule's scales for powers of two.
-    format = q.format if q.format.has_byte_scales else q.format.replace(scale_rule="exact")
-    return ExpertWeights(q._encoding._replace(format=format), stacked)
+    # Beside plain tokens, it does not matter by which rule the scales were found.
+    return ExpertWeights(q._encoding._replace(format=q.format.with_default_rule), stacked)
