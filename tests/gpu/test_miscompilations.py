@@ -9,7 +9,7 @@ from tests.support.helpers import run_python
 
 pytest.importorskip("triton")
 
-from blockscale.gpu.runtime import miscompilations
+from blockscale.gpu.runtime import miscompilations, releases
 
 WGMMA = "HGMMA.64x64x16.F32.BF16 R24, R4, gdesc[UR4], R24"
 LAST, OTHER = f"{WGMMA}, gsb0", "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24, gsb0"
@@ -104,7 +104,8 @@ def test_the_audit_of_the_packed_kernel_as_it_is_compiled():
         ]))
     """
     hazard, lanes, crash, slow_steps, barriers = json.loads(run_python(textwrap.dedent(code)))
-    assert "overwrite what a wgmma still reads" in hazard
+    # From 3.9, Triton waits by itself.
+    assert ("overwrite what a wgmma still reads" in hazard) == (releases.installed() < (3, 9))
     assert "wrong lanes" in lanes
     assert crash == ""
     assert slow_steps == [[], [], []]  # each load is pipelined
