@@ -114,6 +114,8 @@ def test_a_layer_whose_hook_was_removed():
 
 def test_it_says_when_most_of_the_work_stays():
     model = built("mixtral", **SMALL, num_local_experts=8, num_experts_per_tok=2)
+    for layer in model.model.layers:
+        del layer.mlp.experts.has_gate  # so they lack the interface
     attention, experts = 2 * 64 * (64 + 32 + 32 + 64), 2 * 2 * 3 * 64 * 128
     share = attention / (attention + experts + 2 * 8 * 64 + 64 * 64)
     with pytest.warns(UserWarning, match=f"{1 - share:.0%} of the model's GEMM work.*experts"):

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from .casts import FunctionName
+
 
 @dataclass(frozen=True)
 class NormGradientJob:
@@ -80,3 +82,61 @@ class SplitJob:
     dtype: torch.dtype
     rows: int
     widths: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ChoicesJob:
+    """What the jobs of a mixture of experts share. All their tensors are contiguous.
+
+    Each token makes `top_k` choices, and each choice has a row of a matrix, sorted by expert.
+    The int64 `places` `[tokens, top_k]` give that row, or `~row` for a choice that names no expert.
+    Such a choice counts as zero, whatever its row and its weight hold. `weights` have that shape
+    too, and they and their gradient are fp32.
+    """
+
+    tokens: int
+    top_k: int
+    columns: int
+    #: Of the sorted matrices.
+    dtype: torch.dtype
+
+    @property
+    def choices(self) -> int:
+        return self.tokens * self.top_k
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.choices and self.columns)
+
+
+@dataclass(frozen=True)
+class WeightedSumJob(ChoicesJob):
+    """For each token, the rows of its choices times their weights, added in that order in fp32.
+
+    Tensors: `places`, the rows, the sums, and any `weights`.
+    """
+
+    sum_dtype: torch.dtype
+    has_weights: bool
+
+
+@dataclass(frozen=True)
+class SumGradientJob(ChoicesJob):
+    """The gradients of a weighted sum.
+
+    Tensors: `places`, `weights`, the rows, the sums' gradient, and the gradients of the weights and
+    of the rows.
+    """
+
+    sum_dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class GateGradientJob(ChoicesJob):
+    """The values and the gradients of `weight * activation(gate) * up`, of `columns` each.
+
+    Tensors: `places`, `weights`, the gate and `up` side by side, and the values' gradient. Then
+    the gradients of the weights and of the gate and `up`, and the values.
+    """
+
+    activation: FunctionName

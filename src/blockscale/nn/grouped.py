@@ -36,11 +36,22 @@ def grouped_linear(
         group = Group([scaling], recipe)
         has_gradient = any(t is not None and t.requires_grad for t in (x, weight, bias))
         scales = as_in_first_run(scaling.scales, scaling.scales, has_gradient)
-    projection = Projection(
+    projection = projection_of(recipe, weight, bias, scaling is not None)
+    is_transposed = bool(weight.stride(1) == 1 and weight.stride(2) != 1)
+    step = GroupedStep(projection, needs, x.dtype, result_dtype(x), is_transposed)
+    stored = weight.mT if is_transposed else weight
+    return run_grouped_step(step, group, x, group_sizes, stored, bias, scales)
+
+
+def projection_of(
+    recipe: Recipe, weight: torch.Tensor, bias: torch.Tensor | None, is_delayed: bool
+) -> Projection:
+    """Of one expert."""
+    return Projection(
         (recipe.input.name, recipe.weight.name, recipe.gradient.name),
         recipe.hadamard,
         recipe.stochastic,
-        is_delayed=scaling is not None,
+        is_delayed,
         widths=(weight.shape[1],),
         depth=weight.shape[2],
         weight_dtype=weight.dtype,
@@ -48,18 +59,18 @@ def grouped_linear(
         split=None,
         is_cached=False,
     )
-    is_transposed = bool(weight.stride(1) == 1 and weight.stride(2) != 1)
-    step = GroupedStep(projection, needs, x.dtype, result_dtype(x), is_transposed)
-    stored = weight.mT if is_transposed else weight
-    return run_grouped_step(step, group, x, group_sizes, stored, bias, scales)
+
+
+def check_experts(name: str, weight: torch.Tensor) -> None:
+    check_input(weight, name)
+    if weight.dim() != 3:
+        raise ValueError(f"{name} must be [groups, out, in], got shape {tuple(weight.shape)}")
 
 
 def _check(
     x: torch.Tensor, sizes: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
-    check_input(weight, "the weight")
-    if weight.dim() != 3:
-        raise ValueError(f"the weight must be [groups, out, in], got shape {tuple(weight.shape)}")
+    check_experts("the weight", weight)
     count, width, depth = weight.shape
     check_features(x, depth, weight.device)
     if x.dim() != 2:

@@ -5,6 +5,7 @@
 from .backend import plan_amax, plan_dequantize, plan_quantize, plan_swizzle, plan_swizzle_list
 from .blocks import plan_norm_gradients, plan_rotation, plan_split
 from .casts import dequantize, find_amax, quantize
+from .choices import plan_choices
 from .fused import plan_fused
 from .gemm import plan_matmul, plan_packed
 from .grouped import plan_grouped_matmul

@@ -26,7 +26,7 @@ def _slope(x: torch.Tensor, gate: torch.Tensor, function: str) -> torch.Tensor:
     return gate + x * (gate * (1 - gate) * inner)
 
 
-def _activate(function: str, inputs: Inputs[torch.Tensor]) -> torch.Tensor:
+def activate(function: str, inputs: Inputs[torch.Tensor]) -> torch.Tensor:
     x, up, grad = inputs.x.float(), inputs.up, inputs.grad
     gate = _gate(x, function)
     if grad is None:
@@ -59,7 +59,7 @@ def plan_fused(job: FusedJob) -> Kernel:
             found = _normalize(function, inputs)
         else:
             found = Outputs(
-                None if function.name == "identity" else _activate(function.name, inputs)
+                None if function.name == "identity" else activate(function.name, inputs)
             )
         for output, value in zip(outputs, found, strict=True):
             if output is not None and value is not None:

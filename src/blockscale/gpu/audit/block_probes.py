@@ -1,4 +1,4 @@
-"""Norms' gradients, rotations and splits of every kind, for the launch audit."""
+"""Norms' gradients, rotations, splits and weighted sums of every kind, for the launch audit."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,8 +6,18 @@ from itertools import product
 import torch
 
 from ...formats import FLOAT_DTYPES
-from ...jobs.blocks import Heads, NormGradientJob, RotationJob, SplitJob, Table
-from ..blocks import norm, rotary, split
+from ...jobs.blocks import (
+    ChoicesJob,
+    GateGradientJob,
+    Heads,
+    NormGradientJob,
+    RotationJob,
+    SplitJob,
+    SumGradientJob,
+    Table,
+    WeightedSumJob,
+)
+from ..blocks import choices, norm, rotary, split
 from ..runtime.launch import Launch
 
 _FLAGS = (False, True)
@@ -24,6 +34,19 @@ def launches(arch: int) -> Iterator[Launch]:
         yield rotary.describe(rotation, arch, aligned)
     for dtype, width, parts, aligned in product(FLOAT_DTYPES, (4096, 4088, 4095), (2, 3), _FLAGS):
         yield split.describe(SplitJob(dtype, 4096, (width,) * parts), arch, aligned)
+    for of_choices, aligned in product(_choices(), _FLAGS):
+        yield choices.describe(of_choices, arch, aligned)
+
+
+def _choices() -> Iterator[ChoicesJob]:
+    for columns, dtype in product((4096, 4088, 4095), FLOAT_DTYPES):
+        sides = 4096, 8, columns, dtype
+        for sum_dtype in FLOAT_DTYPES:
+            yield from (WeightedSumJob(*sides, sum_dtype, has_weights) for has_weights in _FLAGS)
+            yield SumGradientJob(*sides, sum_dtype)
+        yield GateGradientJob(*sides, "silu")
+        yield GateGradientJob(*sides, "gelu")
+        yield GateGradientJob(*sides, "gelu_tanh")
 
 
 def _norms() -> Iterator[NormGradientJob]:

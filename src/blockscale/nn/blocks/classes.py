@@ -39,3 +39,28 @@ def rebased(kind: Any, old: Any, new: Any) -> Any:
     if inspect.unwrap(kind.forward) is inspect.unwrap(old.forward):
         namespace.pop("forward", None)
     return type(kind)(kind.__name__, bases, namespace)
+
+
+@functools.cache
+def with_base(base: Any, kind: Any) -> Any:
+    """`kind` behind `base`. transformers and accelerate find modules by their class's name, so it
+    keeps that, unless `base` has a `_prefix` for it."""
+    name = getattr(base, "_prefix", "") + kind.__name__
+    return type(kind)(name, (base, kind), {"_own_class": kind})
+
+
+def add_base(module: Module, base: type[Module]) -> None:
+    """Below the classes that FSDP2 and parametrizations derive, which must stay outermost."""
+    kind: Any = type(module)
+    own: Any = next(each for each in kind.__mro__ if not each.__module__.startswith("torch."))
+    change_class(module, rebased(kind, own, with_base(base, own)))
+
+
+def remove_base(module: Any, base: type[Module]) -> None:
+    kind: Any = type(module)
+    change_class(module, rebased(kind, with_base(base, module._own_class), module._own_class))
+
+
+def is_restored(module: Module) -> bool:
+    """A copy that starts at a child which refers to its parent restores the parent first."""
+    return all(map(vars, module.modules()))

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 
 from . import forwards, mlps, norms
-from .classes import change_class, has_replaced_forward, rebased
+from .classes import change_class, has_replaced_forward, is_restored, rebased
 from .fusion import FUSED_FORWARD, FUSION, Finding, Fusion, Unrecognised
 
 
@@ -24,15 +24,10 @@ class Fused(Module):
     def __setstate__(self, state: Any) -> None:
         """It is recognised anew, since its class may have other code where it is loaded."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if _is_restored(self):
+        if is_restored(self):
             fuse(self)
         else:
             vars(self)[FUSION] = _Postponed(own_class(self))
-
-
-def _is_restored(module: Module) -> bool:
-    """A copy that starts at a child which refers to its parent restores the parent first."""
-    return all(map(vars, module.modules()))
 
 
 class _Postponed(Fusion):

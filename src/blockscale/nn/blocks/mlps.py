@@ -33,12 +33,12 @@ from .settings import Settings, input_name, settings_of
 
 WHAT = "gated MLP"
 NORM_IN_CAST = "RMS norm inside the next cast"
-_ACTIVATIONS: dict[FunctionName, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[FunctionName, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
 }
-_OPERATIONS = frozenset(
+OPERATIONS = frozenset(
     {"silu", "gelu", "sigmoid", "tanh", "erf", "chunk", "split", "narrow", "getitem", "child"}
 )
 #: Of a stand-in for a Linear, which then costs little at the model's own widths.
@@ -80,7 +80,7 @@ class FusedMLP(Fusion):
             (type(x) is Deferred or is_plain_tensor(x))
             and can_stack(gate_up)
             and can_fuse((down,))
-            and self._changed_child(module) is None
+            and changed_child(module, self.others) is None
             and self.settings.hold_for(module)
         ):
             kwargs = {name: computed(value) for name, value in kwargs.items()}
@@ -91,23 +91,11 @@ class FusedMLP(Fusion):
             return feed_forward(x.x, gate_up, down, self.activation, x.norm)
         return feed_forward(computed(x), gate_up, down, self.activation)
 
-    def _changed_child(self, module: Module) -> str | None:
-        for name, settings in self.others:
-            child = children_of(module).get(name)
-            if (
-                type(child) is not settings.kind
-                or settings.kind.forward is not settings.forward
-                or is_intercepted(child)
-                or not settings.hold_for(child)
-            ):
-                return name
-        return None
-
     def obstacle(self, module: Module) -> str | None:
         children = children_of(module)
         if not self.settings.hold_for(module):
             return "an attribute or a global has changed since convert"
-        if name := self._changed_child(module):
+        if name := changed_child(module, self.others):
             return why_called(name, children.get(name))
         groups = self.gate_up, (self.down,)
         reasons = (why_apart(names, [children.get(name) for name in names]) for names in groups)
@@ -123,6 +111,20 @@ class FusedMLP(Fusion):
     def stacks(self, module: Module) -> Iterator[tuple[Linear, ...]]:
         if len(self.gate_up) > 1 and self.obstacle(module) is None:
             yield tuple(children_of(module)[name] for name in self.gate_up)
+
+
+def changed_child(module: Module, children: tuple[tuple[str, Settings], ...]) -> str | None:
+    """The first of these children that no longer computes what a trial run saw."""
+    for name, settings in children:
+        child = children_of(module).get(name)
+        if (
+            type(child) is not settings.kind
+            or settings.kind.forward is not settings.forward
+            or is_intercepted(child)
+            or not settings.hold_for(child)
+        ):
+            return name
+    return None
 
 
 def looks_like_mlp(module: Module, kind: type[Module]) -> bool:
@@ -181,7 +183,7 @@ def recognise(module: Module, kind: type[Module]) -> FusedMLP:
 @remembered
 def _confirm(settings: Settings, parts: _Parts) -> FusedMLP:
     refusal = Unrecognised("it computes something else")
-    for (gate_up, down), name in itertools.product(_arrangements(parts.linears), _ACTIVATIONS):
+    for (gate_up, down), name in itertools.product(_arrangements(parts.linears), ACTIVATIONS):
         fusion = FusedMLP(settings, parts, gate_up, down, name)
         try:
             if _is_gated_mlp(fusion, parts):
@@ -196,7 +198,7 @@ def _is_gated_mlp(fusion: FusedMLP, parts: _Parts) -> bool:
     def formula(layers: dict[str, Any], x: Tensor) -> Any:
         x = layers[parts.norm](x) if parts.norm else x
         gate, up = torch.cat([layers[name](x) for name in fusion.gate_up], -1).chunk(2, -1)
-        return layers[fusion.down](_ACTIVATIONS[fusion.activation](gate) * up)
+        return layers[fusion.down](ACTIVATIONS[fusion.activation](gate) * up)
 
     cases = (  # the dtype of the input, and the one that autocast would give the Linears
         (torch.float32, None, 1, (2, 3)),
@@ -220,7 +222,7 @@ def _is_gated_mlp(fusion: FusedMLP, parts: _Parts) -> bool:
             others = {name: stand_in(settings, {}, training) for name, settings in parts.others}
             module = stand_in(fusion.settings, layers | others, training)
             x = (magnitude * randn(*rows, width)).to(dtype)
-            if not agree(module, functools.partial(formula, layers), [x], _OPERATIONS):
+            if not agree(module, functools.partial(formula, layers), [x], OPERATIONS):
                 return False
     return True
 

@@ -3,7 +3,6 @@
 It stays the same object, so it keeps its gate, its biases and its hooks. Pickles name this module.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
@@ -17,11 +16,10 @@ from ...tensor import Encoding
 from ..packed import Packed, as_held
 from ..quantized import in_dtype
 from ..stacks import result_dtype
-from .classes import change_class, rebased
-
-
-def projections(module: torch.nn.Module) -> tuple[str, str]:
-    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+from .classes import add_base, remove_base, with_base
+from .experts import drop_recipe
+from .experts_interface import Experts, check_routing
+from .experts_interface import projections as projections
 
 
 def buffers_of(name: str, weights: ExpertWeights) -> dict[str, Tensor]:
@@ -30,36 +28,26 @@ def buffers_of(name: str, weights: ExpertWeights) -> dict[str, Tensor]:
     return {f"{name}_{part}": as_held(buffer) for part, buffer in pairs}
 
 
-class PackedExperts(Packed):
-    """The first base of each packed class. The second is the module's own, whose flags and methods
-    are those of transformers' interface for experts."""
+class PackedExperts(Packed, Experts):
+    """The first base of each packed class. The second is the module's own."""
 
+    _prefix = "Packed"
     _own_class: Any
     #: By the name of the parameter. Their dtype follows `Module.to`.
     _encodings: dict[str, Encoding]
-    act_fn: Callable[[Tensor], Tensor]
-    _apply_gate: Callable[[Tensor], Tensor]
-    _apply_post_expert_norm: Callable[[Tensor, Tensor], Tensor]
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if top_k_index.is_floating_point():
-            raise TypeError(f"top_k_index must hold integers, got {top_k_index.dtype}")
-        shape = hidden_states.shape[0], top_k_index.shape[-1]
-        if top_k_index.shape != shape or top_k_weights.shape != shape:
-            raise ValueError(
-                f"top_k_index and top_k_weights must both be [{shape[0]}, top_k], "
-                f"got {tuple(top_k_index.shape)} and {tuple(top_k_weights.shape)}"
-            )
+        check_routing(hidden_states, top_k_index, top_k_weights)
         (up, down), chosen = projections(self), top_k_index.reshape(-1).long()
         y = self._project(up, hidden_states, chosen)
-        y = self._project(down, self._apply_gate(y) if self.has_gate else self.act_fn(y), chosen)
-        if getattr(self, "has_post_expert_norm", False):
+        y = self._project(down, self._activate(y), chosen)
+        if self._has_norm:
             y = self._apply_post_expert_norm(y, chosen)
-        y = y.view(*shape, y.shape[-1]) * top_k_weights[..., None]
+        y = y.view(*top_k_index.shape, y.shape[-1]) * top_k_weights[..., None]
         return y.sum(1).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, chosen: Tensor) -> Tensor:
-        bias, dtype = getattr(self, f"{name}_bias") if self.has_bias else None, result_dtype(x)
+        bias, dtype = self._bias(name), result_dtype(x)
         return multiply(x.to(dtype), chosen, self.packed(name), in_dtype(bias, dtype))
 
     def packed(self, name: str) -> ExpertWeights:
@@ -105,26 +93,19 @@ class PackedExperts(Packed):
 
 def _empty(kind: type) -> torch.nn.Module:
     """Pickles name this function, since the class has no name to be imported by."""
-    return object.__new__(_packed_class(kind))
-
-
-@functools.cache
-def _packed_class(kind: Any) -> type[PackedExperts]:
-    packed: type[PackedExperts] = type(kind)(
-        f"Packed{kind.__name__}", (PackedExperts, kind), {"_own_class": kind}
-    )
-    return packed
+    empty: torch.nn.Module = object.__new__(with_base(PackedExperts, kind))
+    return empty
 
 
 def pack(module: Any, weights: Mapping[str, ExpertWeights]) -> None:
     """Puts `weights` in the place of the parameters of those names. The biases are frozen."""
+    drop_recipe(module)
     for name, each in weights.items():
         delattr(module, name)
         for key, buffer in buffers_of(name, each).items():
             module.register_buffer(key, buffer)
     module._encodings = {name: each.encoding for name, each in weights.items()}
-    kind: Any = type(module)
-    change_class(module, _packed_class(kind))
+    add_base(module, PackedExperts)
     module._name_format()
     _set_training(module, False)
 
@@ -134,9 +115,7 @@ def unpack(module: PackedExperts, dtype: torch.dtype | None, trains: bool) -> No
     values = {name: module.as_parameter(module.packed(name), dtype) for name in module._encodings}
     for key in (*module.packed_keys(), "_encodings"):
         delattr(module, key)
-    packed: Any = _packed_class(module._own_class)
-    kind: Any = type(module)  # FSDP2 may have derived it
-    change_class(module, rebased(kind, packed, module._own_class))
+    remove_base(module, PackedExperts)
     for name, tensor in values.items():
         module.register_parameter(name, torch.nn.Parameter(tensor))
     _set_training(module, trains)

@@ -10,6 +10,8 @@ from ...names import as_strings, matcher, unwrapped
 from ...ops import matmul_path
 from .. import conv1d
 from ..blocks.classes import change_class, has_replaced_forward, rebased
+from ..blocks.experts import RecipeExperts, drop_recipe, give_recipe, is_experts
+from ..blocks.experts_interface import projections
 from ..gated import GatedMLP
 from ..layer import RecipeLayer
 from ..linear import Linear
@@ -33,17 +35,20 @@ def convert(
 ) -> _Model:
     """Run each `torch.nn.Linear` and transformers `Conv1D` of `model` in this recipe, in place.
 
-    Output heads, routers and adapters stay as they are. The layers stay the same objects, so
-    parameters, ties, hooks and optimizers are undisturbed. `summary` tells the outcome.
+    So do the experts of transformers' mixtures. Output heads, routers and adapters stay as they
+    are. The layers stay the same objects, so parameters, ties, hooks and optimizers are
+    undisturbed. `summary` tells the outcome.
 
     Args:
         recipe: a `Recipe` or its name.
         skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0", or
             "re:" and a regular expression that matches from the start of the name.
         include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
-        filter: takes a layer's name and the layer, and returns `False` to leave it.
+        filter: takes a layer's name and the layer, and returns `False` to leave it. A module of
+            experts is one layer, and has no `weight` or `in_features`.
         fuse: also fuse the RMS norms, gated MLPs, projections of one input and rotary embeddings
-            of each block that has a converted layer. `False` undoes any earlier fusing.
+            of each block that has a converted layer, and the gate of experts. `False` undoes any
+            earlier fusing.
     """
     matrices, recipe = survey(model), get_recipe(recipe)
     options = {"skip": skip, "include": include}
@@ -54,7 +59,7 @@ def convert(
     for matrix in layers:  # a shared layer has several names, and any of them may rule it out
         if _matches(matrix, patterns["skip"]):
             left_by[matrix.module] = "ruled out by skip="
-        elif filter and not all(filter(name, matrix.module) for name in matrix.names):
+        elif filter and not all(filter(name, matrix.module) for name in matrix.module_names):
             left_by[matrix.module] = "ruled out by filter="
     wanted = [
         matrix
@@ -71,14 +76,17 @@ def convert(
                 warnings.warn(f"{option}={pattern!r} matches no Linear layer", stacklevel=2)
     for message in _what_stays(matrices, wanted, set(left_by)):
         warnings.warn(message, stacklevel=2)
-    if chosen and (reason := _why_emulated(recipe, chosen[0].weight.device)):
+    if chosen and (reason := _why_emulated(recipe, _device_of(chosen[0]))):
         warnings.warn(reason, stacklevel=2)
 
     for matrix in layers:
         vars(matrix.module).pop(LEFT_BY, None)
     for layer, reason in left_by.items():
         vars(layer)[LEFT_BY] = reason
-    for layer in chosen:
+    for layer in dict.fromkeys(chosen):
+        if is_experts(layer):
+            give_recipe(layer, recipe)
+            continue
         if not isinstance(layer, RecipeLayer):
             kind: type = type(layer)
             change_class(layer, Linear if kind is torch.nn.Linear else conv1d.with_recipe(kind))
@@ -98,12 +106,13 @@ def revert(model: _Model) -> _Model:
     kept = {layer for m in model.modules() if isinstance(m, GatedMLP) for layer in m.modules()}
     classes = {}
     for name, module in model.named_modules():
-        if module not in kept and (kind := _unconverted(type(module))):
-            if has_replaced_forward(module):
-                raise ValueError(
-                    f"{name or 'the layer'!r} has a forward of its own, which may call the "
-                    "quantized one; remove it before revert"
-                )
+        kind = None if module in kept else _unconverted(type(module))
+        if (kind or isinstance(module, RecipeExperts)) and has_replaced_forward(module):
+            raise ValueError(
+                f"{name or 'the layer'!r} has a forward of its own, which may call the "
+                "quantized one; remove it before revert"
+            )
+        if kind:
             classes[module] = kind
 
     unfuse_blocks(model)
@@ -113,6 +122,7 @@ def revert(model: _Model) -> _Model:
             if attribute.startswith("_"):
                 vars(layer).pop(attribute, None)
     for module in model.modules():
+        drop_recipe(module)
         vars(module).pop(LEFT_BY, None)
     set_fast_paths(model)
     return model
@@ -128,6 +138,11 @@ def _unconverted(kind: type) -> Any:
         if not base.__module__.startswith("torch."):
             break
     return None
+
+
+def _device_of(layer: Any) -> torch.device:
+    weight: torch.Tensor = getattr(layer, projections(layer)[0] if is_experts(layer) else "weight")
+    return weight.device
 
 
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:

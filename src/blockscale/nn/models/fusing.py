@@ -6,6 +6,7 @@ from torch.nn import Module
 
 from ..blocks import fused
 from ..blocks.classes import has_replaced_forward
+from ..blocks.experts import RecipeExperts
 from ..blocks.fusion import FUSION, Finding, Fusion
 from ..gated import GatedMLP
 from ..layer import RecipeLayer
@@ -18,11 +19,16 @@ def fuse_blocks(model: Module) -> None:
     unfuse_blocks(model)
     for module in _candidates(model):
         fused.fuse(module)
+    for module in model.modules():
+        if isinstance(module, RecipeExperts):
+            module.fuse()
 
 
 def unfuse_blocks(model: Module) -> None:
     for module in model.modules():
         fused.unfuse(module)
+        if isinstance(module, RecipeExperts):
+            module.unfuse()
 
 
 def _candidates(model: Module) -> list[Module]:
@@ -58,7 +64,7 @@ def findings(model: Module) -> Iterator[tuple[str, Finding]]:
     """What each module, by name, fuses now, and what it looks as if it could."""
     candidates = set(_candidates(model))
     for name, module in model.named_modules():
-        found: list[Finding] = []
+        found = [module.finding()] if isinstance(module, RecipeExperts) else []
         fusion = vars(module).get(FUSION)
         if module in candidates:
             for outcome in fused.recognise(module):

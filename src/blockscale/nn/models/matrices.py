@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 import torch
 
+from ...checks import is_dtensor
 from ...formats import FLOAT_DTYPES
-from ...names import HEAD, is_numbered, module_of, sensitive_role
+from ...names import HEAD, is_numbered, leaf_of, module_of, sensitive_role
+from ...ops.planning.plans import PLAIN_TYPES
 from .. import conv1d
 from ..blocks.classes import has_replaced_forward
-from ..blocks.packed_experts import PackedExperts, projections
+from ..blocks.experts import is_experts
+from ..blocks.experts_interface import projections
+from ..blocks.packed_experts import PackedExperts
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -23,6 +27,7 @@ _NO_MATRIX = re.compile(r"emb|pos|token|bias|table|_log$")
 #: Wider than `names.is_expert`: here experts may be the model's top level, and need no numbers.
 _EXPERTS = re.compile(r"(^|\.)experts?(\.|$)")
 _EXPERT_LAYER = re.compile(r"((.*\.)?experts)\.[^.]+\.")
+_PARAMETRIZED = re.compile(r"(?:(.*)\.)?parametrizations\.([^.]+)\..+")
 #: A layer with fewer outputs gives labels or coordinates.
 _FEWEST_FEATURES = 16
 _TOP_K = "top_k", "num_experts_per_tok", "num_experts_per_token", "moe_topk"
@@ -31,18 +36,23 @@ _Modules = dict[str, torch.nn.Module]
 
 
 class Matrix(NamedTuple):
-    """A layer, or a parameter that some other module multiplies by."""
+    """A layer, a projection of experts, or a parameter that some other module multiplies by."""
 
     #: A shared layer has several.
     names: list[str]
     module: torch.nn.Module
     #: Multiplications for each token.
     work: float
+    #: Whether `convert` looks at it: a layer, or experts with transformers' interface.
     is_layer: bool
     #: Why no recipe can reach it.
     obstacle: str | None = None
     #: As in `names.sensitive_role`.
     role: str | None = None
+
+    @property
+    def module_names(self) -> list[str]:
+        return self.names if is_layer(self.module) else [*map(module_of, self.names)]
 
 
 def check_model(model: object) -> None:
@@ -63,6 +73,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
     matrices: list[Matrix] = []
     for module, aliases in names.items():
         if aliases[0] not in shapes:
+            matrices += _projections(aliases, module, modules)
             matrices += _parameters(aliases, module, modules)
             continue
         roles = (sensitive_role(name, shapes) for name in aliases)
@@ -126,6 +137,30 @@ def _obstacle(names: list[str], modules: _Modules) -> str | None:
     return None if dtype in FLOAT_DTYPES else f"its weight is {dtype}"
 
 
+def _projections(names: list[str], module: torch.nn.Module, modules: _Modules) -> Iterator[Matrix]:
+    """Those of a module of experts. They are converted together or not at all."""
+    if not is_experts(module):
+        return
+    weights = {leaf: getattr(module, leaf) for leaf in projections(module)}
+    obstacle = "it has a forward of its own" if has_replaced_forward(module) else None
+    for weight in weights.values():
+        if weight.dtype not in FLOAT_DTYPES:
+            obstacle = f"its weight is {weight.dtype}"
+        elif type(weight) not in PLAIN_TYPES and not is_dtensor(weight):
+            obstacle = f"its weight is a {type(weight).__name__}"
+    for leaf, weight in weights.items():
+        paths = [f"{name}.{leaf}".lstrip(".") for name in names]
+        work = weight.numel() * _share(names[0], len(weight), modules) * len(paths)
+        yield Matrix(paths, module, work, True, obstacle, sensitive_role(names[0], {}))
+
+
+def _is_projection(path: str, modules: _Modules) -> bool:
+    """Whether `_projections` has this parameter, or the weight that is computed from it."""
+    found = _PARAMETRIZED.fullmatch(path)
+    owner, leaf = (found[1] or "", found[2]) if found else (module_of(path), leaf_of(path))
+    return owner in modules and is_experts(modules[owner]) and leaf in projections(modules[owner])
+
+
 def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) -> Iterator[Matrix]:
     if isinstance(module, (torch.nn.Embedding, torch.nn.EmbeddingBag, torch.nn.LayerNorm)):
         return
@@ -138,10 +173,12 @@ def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) ->
         if torch.nn.parameter.is_lazy(parameter) or parameter.dim() < 2 or _NO_MATRIX.search(leaf):
             continue
         paths = [f"{name}.{leaf}".lstrip(".") for name in names]
+        if _is_projection(paths[0], modules):
+            continue
         work, obstacle = float(parameter.numel()), f"a parameter of {type(module).__name__}"
         if parameter.dim() == 3 and _EXPERTS.search(paths[0]):
             work *= _share(names[0], len(parameter), modules)
-            obstacle = "experts in one 3-D parameter"
+            obstacle = "experts in one 3-D parameter, without transformers' interface"
         role = sensitive_role(names[0], {})
         if isinstance(module, GroupedLinear):
             if parameter.dim() == 3:

@@ -11,7 +11,8 @@ from ...names import leaf_of, module_of
 from ...ops.gemm.expert_weights import ExpertWeights, stack
 from ...tensor import QuantizedTensor
 from ..blocks.classes import has_replaced_forward
-from ..blocks.packed_experts import projections
+from ..blocks.experts import is_experts
+from ..blocks.experts_interface import projections
 from ..blocks.settings import names_in_forward
 from .slots import Slot
 
@@ -22,7 +23,7 @@ def packed_experts(model: torch.nn.Module, slots: Sequence[Slot]) -> dict[str, S
     found: dict[str, Slot] = {}
     for path in filter(None, dict.fromkeys(map(module_of, stacks))):
         module, parent = model.get_submodule(path), model.get_submodule(module_of(path))
-        if not _follows_the_interface(module):
+        if not is_experts(module) or has_replaced_forward(module):
             continue
         names = [f"{path}.{leaf}" for leaf in projections(module)]
         read_by_parent = names_in_forward(type(parent)) - set(dir(parent))
@@ -32,17 +33,6 @@ def packed_experts(model: torch.nn.Module, slots: Sequence[Slot]) -> dict[str, S
         ):
             found |= {name: stacks[name] for name in names}
     return found
-
-
-def _follows_the_interface(module: torch.nn.Module) -> bool:
-    """Whether its `forward` is the one by which transformers lets any implementation stand in.
-
-    The module's flags and its gate then say all that it computes.
-    """
-    code = getattr(type(module).forward, "__code__", None)
-    dispatches = code is not None and "_experts_implementation" in code.co_names
-    is_described = {"has_gate", "has_bias", "is_transposed"} <= vars(module).keys()
-    return dispatches and is_described and not has_replaced_forward(module)
 
 
 def _has_packed_rows(weight: Weight, in_by_out: bool) -> bool:

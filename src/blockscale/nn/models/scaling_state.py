@@ -1,11 +1,13 @@
 """Saves and restores a model's state of delayed scaling, which its state dict leaves out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from ...names import unwrapped
 from ...torch_private import without_compile_wrapper
+from ..blocks.experts import RecipeExperts
+from ..delayed import Scaling
 from ..layer import RecipeLayer
 
 
@@ -46,11 +48,16 @@ def _tensors(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     model = without_compile_wrapper(model)
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         model = model.module
-    for name, layer in model.named_modules():
-        if isinstance(layer, RecipeLayer) and (scaling := layer._scaling) is not None:
-            if not layer.weight.is_meta:
-                scaling = layer._scaling_on(layer.weight.device)
-            prefix = f"{unwrapped(name)}.".lstrip(".")
-            tensors[prefix + "amax_history"] = scaling.histories
-            tensors[prefix + "scales"] = scaling.scales
+    for name, scaling in _scalings(model):
+        prefix = f"{unwrapped(name)}.".lstrip(".")
+        tensors[prefix + "amax_history"] = scaling.histories
+        tensors[prefix + "scales"] = scaling.scales
     return tensors
+
+
+def _scalings(model: torch.nn.Module) -> Iterator[tuple[str, Scaling]]:
+    for name, layer in model.named_modules():
+        if isinstance(layer, RecipeExperts):
+            yield from ((f"{name}.{leaf}", each) for leaf, each in layer.scalings().items())
+        elif isinstance(layer, RecipeLayer) and (scaling := layer._scaling) is not None:
+            yield name, scaling if layer.weight.is_meta else layer._scaling_on(layer.weight.device)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 
 from ...names import leaf_of, without_numbers
+from ..blocks.experts import RecipeExperts
 from ..blocks.packed_experts import PackedExperts
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -16,6 +17,7 @@ from .matrices import Matrix, survey
 #: The attribute in which `convert` notes that the user ruled a layer out.
 LEFT_BY = "_blockscale_left_by"
 _NAMES_SHOWN = 8
+_WITH_RECIPE = RecipeLayer, RecipeExperts
 
 
 def summary(model: torch.nn.Module) -> str:
@@ -52,7 +54,7 @@ def _fusions(model: torch.nn.Module) -> Iterator[str]:
 
 
 def is_quantized(matrix: Matrix) -> bool:
-    is_reached = isinstance(matrix.module, RecipeLayer) and matrix.obstacle is None
+    is_reached = isinstance(matrix.module, _WITH_RECIPE) and matrix.obstacle is None
     return is_reached or matrix.obstacle == "packed"
 
 
@@ -74,7 +76,7 @@ def _status(matrix: Matrix) -> str:
         return f"packed in {layer.weight.format.name}"
     if isinstance(layer, PackedExperts) and is_quantized(matrix):
         return f"packed in {layer.packed(leaf_of(matrix.names[0])).format.name}"
-    if isinstance(layer, RecipeLayer) and matrix.obstacle is None:
+    if isinstance(layer, _WITH_RECIPE) and matrix.obstacle is None:
         return f"the recipe {name_of(layer.recipe)}"
     if not matrix.is_layer:
         return matrix.role or matrix.obstacle or ""

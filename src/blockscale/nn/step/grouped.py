@@ -10,15 +10,16 @@ import torch
 from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import present
-from ...layouts import DIRECTIONS, group_edges
-from ...ops import grouped_matmul, quantize, quantize_grouped
+from ...layouts import group_edges
+from ...ops import grouped_matmul
 from ...ops.casts.allocate import allocate
-from ...ops.casts.in_groups import cast_delayed, cast_transformed, transformed_rows
+from ...ops.casts.in_groups import transformed_rows
 from ...ops.planning import exported, plans
 from ...ops.planning.registered import register
 from ...tensor import Encoding, QuantizedTensor
 from ..delayed import Group
-from .description import GRADIENT, INPUT, WEIGHT, Needs, Operand, Projection
+from .description import GRADIENT, INPUT, WEIGHT, Needs, Projection
+from .group_casts import cast_experts, cast_groups
 
 _Optional = torch.Tensor | None
 
@@ -44,48 +45,6 @@ class GroupedStep(NamedTuple):
         return Encoding.of(shape, format, 0, "linear", self.x_dtype, False, groups)
 
 
-class _Casts(NamedTuple):
-    #: By axis, as far as they were asked for.
-    results: dict[int, QuantizedTensor]
-    #: Under delayed scaling, for each group: the scale that it took, and its maximum.
-    scale: _Optional = None
-    seen: _Optional = None
-
-
-def _cast(
-    x: torch.Tensor,
-    sizes: torch.Tensor,
-    operand: Operand,
-    axes: Sequence[int],
-    stored: _Optional,
-    seeds: _Optional = None,
-) -> _Casts:
-    """`seeds` has an element for each axis of a matrix."""
-    results: dict[int, QuantizedTensor] = {}
-    format, scale, seen = operand.format, None, None
-    for axis in axes:
-        seed, direction = None if seeds is None else seeds[axis], DIRECTIONS[axis]
-        noise: dict[str, Any] = {} if seed is None else {"rounding": "stochastic", "seed": seed}
-        if axis == 0 and operand.hadamard:
-            q = cast_transformed(x, sizes, format, seed)
-        elif results and format.is_one_block and seed is None:  # it has the same bytes either way
-            q = QuantizedTensor(q._encoding._replace(direction=direction), q._buffers)
-        elif stored is not None:
-            q, scale, seen = cast_delayed(x, sizes, format, direction, stored, seed)
-        elif axis == 1 and format.block_lines == 1 and not format.has_tensor_scale:
-            q = quantize(x, format, **noise)  # no scale spans rows, so groups would change nothing
-        else:
-            q = quantize_grouped(x, sizes, format, direction=direction, **noise)
-        results[axis] = q
-    return _Casts(results, scale, seen)
-
-
-def _cast_weight(step: GroupedStep, weight: torch.Tensor, axis: int, stored: _Optional) -> _Casts:
-    count, rows, _ = weight.shape
-    sizes = torch.full((count,), rows, device=weight.device)
-    return _cast(weight, sizes, step.projection.operand(WEIGHT), (axis,), stored)
-
-
 def _forward(
     step: GroupedStep,
     x: torch.Tensor,
@@ -97,8 +56,8 @@ def _forward(
     """The result, then the input's columnwise cast and delayed scaling's vectors, if needed."""
     stored = [None] * 3 if scales is None else scales.unbind()
     axes, axis = (1, 0) if step.needs.dw else (1,), int(not step.is_transposed)
-    tokens = _cast(x, sizes, step.projection.operand(INPUT), axes, stored[INPUT])
-    experts = _cast_weight(step, weight, axis, stored[WEIGHT])
+    tokens = cast_groups(x, sizes, step.projection.operand(INPUT), axes, stored[INPUT])
+    experts = cast_experts(weight, step.projection.operand(WEIGHT), axis, stored[WEIGHT])
     bias = None if bias is None else bias.to(step.dtype)
     results = [grouped_matmul(tokens.results[1], experts.results[axis], sizes, bias, step.dtype)]
     if step.needs.dw:
@@ -132,7 +91,7 @@ def _backward(
     projection, needs = step.projection, step.needs
     dx = dw = db = seen = weight_scale = None
     axes, stored = (1,) * needs.dx + (0,) * needs.dw, None if scales is None else scales[GRADIENT]
-    gradient = _cast(dy, sizes, projection.operand(GRADIENT), axes, stored, seeds)
+    gradient = cast_groups(dy, sizes, projection.operand(GRADIENT), axes, stored, seeds)
     if step.keeps_maxima:
         *saved, seen_x, seen_weight, weight_scale = saved
         seen = torch.stack(present((seen_x, seen_weight, gradient.seen)))
@@ -144,7 +103,7 @@ def _backward(
         del a, b
     if weight is not None:
         axis = int(step.is_transposed)
-        experts = _cast_weight(step, weight, axis, weight_scale).results[axis]
+        experts = cast_experts(weight, projection.operand(WEIGHT), axis, weight_scale).results[axis]
         dx = grouped_matmul(gradient.results.pop(1), experts, sizes, None, step.x_dtype)
     if needs.db:
         db = _sums_of_groups(dy, sizes).to(projection.bias_dtype)

@@ -4,7 +4,7 @@ import torch
 
 from ... import forks, reference
 from ...jobs import Kernel
-from ...jobs.blocks import NormGradientJob, RotationJob, SplitJob
+from ...jobs.blocks import ChoicesJob, NormGradientJob, RotationJob, SplitJob
 from ...jobs.casts import FusedJob
 from ..casts.kernels import plan_fused
 from ..planning import backends
@@ -54,3 +54,11 @@ def plan_split(job: SplitJob, device: torch.device) -> Kernel:
         if len(job.widths) <= len(split.PARTS):
             return split.plan_split(job, device, arch)
     return reference.plan_split(job)
+
+
+def plan_choices(job: ChoicesJob, device: torch.device) -> Kernel:
+    if (arch := backends.choose(device).arch) and not job.is_empty:
+        from ...gpu.blocks import choices
+
+        return choices.plan_choices(job, device, arch)
+    return reference.plan_choices(job)

@@ -1,0 +1,89 @@
+"""The casts of the operands of grouped products."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...formats import WHOLE, Format
+from ...layouts import DIRECTIONS
+from ...ops import quantize, quantize_grouped
+from ...ops.blocks.choices import Routing
+from ...ops.casts.in_groups import cast_delayed, cast_transformed
+from ...tensor import QuantizedTensor
+from .description import Operand
+
+_Optional = torch.Tensor | None
+
+
+def has_scales_within_rows(format: Format) -> bool:
+    """Whether no scale of a rowwise cast spans rows, so that groups would change nothing."""
+    return format.block_lines == 1 and not format.has_tensor_scale
+
+
+def _noise(seed: _Optional) -> dict[str, Any]:
+    return {} if seed is None else {"rounding": "stochastic", "seed": seed}
+
+
+class GroupCasts(NamedTuple):
+    #: By axis, as far as they were asked for.
+    results: dict[int, QuantizedTensor]
+    #: Under delayed scaling, for each group: the scale that it took, and its maximum.
+    scale: _Optional = None
+    seen: _Optional = None
+
+
+def cast_groups(
+    x: torch.Tensor,
+    sizes: torch.Tensor,
+    operand: Operand,
+    axes: Sequence[int],
+    stored: _Optional,
+    seeds: _Optional = None,
+) -> GroupCasts:
+    """`seeds` has an element for each axis of a matrix."""
+    results: dict[int, QuantizedTensor] = {}
+    format, scale, seen = operand.format, None, None
+    for axis in axes:
+        seed, direction = None if seeds is None else seeds[axis], DIRECTIONS[axis]
+        if axis == 0 and operand.hadamard:
+            q = cast_transformed(x, sizes, format, seed)
+        elif results and format.is_one_block and seed is None:  # it has the same bytes either way
+            q = QuantizedTensor(q._encoding._replace(direction=direction), q._buffers)
+        elif stored is not None:
+            q, scale, seen = cast_delayed(x, sizes, format, direction, stored, seed)
+        elif axis == 1 and has_scales_within_rows(format):
+            q = quantize(x, format, **_noise(seed))
+        else:
+            q = quantize_grouped(x, sizes, format, direction=direction, **_noise(seed))
+        results[axis] = q
+    return GroupCasts(results, scale, seen)
+
+
+def cast_experts(
+    weight: torch.Tensor, operand: Operand, axis: int, stored: _Optional
+) -> GroupCasts:
+    count, rows, _ = weight.shape
+    sizes = torch.full((count,), rows, device=weight.device)
+    return cast_groups(weight, sizes, operand, (axis,), stored)
+
+
+def cast_chosen(
+    x: torch.Tensor, routing: Routing, operand: Operand, axis: int, seeds: _Optional = None
+) -> QuantizedTensor:
+    """The cast of a row of `x` for each choice.
+
+    Unless blocks would span the sorted rows, each token is cast once and its codes are gathered. A
+    scale of a whole column or tensor then spans all tokens, as it does in a dense layer.
+    """
+    format, tokens = operand.format, routing.tokens
+    has_own_scales = axis == 1 and has_scales_within_rows(format)
+    is_transformed = axis == 0 and operand.hadamard
+    if is_transformed or not (has_own_scales or format.block_length == WHOLE):
+        gathered = x.index_select(0, tokens)
+        return cast_groups(gathered, routing.sizes, operand, (axis,), None, seeds).results[axis]
+    noise = _noise(None if seeds is None else seeds[axis])
+    q = quantize(x, format, direction=DIRECTIONS[axis], **noise)
+    data, scales = q._buffers
+    scales = scales.index_select(0, tokens) if has_own_scales else scales
+    return QuantizedTensor(q._encoding, (data.index_select(0, tokens), scales))
