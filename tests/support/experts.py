@@ -1,5 +1,6 @@
-"""A small mixture whose experts have transformers' interface, without importing transformers."""
+"""Small mixtures: one whose experts only have transformers' interface, and its own models."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -59,7 +60,7 @@ class Experts(nn.Module):
             y = self.project("down_proj", expert, y)
             if hasattr(self, "offsets"):
                 y = self._apply_post_expert_norm(y, torch.full_like(tokens, expert))
-            sums = sums.index_add(0, tokens, y * top_k_weights[tokens, choices, None].float())
+            sums = sums.index_add(0, tokens, (y * top_k_weights[tokens, choices, None]).float())
         return sums.to(hidden_states.dtype)
 
 
@@ -96,3 +97,14 @@ def step(module, x, chosen, weights, dy, call=None):
     x, weights = (t.detach().requires_grad_() for t in (x, weights))
     y = (call or module)(x, chosen, weights)
     return [y.detach(), *torch.autograd.grad(y, [x, weights, *module.parameters()], dy)]
+
+
+def tiny_mixture(kind, **fields):
+    """A model of transformers in fp32."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    sizes |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    config = transformers.AutoConfig.for_model(kind, use_cache=False, **sizes | fields)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(config).train()

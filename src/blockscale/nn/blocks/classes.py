@@ -49,14 +49,14 @@ def with_base(base: Any, kind: Any) -> Any:
     return type(kind)(name, (base, kind), {"_own_class": kind})
 
 
-def add_base(module: Module, base: type[Module]) -> None:
+def add_base(module: Module, base: Any) -> None:
     """Below the classes that FSDP2 and parametrizations derive, which must stay outermost."""
     kind: Any = type(module)
     own: Any = next(each for each in kind.__mro__ if not each.__module__.startswith("torch."))
     change_class(module, rebased(kind, own, with_base(base, own)))
 
 
-def remove_base(module: Any, base: type[Module]) -> None:
+def remove_base(module: Any, base: Any) -> None:
     kind: Any = type(module)
     change_class(module, rebased(kind, with_base(base, module._own_class), module._own_class))
 

@@ -25,6 +25,7 @@ from . import gates
 from .classes import add_base, is_restored, remove_base, with_base
 from .experts_interface import Experts, check_routing, has_the_interface, projections
 from .fusion import Finding, Unrecognised
+from .parallel_forwards import rebinding
 
 WHAT = "gate and weighted sum of experts"
 _UNFUSED = "convert has not fused it"
@@ -178,7 +179,10 @@ def _empty(kind: type) -> Module:
 
 def is_experts(module: Module) -> bool:
     """Whether it has transformers' interface and its 3-D weights, converted or not."""
-    if not (type(module).forward is RecipeExperts.forward or has_the_interface(module)):
+    is_converted = (
+        isinstance(module, RecipeExperts) and type(module).forward is RecipeExperts.forward
+    )
+    if not (is_converted or has_the_interface(module)):
         return False
     weights = (getattr(module, name, None) for name in projections(module))
     return all(isinstance(weight, Tensor) and weight.dim() == 3 for weight in weights)
@@ -186,7 +190,8 @@ def is_experts(module: Module) -> bool:
 
 def give_recipe(module: Any, recipe: Recipe) -> None:
     if not isinstance(module, RecipeExperts):
-        add_base(module, RecipeExperts)
+        with rebinding(module):
+            add_base(module, RecipeExperts)
     module.recipe = recipe
 
 
@@ -194,4 +199,5 @@ def drop_recipe(module: Module) -> None:
     if isinstance(module, RecipeExperts):
         for name in ("_recipe", "_scalings", "_gate"):
             vars(module).pop(name, None)
-        remove_base(module, RecipeExperts)
+        with rebinding(module):
+            remove_base(module, RecipeExperts)

@@ -15,9 +15,10 @@ _FLAGS = frozenset({"has_gate", "has_bias", "is_transposed"})
 
 def has_the_interface(module: Module) -> bool:
     """Whether it has the flags, and its class the `forward` that looks an implementation up."""
+    if not vars(module).keys() >= _FLAGS:
+        return False
     code = getattr(type(module).forward, "__code__", None)
-    dispatches = code is not None and "_experts_implementation" in code.co_names
-    return dispatches and vars(module).keys() >= _FLAGS
+    return code is not None and "_experts_implementation" in code.co_names
 
 
 def projections(module: Module) -> tuple[str, str]:

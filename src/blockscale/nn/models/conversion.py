@@ -12,6 +12,7 @@ from .. import conv1d
 from ..blocks.classes import change_class, has_replaced_forward, rebased
 from ..blocks.experts import RecipeExperts, drop_recipe, give_recipe, is_experts
 from ..blocks.experts_interface import projections
+from ..blocks.parallel_forwards import has_unknown_forward
 from ..gated import GatedMLP
 from ..layer import RecipeLayer
 from ..linear import Linear
@@ -107,7 +108,8 @@ def revert(model: _Model) -> _Model:
     classes = {}
     for name, module in model.named_modules():
         kind = None if module in kept else _unconverted(type(module))
-        if (kind or isinstance(module, RecipeExperts)) and has_replaced_forward(module):
+        is_unreached = isinstance(module, RecipeExperts) and has_unknown_forward(module)
+        if is_unreached or (kind and has_replaced_forward(module)):
             raise ValueError(
                 f"{name or 'the layer'!r} has a forward of its own, which may call the "
                 "quantized one; remove it before revert"
@@ -146,7 +148,8 @@ def _device_of(layer: Any) -> torch.device:
 
 
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:
-    names = {*matrix.names, *map(unwrapped, matrix.names)}
+    names = {*matrix.names, *(matrix.module_names if matrix.is_layer else ())}
+    names |= {*map(unwrapped, names)}
     return any(any(map(matcher(pattern), names)) for pattern in patterns)
 
 

@@ -17,6 +17,7 @@ from ..blocks.classes import has_replaced_forward
 from ..blocks.experts import is_experts
 from ..blocks.experts_interface import projections
 from ..blocks.packed_experts import PackedExperts
+from ..blocks.parallel_forwards import has_unknown_forward
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -142,7 +143,7 @@ def _projections(names: list[str], module: torch.nn.Module, modules: _Modules) -
     if not is_experts(module):
         return
     weights = {leaf: getattr(module, leaf) for leaf in projections(module)}
-    obstacle = "it has a forward of its own" if has_replaced_forward(module) else None
+    obstacle = "it has a forward of its own" if has_unknown_forward(module) else None
     for weight in weights.values():
         if weight.dtype not in FLOAT_DTYPES:
             obstacle = f"its weight is {weight.dtype}"
