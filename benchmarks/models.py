@@ -55,7 +55,7 @@ DEFAULT_VARIANTS = "bf16", "fp8", "fp8_delayed", "fp8_row", "fp8_block"
 #: The first pattern that a kernel's name matches gives its kind.
 KINDS = {
     "attention": r"flash|fmha|sdpa|attention|cudnn",
-    "GEMMs": r"nvjet|gemm|cutlass|cublas",
+    "GEMMs": r"nvjet|gemm|cutlass|cublas|^(tokens|weights)_kernel$",
     "compiled": r"^triton_",
     "torch": r"at::|^Mem(cpy|set)|softmax",
     "blockscale": r"^[a-z_]+_kernel$",

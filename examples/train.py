@@ -2,6 +2,7 @@
 
     python examples/train.py --recipe fp8 --recipe nvfp4 --plot loss.svg
     python examples/train.py --recipe all --plot loss.svg
+    python examples/train.py --recipe fp8_row --experts 8
     torchrun --nproc-per-node 2 examples/train.py --recipe fp8 --fsdp
 
 Separate processes can train a curve each, to be plotted together:
@@ -11,7 +12,8 @@ Separate processes can train a curve each, to be plotted together:
     python examples/train.py --load bf16.json fp8.json --plot loss.svg
 
 Every run starts from the same weights and sees the same batches. The tokens are bytes. On a CPU,
-add `--width 128 --layers 2 --context 64`. The plot needs matplotlib.
+add `--width 128 --layers 2 --context 64`. The plot needs matplotlib, and `--experts`, which makes
+each MLP a mixture of experts, needs transformers.
 """
 
 import argparse
@@ -38,6 +40,7 @@ SETTINGS = {
     "steps": 600,
     "width": 512,
     "layers": 6,
+    "experts": 0,
     "batch": 32,
     "context": 256,
     "seed": 0,
@@ -60,13 +63,31 @@ class MLP(nn.Module):
         return self.down(F.silu(gate) * up)
 
 
+def mixture(width: int, experts: int) -> nn.Module:
+    """Qwen3's, in which each token chooses two experts."""
+    from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen3
+
+    config = qwen3.Qwen3MoeConfig(
+        hidden_size=width,
+        moe_intermediate_size=width,
+        num_experts=experts,
+        num_experts_per_tok=2,
+        norm_topk_prob=True,
+        experts_implementation="eager",  # which follows autocast
+    )
+    block = qwen3.Qwen3MoeSparseMoeBlock(config)
+    for parameter in block.parameters():
+        nn.init.normal_(parameter, std=0.02)
+    return nn.Sequential(nn.RMSNorm(width, eps=1e-5), block)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, experts: int) -> None:
         super().__init__()
         self.attention_norm = nn.RMSNorm(width)
         self.qkv = nn.Linear(width, 3 * width, bias=False)
         self.out = nn.Linear(width, width, bias=False)
-        self.mlp = MLP(width, 3 * width)
+        self.mlp = mixture(width, experts) if experts else MLP(width, 3 * width)
 
     def forward(self, x: Tensor, turns: Tensor) -> Tensor:
         q, k, v = (
@@ -86,10 +107,10 @@ def rotate(heads: Tensor, turns: Tensor) -> Tensor:
 
 
 class Transformer(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, experts: int = 0) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(256, width), nn.RMSNorm(width)
-        self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
+        self.blocks = nn.ModuleList(Block(width, experts) for _ in range(layers))
         self.lm_head = nn.Linear(width, 256, bias=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -126,7 +147,7 @@ def draw_batches(text: Tensor, count: int, options: argparse.Namespace) -> Tenso
 
 def build(recipe: str, device: torch.device, options: argparse.Namespace) -> nn.Module:
     torch.manual_seed(options.seed)
-    model = Transformer(options.width, options.layers).to(device)
+    model = Transformer(options.width, options.layers, options.experts).to(device)
     if recipe != "bf16":
         bs.nn.convert(model, recipe)  # which also fuses its blocks
     if not dist.is_initialized():
@@ -237,6 +258,8 @@ def parse() -> argparse.Namespace:
     options.recipe = [one for name in named for one in (RECIPES if name == "all" else [name])]
     if options.width % HEAD or options.batch % int(os.environ.get("WORLD_SIZE", 1)):
         parser.error(f"--width must be a multiple of {HEAD}, and --batch of the number of ranks")
+    if options.experts < 0 or options.experts == 1:
+        parser.error("--experts must be 2 or more, or 0 for plain MLPs")
     for path in options.load:
         if not path.is_file():
             parser.error(f"there is no file {path}")

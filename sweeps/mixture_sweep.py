@@ -3,7 +3,7 @@
 python sweeps/mixture_sweep.py [MODEL_TYPE]...
 
 A rounding elsewhere may change a token's choice of experts. So each module of experts is compared
-on its own, with the inputs that it got in the original model. Then the whole model takes a step.
+on its own, on random tokens and choices. Then the whole model takes a step.
 """
 
 from __future__ import annotations
@@ -44,10 +44,13 @@ def mixtures() -> list[str]:
     return found
 
 
-def _step(module: torch.nn.Module, inputs: tuple[Any, ...]) -> list[torch.Tensor]:
-    x, chosen, weights = (tensor.clone() for tensor in inputs)
+def _step(module: Any) -> list[torch.Tensor]:
+    torch.manual_seed(0)
+    down = module.down_proj
+    x = torch.randn(32, down.shape[2 if module.is_transposed else 1], dtype=down.dtype)
+    weights, chosen = torch.rand(32, len(down), dtype=down.dtype).topk(min(2, len(down)))
     y = module(x.requires_grad_(), chosen, weights.requires_grad_())
-    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y.dtype)
+    dy = torch.randn_like(y)
     return [y.detach(), *torch.autograd.grad(y, [x, weights, *module.parameters()], dy)]
 
 
@@ -70,30 +73,20 @@ def verdict(kind: str) -> str:
     if not converted:
         experts = [matrix for matrix in survey(model) if "expert" in matrix.names[0]]
         return f"other experts: {next(iter(by_status(experts)), 'none in the tiny model')}"
-    if not (inputs := tiny_models.inputs_for(original)):
-        return "no inputs"
-
-    seen: dict[str, tuple[Any, ...]] = {}
-    for name in converted:
-        original.get_submodule(name).register_forward_pre_hook(
-            lambda _, given, name=name: seen.setdefault(name, given)
-        )
-    tiny_models.output_of(original, inputs)
-    if not seen:
-        return "its experts never ran"
-    for name, given in seen.items():
-        twin = bs.nn.revert(copy.deepcopy(converted[name]))
-        for ours, theirs in zip(_step(converted[name], given), _step(twin, given), strict=True):
+    for name, module in converted.items():
+        twin = bs.nn.revert(copy.deepcopy(module))
+        for ours, theirs in zip(_step(module), _step(twin), strict=True):
             if not (ours - theirs).float().norm() <= TOLERANCE * theirs.float().norm():
                 return f"wrong: a result of shape {tuple(ours.shape)} in {name}"
-    seen.clear()
+    found = UNFUSED if any(m.finding().obstacle for m in converted.values()) else FUSED
+    if not (inputs := tiny_models.inputs_for(original)):
+        return f"{found}; the whole model has no inputs"
     try:
         expected = _trains(original, inputs)
     except RuntimeError:
-        return "the original has no backward pass"
-    if lost := expected - _trains(model, inputs):
-        return f"wrong: no finite gradient for {min(lost)}"
-    return UNFUSED if any(m.finding().obstacle for m in converted.values()) else FUSED
+        return f"{found}; the original has no backward pass"
+    lost = expected - _trains(model, inputs)
+    return f"wrong: no finite gradient for {min(lost)}" if lost else found
 
 
 def main(*kinds: str) -> int:

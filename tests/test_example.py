@@ -33,6 +33,16 @@ def test_the_example_learns_alone_and_under_torchrun(example, tmp_path):
         assert losses_under_torchrun(*options) == pytest.approx([plain, quantized], rel=0.02)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
+def test_a_mixture_learns(example):
+    pytest.importorskip("transformers")
+    losses = example(*SMALL.split(), "--recipe", "fp8_row", "--experts", 4)
+    plain, quantized = (float(loss) for _, loss in losses)
+    assert plain < 3.2
+    assert quantized == pytest.approx(plain, rel=0.02)
+
+
 @pytest.fixture
 def example(monkeypatch, capsys):
     def run(*options):

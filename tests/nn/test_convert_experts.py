@@ -11,6 +11,8 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import blockscale as bs
+from blockscale.nn.models import conversion
+from blockscale.ops.gemm.paths import Path
 from tests.support.experts import Experts, batch, experts, mixture, step
 from tests.support.nn import assert_all_equal, randn, relative_error
 from tests.support.nn import step as model_step
@@ -80,6 +82,15 @@ def test_experts_are_ruled_out_as_a_whole(options):
     assert f"ruled out by {next(iter(options))}= (2)" in bs.nn.summary(model)
 
 
+def test_it_warns_where_only_the_products_of_experts_are_emulated(monkeypatch):
+    def as_on_blackwell(a, b, device, grouped):
+        return Path(not grouped, "no grouped kernel takes the codes")
+
+    monkeypatch.setattr(conversion, "matmul_path", as_on_blackwell)
+    with pytest.warns(UserWarning, match="mxfp8 is emulated on .* for experts.*no grouped kernel"):
+        bs.nn.convert(mixture(), "mxfp8", include="router")
+
+
 def test_experts_in_an_adapter_need_include():
     model = nn.ModuleDict({"adapter": experts(), "dense": nn.Linear(512, 512)})
     assert type(bs.nn.convert(model, "fp8").adapter) is Experts
@@ -89,6 +100,14 @@ def test_experts_in_an_adapter_need_include():
 class Doubled(Experts):
     def forward(self, *inputs):
         return 2 * super().forward(*inputs)
+
+
+class WithHelper(Experts):
+    def _gate(self, gate):
+        return self.act_fn(gate)
+
+    def _apply_gate(self, gate_up):
+        return self._gate(gate_up[:, :48]) * gate_up[:, 48:]
 
 
 def with_own_forward():
@@ -102,6 +121,7 @@ def with_own_forward():
     ("make", "reason"),
     [
         (lambda: experts(kind=Doubled), "without transformers' interface"),
+        (lambda: experts(kind=WithHelper), "convert would hide its _gate"),
         (with_own_forward, "it has a forward of its own"),
         (lambda: experts(dtype=torch.float64), "its weight is torch.float64"),
     ],

@@ -115,7 +115,7 @@ def test_converted_experts_are_loaded_packed(tmp_path):
     model = tiny_mixture("qwen3_moe").bfloat16()
     model.save_pretrained(tmp_path / "plain")
     bs.checkpoint.convert(tmp_path / "plain", tmp_path / "packed", "mxfp4")
-    models = copy.deepcopy(model), bs.nn.convert(model, "fp8_row")
+    models = copy.deepcopy(model), bs.nn.convert(model, "fp8_row", skip="self_attn")
     for each in models:
         bs.nn.load_quantized(each, tmp_path / "packed")
     assert type(models[0].model.layers[0].mlp.experts) is type(model.model.layers[0].mlp.experts)

@@ -58,6 +58,7 @@ def weighted_sum_kernel(
     ARCH: tl.constexpr,
 ) -> None:
     """A program has a run of one token's columns."""
+    STEP: tl.constexpr = TILE.rows
     across = tl.cdiv(tl.cast(columns, tl.int32), TILE.columns)
     token = (tl.program_id(0) // across).to(tl.int64)
     column = tl.program_id(0) % across * TILE.columns + tl.arange(0, TILE.columns)
@@ -65,14 +66,14 @@ def weighted_sum_kernel(
     first, end = token * top_k, (token + 1) * top_k
     ptx.follow_previous_kernel(ARCH >= 90)
     while first < end:
-        for offset in tl.static_range(TILE.rows):
+        for offset in tl.static_range(STEP):
             place = tl.load(places_ptr + first + offset, first + offset < end, -1)
             terms = _load(rows_ptr + place * columns + column, inside & (place >= 0))
             if weights_ptr is not None:
                 weight = tl.load(weights_ptr + first + offset, first + offset < end, 0)
                 terms = codec.product(terms, tl.where(place >= 0, weight, 0.0), ARCH)
             sums += terms
-        first += TILE.rows
+        first += STEP
     _store(out_ptr + token * columns + column, sums, inside, ARCH)
 
 

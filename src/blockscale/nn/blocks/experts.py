@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from ...checks import check_device, check_input, is_dtensor
+from ...formats import FLOAT_DTYPES
 from ...layouts import group_edges
 from ...ops.blocks.choices import Routing, route
 from ...ops.casts.groups import group_of_rows
+from ...ops.planning.plans import PLAIN_TYPES
 from ..delayed import Scaling
 from ..grouped import check_experts, grouped_linear, projection_of
 from ..recipes import Recipe, get_recipe, name_of
@@ -25,10 +27,11 @@ from . import gates
 from .classes import add_base, is_restored, remove_base, with_base
 from .experts_interface import Experts, check_routing, has_the_interface, projections
 from .fusion import Finding, Unrecognised
-from .parallel_forwards import rebinding
+from .parallel_forwards import has_unknown_forward, rebinding
 
 WHAT = "gate and weighted sum of experts"
 _UNFUSED = "convert has not fused it"
+_STATE = "_recipe", "_scalings", "_gate"
 
 
 class RecipeExperts(Experts):
@@ -61,7 +64,7 @@ class RecipeExperts(Experts):
             return self._run_fused(ExpertTensors(x, weights, up, down), routing)
 
         y = self._project(names[0], up, gather(x, routing), routing)
-        y = self._project(names[1], down, self._activate(y), routing)
+        y = self._project(names[1], down, self._gate_or_activate(y), routing)
         rows = routing.tokens.shape[0]
         if self._has_norm:
             experts = group_of_rows(group_edges(routing.sizes, rows), rows)
@@ -85,7 +88,7 @@ class RecipeExperts(Experts):
     def _project(self, name: str, weight: Tensor, x: Tensor, routing: Routing) -> Tensor:
         # Evaluation updates no history, so there an outlier would be clipped for good.
         scaling = self._scaling_of(name, weight) if self._recipe.history and self.training else None
-        weight, bias = self._out_by_in(weight), self._bias(name)
+        weight, bias = self._out_by_in(weight), self._bias_of(name)
         return grouped_linear(x, routing.sizes, weight, bias, self._recipe, scaling)
 
     def _run_fused(self, tensors: ExpertTensors, routing: Routing) -> Tensor:
@@ -188,6 +191,20 @@ def is_experts(module: Module) -> bool:
     return all(isinstance(weight, Tensor) and weight.dim() == 3 for weight in weights)
 
 
+def why_left(module: Module) -> str | None:
+    """Why a module of experts cannot take a recipe."""
+    for weight in (getattr(module, name) for name in projections(module)):
+        if weight.dtype not in FLOAT_DTYPES:
+            return f"its weight is {weight.dtype}"
+        if type(weight) not in PLAIN_TYPES and not is_dtensor(weight):
+            return f"its weight is a {type(weight).__name__}"
+    if not isinstance(module, RecipeExperts):
+        added = {*dir(RecipeExperts), *_STATE} - {*dir(Module)}
+        if taken := added.intersection(dir(module)):
+            return f"convert would hide its {min(taken)}"
+    return "it has a forward of its own" if has_unknown_forward(module) else None
+
+
 def give_recipe(module: Any, recipe: Recipe) -> None:
     if not isinstance(module, RecipeExperts):
         with rebinding(module):
@@ -197,7 +214,7 @@ def give_recipe(module: Any, recipe: Recipe) -> None:
 
 def drop_recipe(module: Module) -> None:
     if isinstance(module, RecipeExperts):
-        for name in ("_recipe", "_scalings", "_gate"):
+        for name in _STATE:
             vars(module).pop(name, None)
         with rebinding(module):
             remove_base(module, RecipeExperts)

@@ -49,8 +49,8 @@ class Experts(Module):
     def _has_norm(self) -> bool:
         return bool(getattr(self, "has_post_expert_norm", False))
 
-    def _bias(self, projection: str) -> Tensor | None:
+    def _bias_of(self, projection: str) -> Tensor | None:
         return getattr(self, f"{projection}_bias") if self.has_bias else None
 
-    def _activate(self, y: Tensor) -> Tensor:
+    def _gate_or_activate(self, y: Tensor) -> Tensor:
         return self._apply_gate(y) if self.has_gate else self.act_fn(y)

@@ -40,14 +40,14 @@ class PackedExperts(Packed, Experts):
         check_routing(hidden_states, top_k_index, top_k_weights)
         (up, down), chosen = projections(self), top_k_index.reshape(-1).long()
         y = self._project(up, hidden_states, chosen)
-        y = self._project(down, self._activate(y), chosen)
+        y = self._project(down, self._gate_or_activate(y), chosen)
         if self._has_norm:
             y = self._apply_post_expert_norm(y, chosen)
         y = y.view(*top_k_index.shape, y.shape[-1]) * top_k_weights[..., None]
         return y.sum(1).to(hidden_states.dtype)
 
     def _project(self, name: str, x: Tensor, chosen: Tensor) -> Tensor:
-        bias, dtype = self._bias(name), result_dtype(x)
+        bias, dtype = self._bias_of(name), result_dtype(x)
         return multiply(x.to(dtype), chosen, self.packed(name), in_dtype(bias, dtype))
 
     def packed(self, name: str) -> ExpertWeights:

@@ -27,8 +27,8 @@ from .fusing import stacks
 def cached_weights(model: torch.nn.Module) -> Iterator[None]:
     """Cast the weight of each `Linear` once, for all the micro-batches within this context.
 
-    The step of any optimizer ends the caching. Layers that FSDP shards are not cached, and nor is
-    a `GroupedLinear`.
+    The step of any optimizer ends the caching. Layers that FSDP shards are not cached, and nor are
+    a `GroupedLinear` and converted experts.
     """
     layers = []
     for name, module in model.named_modules():

@@ -77,7 +77,7 @@ def convert(
                 warnings.warn(f"{option}={pattern!r} matches no Linear layer", stacklevel=2)
     for message in _what_stays(matrices, wanted, set(left_by)):
         warnings.warn(message, stacklevel=2)
-    if chosen and (reason := _why_emulated(recipe, _device_of(chosen[0]))):
+    if reason := _why_emulated(recipe, chosen):
         warnings.warn(reason, stacklevel=2)
 
     for matrix in layers:
@@ -142,11 +142,6 @@ def _unconverted(kind: type) -> Any:
     return None
 
 
-def _device_of(layer: Any) -> torch.device:
-    weight: torch.Tensor = getattr(layer, projections(layer)[0] if is_experts(layer) else "weight")
-    return weight.device
-
-
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:
     names = {*matrix.names, *(matrix.module_names if matrix.is_layer else ())}
     names |= {*map(unwrapped, names)}
@@ -179,16 +174,23 @@ def _what_stays(
         yield f"the model has no Linear layer to convert{advice}"
 
 
-def _why_emulated(recipe: Recipe, device: torch.device) -> str | None:
-    # Models are often converted before they are moved to the GPU.
-    if device.type in ("cpu", "meta"):
-        device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def _why_emulated(recipe: Recipe, chosen: Sequence[Any]) -> str | None:
+    """Experts have products of their own, which may be emulated where a Linear's are not."""
     input, weight, gradient = recipe.formats
-    for pair in ((input, weight), (gradient, weight), (gradient, input)):
-        path = matmul_path(*pair, device=device)
-        if not path.native:
-            return (
-                f"the recipe {name_of(recipe)} is emulated on {device}, with the same numerics and "
-                f"no gain in speed: {path.reason}"
-            )
+    for grouped in (False, True):
+        layer = next((layer for layer in chosen if is_experts(layer) == grouped), None)
+        if layer is None:
+            continue
+        device = getattr(layer, projections(layer)[0] if grouped else "weight").device
+        # Models are often converted before they are moved to the GPU.
+        if device.type in ("cpu", "meta"):
+            device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        for pair in ((input, weight), (gradient, weight), (gradient, input)):
+            path = matmul_path(*pair, device=device, grouped=grouped)
+            if not path.native:
+                return (
+                    f"the recipe {name_of(recipe)} is emulated on {device}"
+                    f"{' for experts' * grouped}, with the same numerics and no gain in speed: "
+                    f"{path.reason}"
+                )
     return None

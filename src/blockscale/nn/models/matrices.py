@@ -8,16 +8,13 @@ from typing import NamedTuple
 
 import torch
 
-from ...checks import is_dtensor
 from ...formats import FLOAT_DTYPES
 from ...names import HEAD, is_numbered, leaf_of, module_of, sensitive_role
-from ...ops.planning.plans import PLAIN_TYPES
 from .. import conv1d
 from ..blocks.classes import has_replaced_forward
-from ..blocks.experts import is_experts
+from ..blocks.experts import is_experts, why_left
 from ..blocks.experts_interface import projections
 from ..blocks.packed_experts import PackedExperts
-from ..blocks.parallel_forwards import has_unknown_forward
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..quantized import QuantizedLinear
@@ -142,17 +139,11 @@ def _projections(names: list[str], module: torch.nn.Module, modules: _Modules) -
     """Those of a module of experts. They are converted together or not at all."""
     if not is_experts(module):
         return
-    weights = {leaf: getattr(module, leaf) for leaf in projections(module)}
-    obstacle = "it has a forward of its own" if has_unknown_forward(module) else None
-    for weight in weights.values():
-        if weight.dtype not in FLOAT_DTYPES:
-            obstacle = f"its weight is {weight.dtype}"
-        elif type(weight) not in PLAIN_TYPES and not is_dtensor(weight):
-            obstacle = f"its weight is a {type(weight).__name__}"
-    for leaf, weight in weights.items():
+    for leaf in projections(module):
+        weight = getattr(module, leaf)
         paths = [f"{name}.{leaf}".lstrip(".") for name in names]
         work = weight.numel() * _share(names[0], len(weight), modules) * len(paths)
-        yield Matrix(paths, module, work, True, obstacle, sensitive_role(names[0], {}))
+        yield Matrix(paths, module, work, True, why_left(module), sensitive_role(names[0], {}))
 
 
 def _is_projection(path: str, modules: _Modules) -> bool:

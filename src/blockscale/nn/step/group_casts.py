@@ -86,4 +86,11 @@ def cast_chosen(
     q = quantize(x, format, direction=DIRECTIONS[axis], **noise)
     data, scales = q._buffers
     scales = scales.index_select(0, tokens) if has_own_scales else scales
-    return QuantizedTensor(q._encoding, (data.index_select(0, tokens), scales))
+    return QuantizedTensor(q._encoding, (_gather_codes(data, tokens), scales))
+
+
+def _gather_codes(data: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """As words where it can, since torch's general gather finds an address for each element."""
+    if data.shape[1] % 8 or not data.numel():
+        return data.index_select(0, tokens)
+    return data.view(torch.int64).index_select(0, tokens).view(torch.uint8)
