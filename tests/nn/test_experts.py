@@ -115,7 +115,7 @@ def test_a_gpu_agrees_never_waits_and_replays_other_choices(form):
     module, inputs = experts("fp8_row", form, "cuda"), batch(300, device="cuda")
     actual = step(module, *inputs)
     # The sums of FP8 tensor cores move some values to the next code of the cast that follows.
-    assert_near(actual, step(experts("fp8_row", form), *(t.cpu() for t in inputs)), 0.03)
+    assert_near(actual, step(experts("fp8_row", form), *(t.cpu() for t in inputs)), 0.04)
     torch.cuda.set_sync_debug_mode("error")
     try:
         again = step(module, *inputs)

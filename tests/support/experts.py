@@ -95,7 +95,7 @@ def batch(tokens=70, width=144, device="cpu", dtype=torch.bfloat16):
 def step(module, x, chosen, weights, dy, call=None):
     """The result, and the gradients of the tokens, the weights and the parameters."""
     x, weights = (t.detach().requires_grad_() for t in (x, weights))
-    y = (call or module)(x, chosen, weights)
+    y = (module if call is None else call)(x, chosen, weights)
     return [y.detach(), *torch.autograd.grad(y, [x, weights, *module.parameters()], dy)]
 
 
