@@ -36,8 +36,8 @@ def convert(
 ) -> _Model:
     """Run each `torch.nn.Linear` and transformers `Conv1D` of `model` in this recipe, in place.
 
-    So do the experts of transformers' mixtures. Output heads, routers and adapters stay as they
-    are. The layers stay the same objects, so parameters, ties, hooks and optimizers are
+    The experts of transformers' mixtures take it too. Output heads, routers and adapters stay as
+    they are. The layers stay the same objects, so parameters, ties, hooks and optimizers are
     undisturbed. `summary` tells the outcome.
 
     Args:
