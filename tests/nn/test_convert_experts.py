@@ -44,6 +44,17 @@ def test_convert_and_revert_keep_the_module_its_parameters_and_its_hooks():
     assert_all_equal(model_step(model, x), expected)
 
 
+@pytest.mark.parametrize("form", ["gated", "biases"])
+def test_a_filter_sees_each_projection_as_a_linear(form):
+    seen = {}
+    model = bs.nn.convert(mixture(form=form), "fp8", filter=seen.setdefault)
+    for name, shape in ("gate_up_proj", (96, 144)), ("down_proj", (144, 48)):
+        layer = seen[f"experts.{name}"]
+        assert (layer.out_features, layer.in_features) == layer.weight.shape == shape
+        assert layer.weight.dtype == torch.bfloat16 and (layer.bias is None) == (form == "gated")
+    assert model.experts.recipe == bs.nn.get_recipe("fp8")
+
+
 def test_summary():
     assert bs.nn.summary(mixture("fp8_row")).splitlines() == [
         "Quantized: 2 of 3 weights, 99.3% of the GEMM work",
@@ -73,7 +84,8 @@ def test_summary():
         {"skip": "experts"},
         {"skip": "down_proj"},
         {"skip": "re:experts$"},
-        {"filter": lambda name, layer: name != "experts" or not isinstance(layer, Experts)},
+        {"filter": lambda name, layer: name != "experts.down_proj"},
+        {"filter": lambda name, layer: layer.in_features != 48},
     ],
 )
 def test_experts_are_ruled_out_as_a_whole(options):

@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from ...names import as_strings, matcher, unwrapped
+from ...formats import FLOAT_DTYPES
+from ...names import as_strings, leaf_of, matcher, unwrapped
 from ...ops import matmul_path
 from .. import conv1d
 from ..blocks.classes import change_class, has_replaced_forward, rebased
@@ -45,8 +46,8 @@ def convert(
         skip: shell wildcards for whole parts of a layer's dotted name, such as "layers.0", or
             "re:" and a regular expression that matches from the start of the name.
         include: the same, for the heads, routers and adapters to convert. `skip` wins over it.
-        filter: takes a layer's name and the layer, and returns `False` to leave it. A module of
-            experts is one layer, and has no `weight` or `in_features`.
+        filter: takes a layer's name and the layer, and returns `False` to leave it. Each
+            projection of experts comes as a `torch.nn.Linear` of one expert, on the meta device.
         fuse: also fuse the RMS norms, gated MLPs, projections of one input and rotary embeddings
             of each block that has a converted layer, and the gate of experts. `False` undoes any
             earlier fusing.
@@ -60,7 +61,7 @@ def convert(
     for matrix in layers:  # a shared layer has several names, and any of them may rule it out
         if _matches(matrix, patterns["skip"]):
             left_by[matrix.module] = "ruled out by skip="
-        elif filter and not all(filter(name, matrix.module) for name in matrix.module_names):
+        elif filter and not all(filter(name, _as_layer(matrix)) for name in matrix.names):
             left_by[matrix.module] = "ruled out by filter="
     wanted = [
         matrix
@@ -140,6 +141,17 @@ def _unconverted(kind: type) -> Any:
         if not base.__module__.startswith("torch."):
             break
     return None
+
+
+def _as_layer(matrix: Matrix) -> torch.nn.Module:
+    """Filters read a layer's features, which a module of experts does not have."""
+    module, leaf = matrix.module, leaf_of(matrix.names[0])
+    if not is_experts(module):
+        return module
+    weight = getattr(module, leaf)
+    outputs, inputs = (weight.mT if module.is_transposed else weight).shape[1:]
+    dtype = weight.dtype if weight.dtype in FLOAT_DTYPES else None
+    return torch.nn.Linear(inputs, outputs, bool(module.has_bias), "meta", dtype)
 
 
 def _matches(matrix: Matrix, patterns: Sequence[str]) -> bool:
