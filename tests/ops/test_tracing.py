@@ -122,6 +122,15 @@ def test_other_tracers_record_the_cast(trace):
     assert_same_bytes(traced(x), bs.fake_quantize(x, "mxfp8"))
 
 
+@pytest.mark.parametrize("format", ["fp8_128x128:exact", "mxfp4:floor"])
+def test_a_format_keeps_its_scale_rule_through_an_op(format):
+    def function(x):
+        return bs.matmul(x, bs.quantize(x, format))
+
+    x = sample((8, 128))
+    assert_same_bytes(torch.compile(function, fullgraph=True, backend="eager")(x), function(x))
+
+
 @needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*jit.trace")
 def test_jit_trace_is_refused_rather_than_recording_nothing():

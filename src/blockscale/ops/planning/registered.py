@@ -128,7 +128,7 @@ def _parse(
 ) -> Any:
     """The next value of `words`, or its `_Builder` if it has tensors. `leaves` yields the numbers,
     and the places of the tensors."""
-    kind, detail = next(words).split(":")
+    kind, detail = next(words).split(":", 1)  # a format's name may have a colon too
     if kind == "leaf":
         leaf = next(leaves[detail])
         is_tensor = detail in ("read", "written")
