@@ -134,6 +134,19 @@ def test_they_are_saved_with_their_bytes(load, kind, to, options, dtype, tmp_pat
     assert_same_tensors({name: saved[name] for name in codes}, codes)
 
 
+def test_a_refused_save_names_a_way_that_works(tmp_path):
+    config = bs.hf.BlockscaleConfig("mxfp4")
+    model = auto().from_pretrained(original(tmp_path, "mixtral"), quantization_config=config)
+    with pytest.raises(bs.checkpoint.CheckpointError, match=r"After model\.dequantize\(\)"):
+        model.save_pretrained(tmp_path / "saved")
+    model.dequantize().save_pretrained(tmp_path / "saved")
+    convert(tmp_path / "saved", tmp_path / "again", "mxfp4")
+    model = bs.hf.from_pretrained(tmp_path / "again")
+    assert packed_experts(model)
+    with pytest.raises(bs.checkpoint.CheckpointError, match="is packed already"):
+        bs.nn.load_quantized(model, tmp_path / "again")
+
+
 def test_other_scales_than_the_sources_are_not_lost_unasked(tmp_path):
     model = bs.hf.from_pretrained(converted(tmp_path, "qwen3_moe", "fp8_row"))
     model.model.layers[0].mlp.experts.down_proj_scales.view(torch.float32).mul_(1.1)

@@ -51,6 +51,32 @@ def test_packed_and_plain_layers_are_adapted_alike(load, targets, count, tmp_pat
         assert error(parameter.grad, plain.get_parameter(name).grad) < 0.05, name
 
 
+@pytest.mark.filterwarnings("ignore:.* were decoded")
+@pytest.mark.parametrize(
+    ("kind", "targets", "packs"),
+    [
+        ("mixtral", "all-linear", False),
+        ("deepseek_v3", "all-linear", False),
+        ("deepseek_v3", ["o_proj", "gate_proj", "up_proj", "down_proj"], False),
+        ("deepseek_v3", ["shared_experts.down_proj"], True),
+    ],
+)
+def test_a_mixture_takes_the_adapters_of_the_plain_one(kind, targets, packs, tmp_path):
+    folder = converted(tmp_path, kind, "mxfp4")
+
+    def base():
+        return bs.hf.from_pretrained(folder, pack_experts=packs, dtype=torch.float32)
+
+    def keys(model):
+        return peft.get_peft_model_state_dict(model).keys()
+
+    plain = adapted(decoded(folder, kind).float(), targets)
+    assert keys(adapted(base(), targets)) == keys(plain)
+    plain.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(base(), tmp_path / "adapter")
+    assert error(logits(loaded), logits(plain)) < 1e-3
+
+
 def test_an_adapter_trains_and_loads_again(native, tmp_path):
     folder, ids = converted(tmp_path), IDS.to(native)
     model = adapted(bs.hf.from_pretrained(folder, device=native), init_lora_weights=True)
@@ -229,6 +255,16 @@ def test_an_adapter_outlasts_dequantize(tmp_path):
         each.unmerge_adapter()
     assert torch.equal(logits(model), logits(plain))
     assert_same_weights(model.merge_and_unload(), plain.merge_and_unload())
+
+
+def test_an_unmerge_after_dequantize_gives_the_decoded_model(tmp_path):
+    folder = converted(tmp_path)
+    model = adapted(bs.hf.from_pretrained(folder))
+    model.merge_adapter()
+    model.dequantize()
+    model.unmerge_adapter()
+    assert not packed_layers(model)
+    assert_same_weights(model.unload(), decoded(folder))
 
 
 @pytest.mark.parametrize("dialect", [None, "modelopt"])

@@ -8,7 +8,7 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 #: Splits, joins, permutations, shared layers, tensors in fp32, and experts in each form.
 UNUSUAL = (
-    *("deepseek_v4", "dinov2", "gpt_oss", "gte", "hrm_text", "kimi_k25", "mamba"),
+    *("deepseek_v4", "deimv2", "dinov2", "gpt_oss", "gte", "hrm_text", "kimi_k25", "mamba"),
     *("minimax_m3_vl", "mixtral", "qwen3_vl_moe", "qwen3_vl_moe_text", "rwkv", "zamba2"),
 )
 SAMPLE_SIZE = 10

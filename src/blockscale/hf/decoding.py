@@ -42,5 +42,8 @@ def decode_layers(model: Any, dtype: torch.dtype) -> None:
 
             add_hook_to_module(linear, hook)
         model.set_submodule(path, linear)
+    for module in model.modules():
+        if hasattr(type(module), "decode_unmerged"):  # a `LoraLinear`, which would import peft
+            module.decode_unmerged(dtype)
     unfuse_blocks(model)
     set_fast_paths(model)

@@ -14,7 +14,8 @@ from peft.utils import transformers_weight_conversion as conversion
 
 from ..checkpoint import CheckpointError
 from ..checkpoint.model import open_model
-from ..nn.blocks.packed_experts import PackedExperts, projections
+from ..nn.blocks.experts_interface import projections
+from ..nn.blocks.packed_experts import PackedExperts
 from ..nn.packed import Packed
 from ..nn.pretrained import count_packed
 from ..nn.quantized import QuantizedLinear
@@ -33,7 +34,7 @@ class LoraLinear(lora.Linear):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         #: While merged, the packed layer. A list keeps it out of the state dict.
-        self._unmerged: list[QuantizedLinear] = []
+        self._unmerged: list[torch.nn.Module] = []
         #: Of the merged weight, if not the one that was packed.
         self.merged_dtype: torch.dtype | None = None
 
@@ -75,6 +76,12 @@ class LoraLinear(lora.Linear):
             return
         self.merged_adapters.clear()
         self._restore()
+
+    def decode_unmerged(self, dtype: torch.dtype) -> None:
+        """So that `unmerge` brings no packed layer back into a dequantized model."""
+        for layer in self._unmerged:
+            if isinstance(layer, QuantizedLinear):
+                self._unmerged = [decoded_layer(layer, dtype)]
 
     def _restore(self) -> None:
         weight = self.base_layer.weight  # the model may have moved since
@@ -120,6 +127,7 @@ def register() -> None:
     check = lora.LoraModel._check_merge_allowed
     unload = lora.LoraModel._unload_and_optionally_merge
     expand = tuners_utils._maybe_include_all_linear_layers
+    convert = conversion.convert_peft_config_for_transformers
     copy_module = ModulesToSaveWrapper.update
 
     @functools.wraps(create)
@@ -166,18 +174,21 @@ def register() -> None:
     @functools.wraps(expand)
     def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
         _check_spares_experts(peft_config, model)
-        targets = getattr(peft_config, "target_modules", None)
-        peft_config = expand(peft_config, model)
-        if isinstance(targets, str) and targets.lower() == "all-linear":
-            peft_config.target_modules |= _packed_layers(model)
-        return peft_config
+        with _looking_plain(model):
+            return expand(peft_config, model)
+
+    @functools.wraps(convert)
+    def convert_config(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        with _looking_plain(model):
+            convert(peft_config, model, *args, **kwargs)
 
     @functools.wraps(copy_module)
     def update(wrapper: Any, *args: Any, **kwargs: Any) -> None:
         if any(isinstance(m, Packed) for m in wrapper.original_module.modules()):
             raise ValueError(
-                "modules_to_save names a module with a packed weight, which cannot train; put it "
-                "in target_modules, or leave it unquantized"
+                "modules_to_save names a module with a packed weight, which cannot train; put a "
+                "layer in target_modules, load experts with pack_experts=False, or leave the "
+                "module unquantized"
             )
         copy_module(wrapper, *args, **kwargs)
 
@@ -187,9 +198,7 @@ def register() -> None:
     lora.LoraModel._check_merge_allowed = check_merge_allowed
     lora.LoraModel._unload_and_optionally_merge = unload_and_optionally_merge
     tuners_utils._maybe_include_all_linear_layers = include_all_linear_layers
-    conversion.convert_peft_config_for_transformers = _seeing_experts(
-        conversion.convert_peft_config_for_transformers
-    )
+    conversion.convert_peft_config_for_transformers = convert_config
     for kind in (peft.PeftModel, peft.PeftMixedModel):
         kind.get_nb_trainable_parameters = _counting_packed(kind.get_nb_trainable_parameters)
     auto = peft.auto._BaseAutoPeftModel
@@ -213,18 +222,20 @@ def _check_spares_experts(config: Any, model: Any) -> None:
             )
 
 
-def _seeing_experts(convert: Callable[..., None]) -> Any:
-    """peft finds the experts that a pattern means by their parameters, so it gets stand-ins."""
-
-    @functools.wraps(convert)
-    def convert_config(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        with contextlib.ExitStack() as stack:
-            for _, module, leaf in _packed_projections(model):
-                module.register_parameter(leaf, torch.nn.Parameter())
-                stack.callback(delattr, module, leaf)
-            convert(peft_config, model, *args, **kwargs)
-
-    return convert_config
+@contextlib.contextmanager
+def _looking_plain(model: Any) -> Iterator[None]:
+    """peft resolves targets by the classes of layers and the parameters of experts, and would
+    leave packed ones out in silence. So it gets stand-ins."""
+    with contextlib.ExitStack() as stack:
+        for _, module, leaf in _packed_projections(model):
+            module.register_parameter(leaf, torch.nn.Parameter())
+            stack.callback(delattr, module, leaf)
+        for path, layer in list(model.named_modules(remove_duplicate=False)):
+            if path and isinstance(layer, QuantizedLinear):
+                sides = layer.in_features, layer.out_features
+                model.set_submodule(path, torch.nn.Linear(*sides, layer.bias is not None, "meta"))
+                stack.callback(model.set_submodule, path, layer)
+        yield
 
 
 def _counting_packed(count: Callable[[Any], tuple[int, int]]) -> Any:
@@ -263,15 +274,3 @@ def _quantized_base(adapter: Any, options: dict[str, Any]) -> str | None:
         if open_model(config.base_model_name_or_path, config.revision).dialect:
             return str(config.base_model_name_or_path)
     return None
-
-
-def _packed_layers(model: Any) -> set[str]:
-    """But for the head, and for those within an adapter's layer, which peft finds itself."""
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return {
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, QuantizedLinear)
-        and module is not head
-        and not name.endswith(".base_layer")
-    }

@@ -201,8 +201,9 @@ def _forget_packed_ties(model: Any) -> None:
     """A head that was loaded packed has values of its own, which `tie_weights` must leave."""
     if model._tied_weights_keys and getattr(model.config, "tie_word_embeddings", False):
         packed = {f"{n}.weight" for n, m in model.named_modules() if isinstance(m, QuantizedLinear)}
-        ties = model._tied_weights_keys.items()
-        model._tied_weights_keys = dict(tie for tie in ties if packed.isdisjoint(tie))
+        kept = dict(tie for tie in model._tied_weights_keys.items() if packed.isdisjoint(tie))
+        if kept != model._tied_weights_keys:  # in some models it is a property, with no setter
+            model._tied_weights_keys = kept
 
 
 def update_flags(model: torch.nn.Module) -> None:

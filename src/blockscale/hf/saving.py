@@ -77,7 +77,7 @@ def stored_tensors(
     held = Model(NO_FILES, config, None, weights, {}, False, [], {})
     plan, notes = _plan_keeping(model, held, origin, allow_drop)
     if not allow_drop:
-        _check_keeps_codes(model, plan)
+        _check_keeps_codes(plan)
     for note in notes + (plan.notes if plan else []):
         warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
@@ -105,16 +105,18 @@ def _check_orientation(config: Json, weights: Mapping[str, Weight]) -> None:
                 )
 
 
-def _check_keeps_codes(model: Any, plan: Plan | None) -> None:
+def _check_keeps_codes(plan: Plan | None) -> None:
     """Unlike a conversion, a save may replace the only copy of them."""
-    steps = plan.steps if plan else {}
-    for name, step in steps.items():
+    for name, step in plan.steps.items() if plan else ():
         if step.action == "decode" and step.weight.format:
             raise CheckpointError(
                 f"{name!r} cannot be saved quantized: {step.reason or 'not a matrix'}. "
                 "With allow_drop=True it is written decoded, and its codes are lost"
             )
-    quantized = sum(math.prod(step.weight.shape) for step in steps.values() if step.weight.format)
+
+
+def _check_keeps_experts(model: Any, weights: Mapping[str, Weight]) -> None:
+    quantized = sum(math.prod(weight.shape) for weight in weights.values() if weight.format)
     if quantized < count_packed(model, Packed):
         raise CheckpointError(
             "packed experts are saved only with the scales of the checkpoint that they were loaded "
@@ -127,9 +129,11 @@ def _plan_keeping(
     model: Any, held: Model, origin: Model | None, allow_drop: bool
 ) -> tuple[Plan | None, list[str]]:
     """With all that still holds of the origin. Only `allow_drop` settles for less."""
+    weights = dict(_with_unchanged(model, held.weights, origin.weights) if origin else held.weights)
+    if not allow_drop:
+        _check_keeps_experts(model, weights)
     if origin is None:
         return _plan(held), []
-    weights = dict(_with_unchanged(model, held.weights, origin.weights))
     modules = {module_of(module_of(name)) for name in weights}
     scales = {
         (spelling(model, module, modules) or module, kind): scale
@@ -257,7 +261,10 @@ def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
                 refusal = str(error).partition("; --")[0]  # options of the command are no help
         if plans:
             return min(plans, key=lambda p: sum(s.action == "decode" for s in p.steps.values()))
-    raise CheckpointError(f"no standard checkpoint holds this model as it is: {refusal}")
+    raise CheckpointError(
+        f"no standard checkpoint holds this model as it is: {refusal}. After model.dequantize() "
+        "it is saved unquantized, and `blockscale convert` can cast that whole"
+    )
 
 
 def _plan_moves(model: Model, format: Format, way: _Way, allow_drop: bool) -> Plan:

@@ -12,6 +12,7 @@ from ...checkpoint.files.container import StoredTensor
 from ...checkpoint.held import Derived
 from ...checkpoint.weights import Weight, swapped
 from ...names import leaf_of, module_of
+from ..packed import Packed
 
 #: What checkpoints call the gate, up and down layers of an expert.
 EXPERT_LAYERS = experts.LAYERS, ("w1", "w3", "w2"), ("fc1", "fc3", "fc2")
@@ -55,6 +56,8 @@ def match(
         if any(name in found for name in names):
             slots += _untie(names, found, state)
         elif not any(map(may_lack, names)):
+            if isinstance(dict(model.named_modules()).get(path := module_of(names[0])), Packed):
+                raise CheckpointError(f"{path} is packed already; fill a model that is not")
             raise CheckpointError(f"the checkpoint has no {names[0]!r}, which the model needs")
     for names, tensor, weight, _ in slots:
         if weight.shape != tensor.shape:
