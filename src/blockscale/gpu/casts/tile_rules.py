@@ -111,7 +111,7 @@ def _down_columns(job: QuantizeJob, fits_64: bool, arch: int) -> Tile:
         rows = 32 if job.has_noise_or_hadamard else 128 if any(transposes) else 64
         return Tile(rows, 64, max(4, rows // 16), run=8)
     # Beside noise, each of these three leaves no registers for a larger tile.
-    is_fp6_pair = bits == 6 and len(job.results) > 1 and arch >= 100
+    is_fp6_pair = bits == 6 and len(job.results) > 1
     if job.stochastic and (job.options.amax_out or not any(transposes) or is_fp6_pair):
         return Tile(64, 64, 4, run=8)
     if job.columns <= 64 or (any(transposes) and (bits < 8 or all(transposes))):

@@ -135,7 +135,7 @@ def _overruns_128_registers(jobs: Sequence[PackedJob], tokens: int, chip: Chip) 
     """Whether 32 rows need more than 16 warps leave each thread, as the launch audit finds."""
     job = jobs[0]
     is_long_decode = job.weight.format.element.bits == 4 or chip.arch < 89
-    has_more_state = job.weight.has_fp32_blocks and len(jobs) > 1
+    has_more_state = job.weight.has_fp32_blocks and (len(jobs) > 1 or chip.target >= 120)
     return job.input_dtype == torch.float16 or (tokens == 16 and (is_long_decode or has_more_state))
 
 
