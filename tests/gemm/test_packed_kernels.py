@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import blockscale as bs
@@ -60,6 +60,7 @@ def test_ragged_shapes(device, format, in_interpreter):
         st.sampled_from([0, 0, 1]),
         st.sampled_from(HALVES),
     )
+    @example(65, 78, 415, 1, "linear", True, 0, torch.bfloat16)  # cuBLAS would round twice
     def run(tokens, rows, depth, multiple, layout, has_bias, offset, dtype):
         sizes = tokens, rows, -(-depth // multiple) * multiple
         check_ragged(device, format, sizes, layout, has_bias, offset, dtype)

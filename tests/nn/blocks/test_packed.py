@@ -77,7 +77,7 @@ def assert_same(actual, expected):
     """A GPU may add the sums of a stack in another order."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert actual.requires_grad == expected.requires_grad
-    if actual.is_cpu:
+    if actual.is_cpu or not actual.numel():
         assert torch.equal(actual, expected)
     else:
         assert relative_error(actual, expected) < 6e-3

@@ -19,7 +19,10 @@ def plan_packed(job: PackedJob, device: torch.device) -> PackedProduct:
     is_one_dtype = job.input_dtype == job.dtype and job.bias_dtype in (None, job.dtype)
     # A weight need not lie in fp16's range, even if the tokens and the result do.
     holds_weight = job.dtype != torch.float16 or job.is_from_fp16
-    plan = _in_one_dtype if is_one_dtype and holds_weight else _with_fp32_sums
+    # cuBLAS's kernels for unaligned rows round the sums before they add a bias.
+    is_unaligned = device.type == "cuda" and (job.depth | job.weight.rows) % 8 != 0
+    rounds_once = job.bias_dtype is None or not is_unaligned
+    plan = _in_one_dtype if is_one_dtype and holds_weight and rounds_once else _with_fp32_sums
     multiply, depth = plan(job, device), job.depth
     as_matrix = (job.tokens, depth), (depth, 1), 0
     as_result = job.result_shape, contiguous_strides(job.result_shape), 0
