@@ -34,6 +34,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import blockscale as bs
 from blockscale.nn.blocks import forwards, mlps
+from blockscale.nn.blocks.experts import drop_recipe
 from blockscale.nn.layer import RecipeLayer
 from blockscale.nn.models.fusing import findings
 
@@ -108,13 +109,15 @@ def _without_casts(model: torch.nn.Module) -> Iterator[str]:
         return linear(down, gate * up)
 
     model = copy.deepcopy(model).float()
-    exact = results(model)
+    exact, fused = results(model), converted(model, "fp8")
+    for module in fused.modules():  # `mixture_sweep.py` checks the experts
+        drop_recipe(module)
     with (
         mock.patch.object(RecipeLayer, "forward", linear),
         mock.patch.object(forwards, "project", project),
         mock.patch.object(mlps, "feed_forward", feed_forward),
     ):
-        errors = _errors(results(converted(model, "fp8")), exact)
+        errors = _errors(results(fused), exact)
     # Some gradients are zero but for rounding, such as that of the keys' bias.
     floor = 1e-6 * max(tensor.norm() for tensor in exact.values())
     for name, expected in exact.items():
