@@ -23,7 +23,8 @@ from transformers_sweep import NOTHING, REFUSED, RIGHT, load, relative_error
 import blockscale as bs
 import blockscale.hf
 from blockscale.nn import QuantizedLinear
-from blockscale.nn.blocks.packed_experts import PackedExperts, projections
+from blockscale.nn.blocks.experts_interface import projections
+from blockscale.nn.blocks.packed_experts import PackedExperts
 
 UNSAVED = "right, and refuses to be saved"
 

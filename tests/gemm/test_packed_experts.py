@@ -7,6 +7,7 @@ from blockscale.formats import FORMATS
 from blockscale.ops.gemm import sorted_experts
 from blockscale.ops.gemm.expert_weights import stack
 from blockscale.ops.gemm.packed_experts import multiply
+from blockscale.ops.planning import plans
 from tests.gemm.packed_products import SERVED, exact, guarded, weight
 
 BF16 = torch.bfloat16
@@ -209,7 +210,7 @@ def test_a_graph_follows_indexes_that_the_kernel_before_it_writes(tokens):
 
 @pytest.mark.not_on("reference", "numba", "sm80")
 def test_a_graph_takes_the_kernel_or_is_refused(shape_device, monkeypatch):
-    monkeypatch.setattr(sorted_experts, "is_capturing", lambda x: True)
+    monkeypatch.setattr(plans, "is_capturing", lambda device: True)
     weights, values = experts_of("nvfp4", (1, 1, 16, 128), shape_device)
     x, chosen, bias = inputs_of(values, 9, 1, shape_device)
     check(x, chosen, weights, values, bias)

@@ -8,7 +8,8 @@ transformers = pytest.importorskip("transformers", minversion="5.17")
 import blockscale as bs
 import blockscale.hf
 from blockscale.nn import QuantizedLinear
-from blockscale.nn.blocks.packed_experts import PackedExperts, projections
+from blockscale.nn.blocks.experts_interface import projections
+from blockscale.nn.blocks.packed_experts import PackedExperts
 from tests.support.checkpoints import convert
 
 SMALL = {

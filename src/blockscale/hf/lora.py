@@ -174,12 +174,12 @@ def register() -> None:
     @functools.wraps(expand)
     def include_all_linear_layers(peft_config: Any, model: Any) -> Any:
         _check_spares_experts(peft_config, model)
-        with _looking_plain(model):
+        with _looking_plain(peft_config, model):
             return expand(peft_config, model)
 
     @functools.wraps(convert)
     def convert_config(peft_config: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        with _looking_plain(model):
+        with _looking_plain(peft_config, model):
             convert(peft_config, model, *args, **kwargs)
 
     @functools.wraps(copy_module)
@@ -223,15 +223,22 @@ def _check_spares_experts(config: Any, model: Any) -> None:
 
 
 @contextlib.contextmanager
-def _looking_plain(model: Any) -> Iterator[None]:
+def _looking_plain(config: Any, model: Any) -> Iterator[None]:
     """peft resolves targets by the classes of layers and the parameters of experts, and would
-    leave packed ones out in silence. So it gets stand-ins."""
+    leave packed ones out in silence. So it gets stand-ins for those that may be targets."""
+    targets = getattr(config, "target_modules", None)
+
+    def may_be_target(path: str) -> bool:
+        if isinstance(targets, str):  # peft first expands it to names, which may match more
+            return True
+        return any(f".{path}".endswith(f".{target}") for target in targets or ())
+
     with contextlib.ExitStack() as stack:
         for _, module, leaf in _packed_projections(model):
             module.register_parameter(leaf, torch.nn.Parameter())
             stack.callback(delattr, module, leaf)
         for path, layer in list(model.named_modules(remove_duplicate=False)):
-            if path and isinstance(layer, QuantizedLinear):
+            if path and isinstance(layer, QuantizedLinear) and may_be_target(path):
                 sides = layer.in_features, layer.out_features
                 model.set_submodule(path, torch.nn.Linear(*sides, layer.bias is not None, "meta"))
                 stack.callback(model.set_submodule, path, layer)

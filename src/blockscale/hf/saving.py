@@ -28,7 +28,8 @@ from ..checkpoint.model import Model
 from ..checkpoint.weights import Weight, swapped
 from ..formats import Format
 from ..names import experts_of, module_of, unwrapped
-from ..nn.blocks.packed_experts import PackedExperts, buffers_of, projections
+from ..nn.blocks.experts_interface import projections
+from ..nn.blocks.packed_experts import PackedExperts, buffers_of
 from ..nn.models.slots import EXPERT_LAYERS, spelling
 from ..nn.packed import Packed
 from ..nn.pretrained import count_packed

@@ -11,12 +11,13 @@ from torch.optim.optimizer import ParamsT
 from ..checks import check_dense, check_device, check_dtype, check_flag, check_scalar
 from ..distributed import shards
 from ..formats import FLOAT_DTYPES
+from ..ops.planning.plans import is_capturing
 from ..torch_private import disable_dynamo
 from . import masters, options
 from .masters import MASTER
 from .options import Group
 from .saved import MOMENTS, STEP, State, restore
-from .stepping import NewState, WholeStepOptimizer, check_range, evaluate, is_capturing, on_device
+from .stepping import NewState, WholeStepOptimizer, check_range, evaluate, on_device
 
 #: A list for each key of the state, and for "params" and "grads".
 Columns = dict[str, Sequence[Any]]

@@ -11,6 +11,7 @@ import torch
 
 from ..checks import check_scalar
 from ..ops.multi_tensor.calls import all_or_nothing
+from ..ops.planning.plans import is_capturing
 from . import masters
 from .masters import MASTER
 from .options import Group
@@ -37,10 +38,6 @@ def evaluate(closure: Callable[[], Any] | None) -> Any:
         return None
     with torch.enable_grad():
         return closure()
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def on_device(name: str, value: Any, device: torch.device) -> Any:

@@ -13,11 +13,12 @@ from torch.optim.optimizer import ParamsT
 
 from .. import multi_tensor
 from ..distributed import shards
+from ..ops.planning.plans import is_capturing
 from ..optim import masters
 from ..optim.masters import MASTER
 from ..optim.options import Group
 from ..optim.saved import State
-from ..optim.stepping import NewState, evaluate, is_capturing, on_device
+from ..optim.stepping import NewState, evaluate, on_device
 from ..torch_private import disable_dynamo, scaler_state
 from .param_groups import FusedOptimizer, Work, check_not_capturing
 

@@ -11,9 +11,10 @@ from torch.optim.optimizer import ParamsT
 from ..checks import check_dense, check_device, check_dtype
 from ..distributed import shards
 from ..formats import FLOAT_DTYPES
+from ..ops.planning.plans import is_capturing
 from ..optim.options import Group
 from ..optim.saved import State, copy_like
-from ..optim.stepping import WholeStepOptimizer, check_range, is_capturing
+from ..optim.stepping import WholeStepOptimizer, check_range
 from .views import QuantizedView
 
 

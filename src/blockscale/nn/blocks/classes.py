@@ -1,4 +1,4 @@
-"""Changes the class of a module that stays the same object."""
+"""Changes the class of a module that stays the same object. Pickles name this module."""
 
 import functools
 import inspect
@@ -47,6 +47,12 @@ def with_base(base: Any, kind: Any) -> Any:
     keeps that, unless `base` has a `_prefix` for it."""
     name = getattr(base, "_prefix", "") + kind.__name__
     return type(kind)(name, (base, kind), {"_own_class": kind})
+
+
+def empty_with_base(base: Any, kind: Any) -> Module:
+    """Pickles name this function, since the class has no name to be imported by."""
+    empty: Module = object.__new__(with_base(base, kind))
+    return empty
 
 
 def add_base(module: Module, base: Any) -> None:

@@ -24,7 +24,7 @@ from ..step.choices import gather, weighted_sum
 from ..step.description import check_features
 from ..step.experts import ExpertNeeds, ExpertsStep, ExpertTensors, run_experts_step
 from . import gates
-from .classes import add_base, is_restored, remove_base, with_base
+from .classes import add_base, empty_with_base, is_restored, remove_base
 from .experts_interface import Experts, check_routing, has_the_interface, projections
 from .fusion import Finding, Unrecognised
 from .parallel_forwards import has_unknown_forward, rebinding
@@ -165,19 +165,13 @@ class RecipeExperts(Experts):
         state = dict(self.__getstate__())  # type: ignore[no-untyped-call]
         if "_gate" in state:
             state["_gate"] = "this copy needs convert again"
-        return _empty, (self._own_class,), state
+        return empty_with_base, (RecipeExperts, self._own_class), state
 
     def __setstate__(self, state: Any) -> None:
         """The gate is confirmed anew, since its class may have other code where it is loaded."""
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "_gate" in state and is_restored(self):
             self.fuse()
-
-
-def _empty(kind: type) -> Module:
-    """Pickles name this function, since the class has no name to be imported by."""
-    empty: Module = object.__new__(with_base(RecipeExperts, kind))
-    return empty
 
 
 def is_experts(module: Module) -> bool:

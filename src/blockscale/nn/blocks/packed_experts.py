@@ -16,10 +16,9 @@ from ...tensor import Encoding
 from ..packed import Packed, as_held
 from ..quantized import in_dtype
 from ..stacks import result_dtype
-from .classes import add_base, remove_base, with_base
+from .classes import add_base, empty_with_base, remove_base
 from .experts import drop_recipe
-from .experts_interface import Experts, check_routing
-from .experts_interface import projections as projections
+from .experts_interface import Experts, check_routing, projections
 
 
 def buffers_of(name: str, weights: ExpertWeights) -> dict[str, Tensor]:
@@ -88,13 +87,8 @@ class PackedExperts(Packed, Experts):
             super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return _empty, (self._own_class,), self.__getstate__()  # type: ignore[no-untyped-call]
-
-
-def _empty(kind: type) -> torch.nn.Module:
-    """Pickles name this function, since the class has no name to be imported by."""
-    empty: torch.nn.Module = object.__new__(with_base(PackedExperts, kind))
-    return empty
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return empty_with_base, (PackedExperts, self._own_class), state
 
 
 def pack(module: Any, weights: Mapping[str, ExpertWeights]) -> None:

@@ -55,7 +55,7 @@ def _forward(
 def _run(x: torch.Tensor, chosen: torch.Tensor, weights: ExpertWeights, bias: Bias) -> torch.Tensor:
     x, chosen = x.resolve_neg().contiguous(), chosen.contiguous()
     bias = None if bias is None else bias.resolve_neg().contiguous()
-    is_capturing = sorted_experts.is_capturing(x)
+    is_capturing = plans.is_capturing(x.device)
     return _cached_plan(x, chosen, weights, bias, is_capturing)(x, chosen, weights, bias)
 
 

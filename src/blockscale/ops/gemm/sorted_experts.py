@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from ...jobs.gemm import Bias
-from ..planning import backends
+from ..planning import backends, plans
 from . import packed
 from .expert_weights import ExpertWeights
 
@@ -62,14 +62,10 @@ def decoded(
     return _in_runs(product, x, chosen, experts, run, inputs if is_backward else outputs)
 
 
-def is_capturing(x: torch.Tensor) -> bool:
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _in_runs(
     product: _Product, x: torch.Tensor, chosen: torch.Tensor, experts: int, run: int, width: int
 ) -> torch.Tensor:
-    if is_capturing(x):
+    if plans.is_capturing(x.device):
         raise RuntimeError(
             "a CUDA graph holds only the forward pass of packed experts, with E2M1 or E4M3 codes "
             "and bf16 or fp16 tokens; run without graphs, or load the model with pack_experts=False"

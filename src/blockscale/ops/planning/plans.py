@@ -36,6 +36,10 @@ _address = torch.Tensor.data_ptr
 mark_written = torch_private.mark_written
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def is_eager(tensor: object) -> bool:
     """Whether a call may skip the dispatcher: nothing traces it, and the tensor is a plain one."""
     if _is_compiling():
