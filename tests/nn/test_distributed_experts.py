@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import blockscale as bs
+from tests.support.expert_lists import Masked, OwnForward, block
 from tests.support.experts import batch, experts, mixture, step, tiny_mixture
 from tests.support.nn import RECIPES, assert_all_equal, nearest, relative_error
 from tests.support.nn import step as model_step
@@ -80,6 +81,31 @@ def worker(rank, store):
 def test_two_processes_equal_one(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     torch.multiprocessing.spawn(worker, (tmp_path / "store",), 2)
+
+
+def lists_worker(rank, store):
+    from torch.distributed.fsdp import fully_shard
+
+    with two_ranks(rank, store) as mesh:
+        for kind, is_converted_first in (Masked, True), (Masked, False), (OwnForward, True):
+            alone = block(kind, "fp8_row", dtype=FP32)
+            model = block(kind, "fp8_row" if is_converted_first else None, dtype=FP32)
+            for module in (model.experts, model)[kind is Masked :]:
+                fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            if not is_converted_first:
+                bs.nn.convert(model, "fp8_row")
+            for x in torch.randn(2, 2, 24, 144):
+                each = [model_step(alone, rows) for rows in x]
+                results = model_step(model, x[rank])
+                assert_all_equal(results[:2], each[rank][:2])
+                for actual, a, b in list(zip(results, *each, strict=True))[2:]:
+                    torch.testing.assert_close(actual.full_tensor(), (a + b) / 2)
+            assert torch.equal(bs.nn.revert(model)(x[0]), bs.nn.revert(alone)(x[0]))
+
+
+def test_sharded_lists_of_experts_equal_one_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    torch.multiprocessing.spawn(lists_worker, (tmp_path / "store",), 2)
 
 
 def transformers_worker(rank, folder):

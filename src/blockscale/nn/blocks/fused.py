@@ -7,7 +7,7 @@ from typing import Any, SupportsIndex
 import torch
 from torch.nn import Module
 
-from . import forwards, mlps, norms
+from . import forwards, loops, mlps, norms
 from .classes import change_class, has_replaced_forward, is_restored, rebased
 from .fusion import FUSED_FORWARD, FUSION, Finding, Fusion, Unrecognised
 
@@ -104,6 +104,8 @@ def recognise(module: Module) -> Iterator[Fusion | Finding]:
     # Packed layers have no cast to take a gate in, so their MLP only shares its first product.
     if (children.linears or not children.packed) and mlps.looks_like_mlp(module, kind):
         attempts[mlps.WHAT] = lambda: mlps.recognise(module, kind)
+    if not _is_torchs(kind) and loops.lists_in(module):
+        attempts[loops.WHAT] = lambda: loops.recognise(module, kind)
     # torch's own modules, such as its containers, have nothing across their children.
     if (children.linears or children.blocks or children.packed) and not _is_torchs(kind):
         attempts[forwards.WHAT] = lambda: forwards.recognise(kind, children)

@@ -58,6 +58,10 @@ class Fusion(abc.ABC):
         """The groups of Linears that would share a GEMM now."""
         return iter(())
 
+    def grouped(self, module: Module) -> Iterator[Linear]:
+        """The Linears that would run as grouped experts now."""
+        return iter(())
+
 
 def direct_fusion(module: Module | None) -> Fusion | None:
     """The fusion that a call of `module` would run, if nothing else would see that call."""

@@ -127,20 +127,20 @@ def agree(
             return False
         if isinstance(expected, Tensor):
             actual, expected = (actual,), (expected,)
-        if not _are_close(actual, expected):
+        if not are_close(actual, expected):
             return False
         if expected[0].dtype != torch.float32:
             return True
         generator = torch.Generator("cpu").manual_seed(1)
         grads = [torch.empty_like(y).normal_(generator=generator) for y in expected]
-        return _are_close(*(torch.autograd.grad(ys, leaves, grads) for ys in (actual, expected)))
+        return are_close(*(torch.autograd.grad(ys, leaves, grads) for ys in (actual, expected)))
     except Unrecognised:
         raise
     except Exception as error:  # the code is the model's, and may raise anything
         raise Unrecognised(f"a trial run of it raised {type(error).__name__}") from error
 
 
-def _are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+def are_close(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     return len(actual) == len(expected) and all(
         (a.shape, a.dtype) == (b.shape, b.dtype)
         and (a.double() - b.double()).norm() <= _TOLERANCES[b.dtype] * b.double().norm()

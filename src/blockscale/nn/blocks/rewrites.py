@@ -217,8 +217,8 @@ class _Rewriter(ast.NodeTransformer):
         x, names, owner = group.variable, tuple(group.calls), self.flow.owner
         first, last = group.block[group.first], group.block[group.last]
         project = f"{x}, {results} = {owner}.{FUSION}.project({owner}, {names!r}, {x})"
-        self.before.setdefault(first, []).append(_parse(project, first))
-        self.after.setdefault(last, []).append(_parse(f"del {results}", last))
+        self.before.setdefault(first, []).append(parse_statement(project, first))
+        self.after.setdefault(last, []).append(parse_statement(f"del {results}", last))
         for index, call in enumerate(group.calls.values()):
             self.results[call] = results, index
         if len(names) > 1:
@@ -230,16 +230,18 @@ class _Rewriter(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         self.generic_visit(node)
         if isinstance(node, ast.Call) and node in self.spared:
-            spare = _parse(f"{self.flow.owner}.{FUSION}.spare()", node).value
+            spare = parse_statement(f"{self.flow.owner}.{FUSION}.spare()", node).value
             spare.args, node.args = node.args, [spare]
         if isinstance(node, ast.Call) and node in self.helpers:
             helper, leading = self.helpers[node]
-            node.func = _parse(f"{self.flow.owner}.{FUSION}.{helper}", node).value
+            node.func = parse_statement(f"{self.flow.owner}.{FUSION}.{helper}", node).value
             node.args = [*leading, *node.args]
         elif node in self.results:
             # Taken out, so that it is freed when the model's own result would be.
             results, index = self.results[node]
-            choice = _parse(f"{results}.pop({index}) if {index} in {results} else ...", node).value
+            choice = parse_statement(
+                f"{results}.pop({index}) if {index} in {results} else ...", node
+            ).value
             choice.orelse = node
             return choice
         elif node in self.before or node in self.after:
@@ -256,7 +258,7 @@ def _arguments(call: ast.Call) -> Iterator[tuple[Slot, ast.expr]]:
     yield from ((keyword.arg, keyword.value) for keyword in call.keywords if keyword.arg)
 
 
-def _parse(statement: str, place: ast.AST) -> Any:
+def parse_statement(statement: str, place: ast.AST) -> Any:
     """Tracebacks show it at `place`."""
     (parsed,) = ast.parse(statement).body
     for node in ast.walk(parsed):

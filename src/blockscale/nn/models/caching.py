@@ -20,7 +20,7 @@ from ..step.description import WEIGHT
 from ..step.products import Products
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
-from .fusing import stacks
+from .fusing import grouped_layers, stacks
 
 
 @contextlib.contextmanager
@@ -28,11 +28,11 @@ def cached_weights(model: torch.nn.Module) -> Iterator[None]:
     """Cast the weight of each `Linear` once, for all the micro-batches within this context.
 
     The step of any optimizer ends the caching. Layers that FSDP shards are not cached, and nor are
-    a `GroupedLinear` and converted experts.
+    a `GroupedLinear` and grouped experts.
     """
-    layers = []
+    layers, grouped = [], grouped_layers(model)
     for name, module in model.named_modules():
-        if isinstance(module, GroupedLinear):
+        if isinstance(module, GroupedLinear) or module in grouped:
             continue
         if isinstance(module, RecipeLayer) and module._cached is None and not module._is_sharded:
             check_float_dtype(f"the dtype of {name or 'the layer'}'s weight", module.weight.dtype)

@@ -54,10 +54,20 @@ def _candidates(model: Module) -> list[Module]:
 
 def stacks(model: Module) -> Iterator[tuple[Linear, ...]]:
     """The groups of two or more Linears that would share a GEMM now."""
+    for module, fusion in _in_effect(model):
+        yield from fusion.stacks(module)
+
+
+def grouped_layers(model: Module) -> set[Module]:
+    """The Linears that would run as grouped experts now."""
+    return {layer for module, fusion in _in_effect(model) for layer in fusion.grouped(module)}
+
+
+def _in_effect(model: Module) -> Iterator[tuple[Module, Fusion]]:
     for module in model.modules():
         fusion = vars(module).get(FUSION)
         if fusion is not None and _obstacle(module, fusion) is None:
-            yield from fusion.stacks(module)
+            yield module, fusion
 
 
 def findings(model: Module) -> Iterator[tuple[str, Finding]]:
