@@ -13,6 +13,7 @@ from torch.nn.utils import parametrize
 import blockscale as bs
 from blockscale.nn.models import conversion
 from blockscale.ops.gemm.paths import Path
+from tests.support.expert_lists import block
 from tests.support.experts import Experts, batch, experts, mixture, step
 from tests.support.nn import assert_all_equal, randn, relative_error
 from tests.support.nn import step as model_step
@@ -94,13 +95,14 @@ def test_experts_are_ruled_out_as_a_whole(options):
     assert f"ruled out by {next(iter(options))}= (2)" in bs.nn.summary(model)
 
 
-def test_it_warns_where_only_the_products_of_experts_are_emulated(monkeypatch):
+@pytest.mark.parametrize("make", [mixture, block])
+def test_it_warns_where_only_the_products_of_experts_are_emulated(make, monkeypatch):
     def as_on_blackwell(a, b, device, grouped):
         return Path(not grouped, "no grouped kernel takes the codes")
 
     monkeypatch.setattr(conversion, "matmul_path", as_on_blackwell)
     with pytest.warns(UserWarning, match="mxfp8 is emulated on .* for experts.*no grouped kernel"):
-        bs.nn.convert(mixture(), "mxfp8", include="router")
+        bs.nn.convert(make(), "mxfp8", include="router")
 
 
 def test_experts_in_an_adapter_need_include():

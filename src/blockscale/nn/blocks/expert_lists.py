@@ -38,11 +38,11 @@ class ListedExperts(NamedTuple):
 
 def is_plain_list(holder: Module | None) -> bool:
     """Whether an index, a loop and `len` find its children in their order."""
-    kind = type(holder)
+    kind: Any = type(holder)
     return isinstance(holder, ModuleList) and (
-        kind.__getitem__ is ModuleList.__getitem__  # type: ignore[union-attr]
-        and kind.__iter__ is ModuleList.__iter__  # type: ignore[union-attr]
-        and kind.__len__ is ModuleList.__len__  # type: ignore[union-attr]
+        kind.__getitem__ is ModuleList.__getitem__
+        and kind.__iter__ is ModuleList.__iter__
+        and kind.__len__ is ModuleList.__len__
     )
 
 

@@ -80,7 +80,8 @@ class Span(NamedTuple):
 def path_of(node: ast.AST, owner: str) -> Path | None:
     names: Path = ()
     while isinstance(node, ast.Attribute):
-        node, names = node.value, (node.attr, *names)
+        names = node.attr, *names
+        node = node.value
     return names if isinstance(node, ast.Name) and node.id == owner else None
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 
 from ...formats import FLOAT_DTYPES
-from ...names import as_strings, leaf_of, matcher, unwrapped
+from ...names import as_strings, is_expert, leaf_of, matcher, unwrapped
 from ...ops import matmul_path
 from .. import conv1d
 from ..blocks.classes import change_class, has_replaced_forward, rebased
@@ -49,8 +49,8 @@ def convert(
         filter: takes a layer's name and the layer, and returns `False` to leave it. Each
             projection of experts comes as a `torch.nn.Linear` of one expert, on the meta device.
         fuse: also fuse the RMS norms, gated MLPs, projections of one input and rotary embeddings
-            of each block that has a converted layer, and the gate of experts. `False` undoes any
-            earlier fusing.
+            of each block that has a converted layer, the gate of experts, and a loop over a list of
+            them. `False` undoes any earlier fusing.
     """
     matrices, recipe = survey(model), get_recipe(recipe)
     options = {"skip": skip, "include": include}
@@ -78,7 +78,7 @@ def convert(
                 warnings.warn(f"{option}={pattern!r} matches no Linear layer", stacklevel=2)
     for message in _what_stays(matrices, wanted, set(left_by)):
         warnings.warn(message, stacklevel=2)
-    if reason := _why_emulated(recipe, chosen):
+    if reason := _why_emulated(recipe, [m for m in wanted if m.obstacle is None], fuse):
         warnings.warn(reason, stacklevel=2)
 
     for matrix in layers:
@@ -186,14 +186,18 @@ def _what_stays(
         yield f"the model has no Linear layer to convert{advice}"
 
 
-def _why_emulated(recipe: Recipe, chosen: Sequence[Any]) -> str | None:
+def _why_emulated(recipe: Recipe, chosen: Sequence[Matrix], fuse: bool) -> str | None:
     """Experts have products of their own, which may be emulated where a Linear's are not."""
     input, weight, gradient = recipe.formats
+
+    def is_grouped(matrix: Matrix) -> bool:
+        return is_experts(matrix.module) or (fuse and is_expert(f".{matrix.names[0]}"))
+
     for grouped in (False, True):
-        layer = next((layer for layer in chosen if is_experts(layer) == grouped), None)
+        layer: Any = next((m.module for m in chosen if is_grouped(m) == grouped), None)
         if layer is None:
             continue
-        device = getattr(layer, projections(layer)[0] if grouped else "weight").device
+        device = getattr(layer, projections(layer)[0] if is_experts(layer) else "weight").device
         # Models are often converted before they are moved to the GPU.
         if device.type in ("cpu", "meta"):
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -20,7 +20,7 @@ from ..casts.matrix import scale_strides
 from ..casts.options import signature
 from ..planning import backends, plans
 from ..planning.registered import register
-from . import paths
+from . import native_grouped, paths
 from .product import check_like
 
 #: Kernels count the offsets within a tile in 32 bits.
@@ -168,6 +168,8 @@ def _plan(
     job, device = job_of(a, b, sizes, bias, dtype), a.device
     if 0 in (job.rows, job.columns, job.width, job.groups.count) or device.type == "meta":
         return functools.partial(_bias_alone, job)
+    if paths.takes_scaled_grouped(a, b, dtype if bias is None else torch.float32):
+        return native_grouped.multiply
     run = plans.Plan(_kernel, job, device).run
     new_result = allocator(job.shape, contiguous_strides(job.shape), dtype, device)
 

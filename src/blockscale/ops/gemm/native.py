@@ -104,8 +104,8 @@ def _plan_gemm(
     is_final = (job.bias_dtype is None or fused) and not scales_after
     written = dtype if is_final or only_bf16 else torch.float32
     levels = 2 if format.has_tensor_scale and takes_tensor_scales else 1
-    a_kinds, a_swizzles = _kinds(format, _is_by_row(job), levels)
-    b_kinds, b_swizzles = _kinds(job.b.format, _is_by_row(job), levels)
+    a_kinds, a_swizzles = scale_kinds(format, _is_by_row(job), levels)
+    b_kinds, b_swizzles = scale_kinds(job.b.format, _is_by_row(job), levels)
     is_padded, scales = lines != job.shape, slice(SCALES, SCALES + levels)
 
     def gemm(a: Buffers, b: Buffers, bias: Bias) -> torch.Tensor:
@@ -118,7 +118,7 @@ def _plan_gemm(
             b[scales],
             b_kinds,
             b_swizzles,
-            _padded(bias, lines[1:]) if bias is not None and fused else None,
+            zero_padded(bias, lines[1:]) if bias is not None and fused else None,
             written,
         )
         if is_padded:
@@ -149,7 +149,7 @@ def _with_shortcut(argument: _Argument) -> _Argument:
     return prepare
 
 
-def _padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+def zero_padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
     """Contiguous and aligned, with zeros after the end of each axis."""
     if tensor.shape == shape and tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
         return tensor
@@ -159,7 +159,7 @@ def _padded(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _codes(format: Format, data: torch.Tensor, lines: int, width: int) -> torch.Tensor:
-    codes = _padded(data, (lines, width))
+    codes = zero_padded(data, (lines, width))
     if lines == 1:  # then the stride of its rows may be anything, and torch reads it
         codes = codes.as_strided((1, width), (width, 1))
     return codes.view(format.element.dtype)
@@ -170,22 +170,22 @@ def _scales(operand: Operand, scales: torch.Tensor, lines: int, by_row: bool) ->
     if format.has_byte_scales:
         # The swizzle's own padding covers that of the codes.
         flat = scales if operand.layout == "swizzled" else swizzle_scales(scales)
-        return _padded(flat, flat.shape).view(format.scale_dtype)
+        return zero_padded(flat, flat.shape).view(format.scale_dtype)
     if by_row:
-        scales = _padded(scales.expand(operand.rows, 1), (lines, 1))
+        scales = zero_padded(scales.expand(operand.rows, 1), (lines, 1))
         return scales.as_strided((lines, 1), (1, 1))
     if format.is_one_block:
-        return _padded(scales, (1, 1))
+        return zero_padded(scales, (1, 1))
     blocks = scales.shape[1]
     if format.block_lines == 1:
-        scales = _padded(scales.t(), (blocks, lines))
+        scales = zero_padded(scales.t(), (blocks, lines))
     else:
-        scales = _padded(scales, (cdiv(lines, format.block_lines), round_up(blocks, 4)))
+        scales = zero_padded(scales, (cdiv(lines, format.block_lines), round_up(blocks, 4)))
     outer, inner = scales.shape
     return scales.as_strided((inner, outer), (1, inner))
 
 
-def _kinds(format: Format, by_row: bool, levels: int) -> tuple[list[int], list[int]]:
+def scale_kinds(format: Format, by_row: bool, levels: int) -> tuple[list[int], list[int]]:
     """The `ScalingType` of each of an operand's scales, and any `SwizzleType`, as numbers."""
     if format.has_tensor_scale:
         kinds = [ScalingType.BlockWise1x16.value, ScalingType.TensorWise.value]

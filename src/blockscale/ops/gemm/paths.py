@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,11 @@ from ...tensor import QuantizedTensor
 from ..planning import backends
 
 _FIRST_WITH_FP8 = 89
+#: So many codes are whole blocks and whole 16-byte words, in each format of `scaled_grouped_mm`.
+SCALED_GROUPED_STEP = 32
+#: It describes the groups with the threads of one block.
+_MOST_SCALED_GROUPS = 1024
+_DECODES = "so both operands are decoded to bf16 for the grouped kernel"
 
 
 class Path(NamedTuple):
@@ -57,8 +63,8 @@ def matmul_path(
 ) -> Path:
     """The path that `matmul` takes for these operands or formats, and why.
 
-    No size changes the path of two casts. That of a plain `a` depends on its number of rows, and
-    on the size of `b`, for which a format stands as a small weight.
+    No size changes `matmul`'s path for two casts. That of a plain `a` depends on its number of
+    rows, and on the size of `b`, for which a format stands as a small weight.
 
     Args:
         a: the first operand, its format, or the name of that; or a plain tensor, or its dtype.
@@ -67,6 +73,8 @@ def matmul_path(
         device: defaults to that of the operands, else to the GPU if there is one.
         tokens: the rows of a plain `a`. It defaults to those of the tensor, and a dtype needs it.
         grouped: asks for the path of `grouped_matmul`. Operands that only it takes imply that.
+            There any bias takes the path of fp32, and a format stands for a cast in groups whose
+            features are multiples of 32.
     """
     check_float_dtype("out_dtype", out_dtype)
     if device is None:
@@ -80,7 +88,8 @@ def matmul_path(
             weight = Packed(second, *matrix_shape(b.shape), b.hadamard)
         path = choose_packed(_checked_tokens(a, tokens), dtype, weight, torch.device(device))
     elif grouped or _is_grouped(a, b):
-        path = choose_grouped(_format_of(a), second, torch.device(device))
+        scaled = choose_scaled_grouped(a, b, out_dtype, torch.device(device))
+        path = scaled or choose_grouped(_format_of(a), second, torch.device(device))
     else:
         path = choose(_format_of(a), second, out_dtype, gpu_of(torch.device(device)))
     return Path(False, "use_backend has chosen the reference") if is_reference_forced() else path
@@ -95,15 +104,62 @@ def _is_grouped(a: object, b: object) -> bool:
     return has_groups or (isinstance(b, QuantizedTensor) and len(b.shape) == 3)
 
 
+def takes_scaled_grouped(a: QuantizedTensor, b: QuantizedTensor, out_dtype: torch.dtype) -> bool:
+    path = choose_scaled_grouped(a, b, out_dtype, a.device)
+    return path is not None and path.native and not is_reference_forced()
+
+
+def choose_scaled_grouped(
+    a: QuantizedTensor | Format | str,
+    b: QuantizedTensor | Format | str,
+    out_dtype: torch.dtype,
+    device: torch.device,
+) -> Path | None:
+    """Of torch's `scaled_grouped_mm`. `None` unless this is MX or NVFP4 on sm_10x."""
+    first, second, gpu = _format_of(a), _format_of(b), gpu_of(device)
+    if gpu is None or gpu.arch // 10 != 10 or not (first.has_byte_scales or second.has_byte_scales):
+        return None
+    kind = _gemm(first, second, out_dtype, gpu)[0]
+    if kind is None:
+        return Path(
+            False, f"torch has no grouped GEMM for {first.name} by {second.name}, {_DECODES}"
+        )
+    casts = [q for q in (a, b) if isinstance(q, QuantizedTensor)]
+    needs = next(_unmet_needs(casts, out_dtype, gpu), None)
+    if needs is not None:
+        return Path(False, f"torch's grouped GEMM for {kind} needs {needs}, {_DECODES}")
+    return Path(True, f"torch has a grouped GEMM for {kind} on sm_{gpu.arch}")
+
+
+def _unmet_needs(casts: list[QuantizedTensor], out_dtype: torch.dtype, gpu: Gpu) -> Iterator[str]:
+    if not gpu.has_mslk or gpu.cuda < (12, 8):
+        yield "a torch built with MSLK and CUDA 12.8"
+    # torch admits all of sm_10x, and its builds are known to have code for the others from 2.14.
+    if gpu.arch != 100 and TorchVersion(torch.__version__) < "2.14":
+        yield f"torch 2.14 on sm_{gpu.arch}"
+    if out_dtype != torch.bfloat16:
+        yield "a bf16 result and no bias"
+    for q in casts:
+        groups, is_experts = q._encoding.groups, len(q.shape) == 3
+        if any(size % SCALED_GROUPED_STEP for size in q.shape[1:]):
+            yield f"features in multiples of {SCALED_GROUPED_STEP}"
+        if (groups[0] if groups else q.shape[0] if is_experts else 0) > _MOST_SCALED_GROUPS:
+            yield f"at most {_MOST_SCALED_GROUPS} groups"
+        if q.direction == "columnwise" and not (groups or is_experts):
+            yield "columnwise tokens from quantize_grouped"
+
+
 def choose_grouped(a: Format, b: Format, device: torch.device) -> Path:
+    """Of our own kernel."""
     arch = backends.choose(device).arch if device.type in ("cpu", "cuda") else None
     if arch is None:
         return Path(False, f"on {device}, both operands are decoded for a loop of fp32 products")
-    decodes = "so both operands are decoded to bf16 for the grouped kernel"
     if a.has_byte_scales or b.has_byte_scales:
-        return Path(False, f"no grouped kernel takes the codes of MX or NVFP4, {decodes}")
+        return Path(
+            False, f"no grouped kernel takes the codes of MX or NVFP4 on sm_{arch}, {_DECODES}"
+        )
     if arch < _FIRST_WITH_FP8:
-        return Path(False, f"sm_{arch} has no FP8 tensor cores, {decodes}")
+        return Path(False, f"sm_{arch} has no FP8 tensor cores, {_DECODES}")
     return Path(True, f"the grouped kernel multiplies FP8 codes on sm_{arch}")
 
 
