@@ -3,9 +3,10 @@
 python benchmarks/models.py MODEL [VARIANT]...
 
 MODEL is llama-8b (4 of its layers), llama-1b, qwen3-moe (2 layers of Qwen3-30B-A3B), or tiny, which
-also runs on a CPU. A variant is bf16, torchao or a recipe. With the suffix `+compile` each decoder
-layer is compiled, and `+unfused` gives `convert` the option `fuse=False`. The default is bf16 and
-the FP8 recipes. Speeds are multiples of the first variant's.
+also runs on a CPU. A variant is bf16, torchao, liger (its norms and gates or experts, in bf16) or a
+recipe. With the suffix `+compile` each decoder layer is compiled, and `+unfused` gives `convert`
+the option `fuse=False`. The default is bf16 and the FP8 recipes. Speeds are multiples of the first
+variant's.
 
 The weights are random bf16, and the head stays in bf16. A step is forward with the loss, and
 backward, without an optimizer.
@@ -17,6 +18,7 @@ import re
 import statistics
 import sys
 import time
+from unittest import mock
 
 import torch
 from torch.autograd import DeviceType
@@ -73,6 +75,13 @@ def build(config, variant, device):
         from torchao.float8 import convert_to_float8_training
 
         convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
+    elif method == "liger":
+        from liger_kernel import transformers as liger
+
+        patch = getattr(liger, f"apply_liger_kernel_to_{config.model_type}")
+        # It also replaces names in the model's module, which the other variants share.
+        with mock.patch.dict(vars(sys.modules[type(model).__module__])):
+            patch(model=model, fused_linear_cross_entropy=False)
     elif method != "bf16":
         bs.nn.convert(model, method, fuse=option != "unfused")
     if option == "compile":
@@ -136,7 +145,7 @@ def measure(config, variants, tokens):
 
 
 def main(name=None, *variants):
-    methods = "bf16", "torchao", *RECIPES
+    methods = "bf16", "torchao", "liger", *RECIPES
     known = {method + suffix for method in methods for suffix in ("", "+compile")}
     known |= {f"{recipe}+unfused" for recipe in RECIPES}
     has_gpu = torch.cuda.is_available()
