@@ -36,22 +36,21 @@ DIRECTIONS = {
 def alternatives(job: GroupedMatmulJob, tile: GroupTile) -> list[GroupTile]:
     if job.sums_tokens:
         return [
-            replace(tile, run=8),
-            replace(tile, stages=6),
-            replace(tile, rows=64, warps=4, stages=4),
+            replace(tile, stages=3),
+            replace(tile, band=16),
+            replace(tile, columns=128, keeps_pairs=False),
         ]
     if job.b.axis == 0:
         return []
     return [
         replace(tile, stages=4),
-        replace(tile, stages=4, resident=0),
-        replace(tile, columns=128, warps=4, resident=0),
-        replace(tile, rows=256, columns=128, stages=4),
+        replace(tile, resident=0),
+        *(replace(tile, band=band) for band in (2, 4, 16, 32)),
     ]
 
 
 def name_of(tile: GroupTile) -> str:
-    return f"{tile.rows}x{tile.columns} w{tile.warps} s{tile.stages} p{tile.resident} r{tile.run}"
+    return f"{tile.rows}x{tile.columns} w{tile.warps} s{tile.stages} p{tile.resident} b{tile.band}"
 
 
 def uneven(count: int, rows: int) -> list[int]:
@@ -120,7 +119,8 @@ def measure(shape: str, product: str, others: list[GroupTile], arch: int) -> Non
     if product == "forward":
         y, decoded[1] = y.mT, decoded[1].mT
     out = bs.grouped_matmul(a, b, sizes)
-    tensors = Tensors(*parts(a, job.values_dtype), *parts(b, job.values_dtype), sizes, sizes, out)
+    both = *parts(a, job.values_dtype), *parts(b, job.values_dtype)
+    tensors = Tensors(*both, sizes, tokens=sizes, bias=sizes, out=out)
 
     def on_scratch(tile: GroupTile) -> list[timing.Call]:
         """All launches, and the last one alone."""

@@ -7,8 +7,9 @@ import torch
 
 import blockscale as bs
 from blockscale.layouts import group_edges
-from blockscale.ops.gemm import paths
-from blockscale.testing import use_backend
+from blockscale.ops.casts.in_groups import can_transpose, cast_transposed
+from blockscale.ops.gemm import gathered, paths
+from blockscale.testing import assert_same_bytes, use_backend
 from tests.support.interpreter import check_accesses
 from tests.support.nn import assert_product
 
@@ -172,16 +173,61 @@ def test_programs_that_take_several_tiles_or_groups(device, product):
 
 @own_path
 @pytest.mark.not_on("interpreter")
-def test_the_error_of_a_weight_gradient_does_not_grow_with_its_group(device):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("length", [1 << 17, 1 << 19])
+def test_the_error_of_a_weight_gradient_does_not_grow_with_its_group(device, dtype, length):
     """Products of one sign are the worst case, since tensor cores cut their sums off."""
-    sizes, errors = torch.tensor([512, 65536]), []
-    a, b = (cast(torch.rand(66048, 16), sizes, "fp8_row", COLUMNS, device) for _ in range(2))
-    actual = bs.grouped_matmul(a, b, sizes.to(device), out_dtype=torch.float32).cpu()
+    sizes, errors = torch.tensor([1024, length]), []
+    a, b = (cast(torch.rand(1024 + length, 16), sizes, "fp8_row", COLUMNS, device) for _ in "ab")
+    actual = bs.grouped_matmul(a, b, sizes.to(device), out_dtype=dtype).cpu()
     with use_backend("reference"):
-        left, right = (bs.dequantize(q.to("cpu")).double().split([512, 65536]) for q in (a, b))
+        left, right = (bs.dequantize(q.to("cpu")).double().split([1024, length]) for q in (a, b))
     for result, dy, x in zip(actual, left, right, strict=True):
         errors.append(((result - dy.T @ x).norm() / (dy.T @ x).norm()).item())
-    assert errors[0] < 512 * 2**-13 and errors[1] < 1.5 * errors[0] + 1e-5, errors
+    rounding = max(torch.finfo(dtype).eps / 4, 1e-5)
+    assert errors[0] < 1024 * 2**-13 and errors[1] < 1.5 * errors[0] + rounding, errors
+
+
+@own_path
+@pytest.mark.interpreted
+def test_groups_of_several_runs(device):
+    check(*operands("dw", ("fp8_row",) * 2, 3300, [2100, 3, 1197], device, (16, 16)))
+
+
+@own_path
+@pytest.mark.parametrize(
+    ("product", "gathers", "formats"),
+    [
+        ("y", 0, ("fp8_row", "fp8_row")),
+        ("y", 0, ("fp8", "fp8")),
+        ("y", 0, ("fp8_1x128", "fp8_128x128")),
+        ("y", 0, ("mxfp8", "mxfp8")),
+        ("dw", 0, ("fp8_row", "fp8_row")),
+        ("dw", 1, ("fp8", "fp8")),
+    ],
+)
+def test_a_gathered_operand_is_its_copy(device, product, gathers, formats):
+    *casts, sizes = operands(product, formats, 340, [5, 0, 200, 131], device)
+    q = cast(
+        sample(50, casts[gathers].shape[1]), None, formats[gathers], casts[0].direction, device
+    )
+    casts[gathers] = gathered.Gathered(q, torch.randint(50, (340,), device=device))
+    actual = gathered.multiply(*casts, sizes, torch.bfloat16)
+    casts[gathers] = casts[gathers].copied()
+    assert actual.any() and torch.equal(actual, bs.grouped_matmul(*casts, sizes))
+
+
+@own_path
+@pytest.mark.not_on("reference", "numba")
+@pytest.mark.parametrize("format", ["fp8", "fp8_row"])
+@pytest.mark.parametrize("shape", [(3, 144, 272), (2, 16, 67)])
+def test_experts_are_cast_straight_to_their_transposes(device, format, shape):
+    weight, (count, rows, columns) = sample(*shape), shape
+    assert can_transpose(weight.to(device), bs.get_format(format))
+    sizes = torch.full((count,), rows, device=device)
+    actual = cast_transposed(weight.to(device), sizes, bs.get_format(format))
+    expected = cast(weight.mT.contiguous(), torch.full((count,), columns), format, ROWS, "cpu")
+    assert_same_bytes(actual.to("cpu"), expected)
 
 
 @own_path

@@ -313,3 +313,10 @@ def follow_previous_kernel(OVERLAP: tl.constexpr, INVITES: tl.constexpr = True) 
         INVITE: tl.constexpr = " griddepcontrol.launch_dependents;" if INVITES else ""
         ASM: tl.constexpr = "griddepcontrol.wait;" + INVITE + " // $0"
         tl.inline_asm_elementwise(ASM, "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def round_to_pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two fp32 as a pair of bf16 in an int32, ties to even."""
+    ASM: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return tl.inline_asm_elementwise(ASM, "=r,f,f", [low, high], tl.int32, is_pure=True, pack=1)

@@ -103,6 +103,8 @@ class Blocking:
 #: Each matrix of a stack has a multiple of this many rows, so that no tile lies in two.
 STACKED_ROWS = 128
 LONGEST_STACK = 3
+#: For Triton alone, a grouped cast may transpose each group, if all have a multiple of these rows.
+TRANSPOSED_ROWS = 16
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,9 @@ class GroupedOperand(NamedTuple):
     scale_strides: tuple[int, int]
     #: The dtype of its own sizes, if it was cast in groups.
     sizes_dtype: torch.dtype | None
+    #: Whether row i of the operand is row `tokens[i]` of the cast. No block of it may span rows,
+    #: unless it spans all.
+    is_gathered: bool = False
 
     @property
     def has_fp32_blocks(self) -> bool:
@@ -39,6 +42,8 @@ class Tensors(NamedTuple):
     b_scales: torch.Tensor
     b_sizes: torch.Tensor
     sizes: torch.Tensor
+    #: Contiguous int64, which kernels trust.
+    tokens: torch.Tensor
     #: Contiguous, as the result is.
     bias: torch.Tensor
     out: torch.Tensor
@@ -57,7 +62,7 @@ class GroupedMatmulJob:
     a: GroupedOperand
     b: GroupedOperand
     groups: Groups
-    #: Of `a`.
+    #: Of `a`, after any gather.
     rows: int
     columns: int
     width: int
@@ -66,6 +71,10 @@ class GroupedMatmulJob:
     values_dtype: torch.dtype
     bias_dtype: torch.dtype | None
     dtype: torch.dtype
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.rows, self.columns, self.width, self.groups.count)
 
     @property
     def sums_tokens(self) -> bool:

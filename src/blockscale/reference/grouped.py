@@ -24,6 +24,10 @@ def _check_groups(name: str, sizes: torch.Tensor, rows: int, edges: list[int]) -
 def plan_grouped_matmul(job: GroupedMatmulJob) -> Kernel:
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         given = Tensors(*tensors)
+        if job.a.is_gathered:
+            given = given._replace(a=given.a[given.tokens])
+        if job.b.is_gathered:
+            given = given._replace(b=given.b[given.tokens])
         b_edges = edges = group_edges(given.sizes, job.rows).tolist()
         if job.expert_rows is not None:
             b_edges = list(range(0, len(given.b) + 1, job.expert_rows))

@@ -1,4 +1,4 @@
-"""Grouped products of every kind, and their transformed casts, for the launch audit."""
+"""Grouped products of every kind, and the casts that only they take, for the launch audit."""
 
 import random
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from itertools import product
 
 import torch
 
-from ...formats import FLOAT_DTYPES, FORMATS
+from ...formats import FLOAT_DTYPES, FORMATS, WHOLE
 from ...jobs import Groups
 from ...jobs.casts import Blocking, GroupedJob, Options
 from ...jobs.grouped import GroupedMatmulJob, GroupedOperand
@@ -24,9 +24,10 @@ _MULTIPROCESSORS, _DRAWS = 132, 6000
 def launches(arch: int) -> Iterator[Launch]:
     draw = random.Random(0)
     for _ in range(_DRAWS):
+        rows = draw.choice((4096, 4096, 1 << 20))
         columns, width = draw.choices(_SIZES, k=2)
-        yield from of_sizes(draw.choice((8, 300)), 4096, columns, width, arch, draw)
-    for job in _transformed_casts():
+        yield from of_sizes(draw.choice((8, 300)), rows, columns, width, arch, draw)
+    for job in _private_casts():
         yield from grouped_casts.describe(job, arch, True)
 
 
@@ -39,6 +40,8 @@ def of_sizes(
         GroupedOperand(FORMATS[draw.choice(_FORMATS)], axis, (1, 1), draw.choice((None, *sizes)))
         for axis in draw.choice(((1, 1), (1, 0), (0, 0)))
     )
+    if draw.random() < 0.3:
+        a, b = _gathering(a, b, draw)
     is_native = arch >= 89 and not (a.format.has_byte_scales or b.format.has_byte_scales)
     values = torch.uint8 if is_native else torch.bfloat16
     results = draw.choice((None, *FLOAT_DTYPES)) if a.axis else None, draw.choice(FLOAT_DTYPES)
@@ -47,12 +50,29 @@ def of_sizes(
     return products.describe(job, tile_rules.choose(job, arch), arch, _MULTIPROCESSORS)
 
 
-def _transformed_casts() -> Iterator[GroupedJob]:
-    """Of the recipes that have the Hadamard transform."""
-    result, groups = Blocking(0, "linear", hadamard=True), Groups(8, 1, torch.int64)
-    for name, dtype, columns, seed in product(
-        ("nvfp4", "mxfp4"), FLOAT_DTYPES, _SIZES, (None, torch.int64)
-    ):
+def _gathering(
+    a: GroupedOperand, b: GroupedOperand, draw: random.Random
+) -> tuple[GroupedOperand, GroupedOperand]:
+    """With the one operand gathered that a step of experts could gather."""
+
+    def gathered(operand: GroupedOperand) -> GroupedOperand:
+        format = operand.format
+        has_own_scales = operand.axis and format.block_lines == 1 and not format.has_tensor_scale
+        can = has_own_scales or format.block_length == WHOLE
+        return operand._replace(sizes_dtype=None, is_gathered=True) if can else operand
+
+    return (a, gathered(b)) if a.axis == 0 and draw.random() < 0.5 else (gathered(a), b)
+
+
+def _private_casts() -> Iterator[GroupedJob]:
+    """Of the recipes that have the Hadamard transform, and of transposed experts."""
+    transformed, transposed = Blocking(0, "linear", hadamard=True), Blocking(0, "linear", True)
+    kinds = [
+        *product((transformed,), ("nvfp4", "mxfp4"), (None, torch.int64)),
+        *product((transposed,), ("fp8", "fp8_row"), (None,)),
+    ]
+    groups = Groups(8, 1, torch.int64)
+    for (result, name, seed), dtype, columns in product(kinds, FLOAT_DTYPES, _SIZES):
         options = Options(seed=seed, group_sizes=groups.dtype)
         cast = (result,), FORMATS[name], ((1, columns),), options
         yield GroupedJob(dtype, 4096, columns, columns, 1, *cast, groups=groups)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ...jobs import Kernel
-from ...jobs.casts import AnyGroupedJob, GroupedDequantizeJob, GroupedJob
+from ...jobs.casts import TRANSPOSED_ROWS, AnyGroupedJob, GroupedDequantizeJob, GroupedJob
 from ...layouts import buffer_specs, cdiv
 from .. import ptx
 from ..memory import packing, scale_index, tiles
@@ -18,6 +18,8 @@ from ..runtime.launch import Hinted, Launch, Pointer, bind, with_scratch
 from . import amax, dequantize, group_table, quantize, tile_rules
 from .group_table import REST, SURPLUS, Group
 from .quantize import Buffers, write_result
+
+_WORD = tl.constexpr(TRANSPOSED_ROWS)
 
 
 @triton.jit
@@ -106,6 +108,8 @@ def grouped_quantize_kernel(
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     ELEMENT: tl.constexpr = FORMAT.element
     place, number = group.place, group.number
+    if FIRST.transposed:  # the compiler must see it, to store whole words
+        place = Place(place.down, place.across, place.rows // _WORD * _WORD, place.columns)
     data_ptr = packing.from_row(first_data_ptr, group.first_row, place, ELEMENT.bits)
     if number == REST:
         zeros = tl.full((TILE.rows, TILE.columns), 0, tl.uint8 if ELEMENT.bits == 8 else tl.int32)
@@ -256,7 +260,7 @@ def describe(job: GroupedJob, arch: int, aligned: bool) -> list[Launch]:
         of_table |= {"maxima_ptr": Pointer(table - 1, torch.int32), "maxima_size": maxima}
         arguments = common | {
             "maxima_ptr": of_table["maxima_ptr"],
-            "FIRST": replace(result, layout=None),
+            "FIRST": replace(result, layout=None, transposed=False),
             "PER_LINE": not format.takes_amax,
         }
         find = tile.launch(grouped_amax_kernel, grid, arch, arguments)

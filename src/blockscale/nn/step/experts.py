@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import LONGEST_BLOCK, Function, FunctionName, Inputs, present
-from ...ops import grouped_matmul
 from ...ops.blocks.choices import Routing, gate_gradients, weighted_sum
 from ...ops.casts import fused
 from ...ops.casts.requests import Request
+from ...ops.gemm.gathered import Rows, multiply
 from ...ops.planning import exported, plans
 from ...ops.planning.registered import register
 from ...tensor import QuantizedTensor
@@ -56,20 +56,19 @@ class ExpertsStep(NamedTuple):
 
 
 def _product(
-    step: ExpertsStep, q: QuantizedTensor, weight: Tensor, sizes: Tensor, is_backward: bool = False
+    step: ExpertsStep, q: Rows, weight: Tensor, sizes: Tensor, is_backward: bool = False
 ) -> Tensor:
     axis = int(step.is_transposed == is_backward)
     experts = cast_experts(weight, step.projection.operand(WEIGHT), axis, None).results[axis]
-    return grouped_matmul(q, experts, sizes, None, step.dtype)
+    return multiply(q, experts, sizes, step.dtype)
 
 
-def _weight_gradient(
-    step: ExpertsStep, dy: QuantizedTensor, x: QuantizedTensor, weight: Tensor, sizes: Tensor
-) -> Tensor:
+def _weight_gradient(step: ExpertsStep, dy: Rows, x: Rows, weight: Tensor, sizes: Tensor) -> Tensor:
     if step.projection.hadamard:  # it has padded the groups
+        assert isinstance(x, QuantizedTensor)
         sizes = x._buffers[-1]
     a, b = (x, dy) if step.is_transposed else (dy, x)
-    return grouped_matmul(a, b, sizes, None, weight.dtype)
+    return multiply(a, b, sizes, weight.dtype)
 
 
 def _cast_gated(
@@ -85,7 +84,7 @@ def _cast_gated(
     return cast_groups(values, sizes, operand, (1,), None).results[1]
 
 
-def _forward(step: ExpertsStep, tensors: ExpertTensors, routing: Routing) -> list[Tensor]:
+def forward(step: ExpertsStep, tensors: ExpertTensors, routing: Routing) -> list[Tensor]:
     """The sums, and the gate and `up` of each choice."""
     operand, sizes = step.projection.operand(INPUT), routing.sizes
     gate_up = _product(step, cast_chosen(tensors.x, routing, operand, 1), tensors.gate_up, sizes)
@@ -93,13 +92,18 @@ def _forward(step: ExpertsStep, tensors: ExpertTensors, routing: Routing) -> lis
     return [weighted_sum(y, routing.places, tensors.weights, tensors.x.dtype), gate_up]
 
 
-def _fake_forward(step: ExpertsStep, tensors: ExpertTensors, routing: Routing) -> list[Tensor]:
+def fake_forward(step: ExpertsStep, tensors: ExpertTensors, routing: Routing) -> list[Tensor]:
     x, axis = tensors.x, 2 if step.is_transposed else 1
     gate_up = x.new_empty((routing.tokens.shape[0], tensors.gate_up.shape[axis]), dtype=step.dtype)
     return [x.new_empty((x.shape[0], tensors.down.shape[axis])), gate_up]
 
 
-def _backward(
+def draw_seeds(step: ExpertsStep, device: torch.device) -> Tensor | None:
+    """For each axis of each of the two gradients."""
+    return torch.randint(2**63 - 1, (2, 2), device=device) if step.projection.stochastic else None
+
+
+def backward(
     step: ExpertsStep,
     dy: Tensor,
     tensors: ExpertTensors,
@@ -130,20 +134,20 @@ def _backward(
         dx = _product(step, casts.pop(1), tensors.gate_up, sizes, is_backward=True)
         dx = weighted_sum(dx, places, None, tensors.x.dtype)
     if needs.gate_up:
-        b = cast_chosen(tensors.x, routing, of_input, 0)
-        dgate_up = _weight_gradient(step, casts.pop(0), b, tensors.gate_up, sizes)
+        x = cast_chosen(tensors.x, routing, of_input, 0)
+        dgate_up = _weight_gradient(step, casts.pop(0), x, tensors.gate_up, sizes)
     return present((dx, dweights if needs.weights else None, dgate_up, ddown))
 
 
-def _fake_backward(step: ExpertsStep, dy: Tensor, tensors: ExpertTensors, *_: Any) -> list[Tensor]:
+def fake_backward(step: ExpertsStep, dy: Tensor, tensors: ExpertTensors, *_: Any) -> list[Tensor]:
     pairs = zip(tensors, step.needs, strict=True)
     return [tensor.new_empty(tensor.shape) for tensor, is_needed in pairs if is_needed]
 
 
-_RECORDS = ExpertsStep, Projection, ExpertNeeds, ExpertTensors, Routing
-_forward_op = register("experts_step", _forward, *_RECORDS, fake=_fake_forward, returns="Tensor[]")
+RECORDS = ExpertsStep, Projection, ExpertNeeds, ExpertTensors, Routing
+_forward_op = register("experts_step", forward, *RECORDS, fake=fake_forward, returns="Tensor[]")
 _backward_op = register(
-    "experts_step_backward", _backward, *_RECORDS, fake=_fake_backward, returns="Tensor[]"
+    "experts_step_backward", backward, *RECORDS, fake=fake_backward, returns="Tensor[]"
 )
 
 
@@ -159,7 +163,7 @@ def _records(flat: Sequence[Tensor]) -> tuple[ExpertTensors, Routing]:
 
 def _run_forward(step: ExpertsStep, flat: Sequence[Tensor]) -> list[Tensor]:
     is_eager = plans.is_eager(flat[0]) and plans.PLAIN_TYPES.issuperset(map(type, flat))
-    return (_forward if is_eager else _forward_op)(step, *_records(flat))
+    return (forward if is_eager else _forward_op)(step, *_records(flat))
 
 
 class _ExpertsStep(torch.autograd.Function):
@@ -173,10 +177,9 @@ class _ExpertsStep(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        step, (*flat, gate_up), seeds = ctx.step, ctx.saved_tensors, None
-        if step.projection.stochastic:
-            seeds = torch.randint(2**63 - 1, (2, 2), device=dy.device)
-        run = _backward if plans.is_eager(dy) else _backward_op
+        step, (*flat, gate_up) = ctx.step, ctx.saved_tensors
+        seeds = draw_seeds(step, dy.device)
+        run = backward if plans.is_eager(dy) else _backward_op
         results = list(run(step, dy, *_records(flat), gate_up, seeds))
         gradients = [results.pop(0) if is_needed else None for is_needed in step.needs]
         return None, *gradients, None, None, None

@@ -9,7 +9,8 @@ from ...formats import WHOLE, Format
 from ...layouts import DIRECTIONS
 from ...ops import quantize, quantize_grouped
 from ...ops.blocks.choices import Routing
-from ...ops.casts.in_groups import cast_delayed, cast_transformed
+from ...ops.casts.in_groups import can_transpose, cast_delayed, cast_transformed, cast_transposed
+from ...ops.gemm.gathered import Gathered, Rows
 from ...tensor import QuantizedTensor
 from .description import Operand
 
@@ -63,18 +64,21 @@ def cast_groups(
 def cast_experts(
     weight: torch.Tensor, operand: Operand, axis: int, stored: _Optional
 ) -> GroupCasts:
+    """For axis 0 it may give the rowwise cast of the transposes, which is the same operand."""
     count, rows, _ = weight.shape
     sizes = torch.full((count,), rows, device=weight.device)
+    if axis == 0 and stored is None and can_transpose(weight, operand.format):
+        return GroupCasts({0: cast_transposed(weight, sizes, operand.format)})
     return cast_groups(weight, sizes, operand, (axis,), stored)
 
 
 def cast_chosen(
     x: torch.Tensor, routing: Routing, operand: Operand, axis: int, seeds: _Optional = None
-) -> QuantizedTensor:
+) -> Rows:
     """The cast of a row of `x` for each choice.
 
-    Unless blocks would span the sorted rows, each token is cast once and its codes are gathered. A
-    scale of a whole column or tensor then spans all tokens, as it does in a dense layer.
+    Unless blocks would span the sorted rows, each token is cast once, and the product gathers its
+    codes. A scale of a whole column or tensor then spans all tokens, as it does in a dense layer.
     """
     format, tokens = operand.format, routing.tokens
     has_own_scales = axis == 1 and has_scales_within_rows(format)
@@ -83,14 +87,4 @@ def cast_chosen(
         gathered = x.index_select(0, tokens)
         return cast_groups(gathered, routing.sizes, operand, (axis,), None, seeds).results[axis]
     noise = _noise(None if seeds is None else seeds[axis])
-    q = quantize(x, format, direction=DIRECTIONS[axis], **noise)
-    data, scales = q._buffers
-    scales = scales.index_select(0, tokens) if has_own_scales else scales
-    return QuantizedTensor(q._encoding, (_gather_codes(data, tokens), scales))
-
-
-def _gather_codes(data: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-    """As words where it can, since torch's general gather finds an address for each element."""
-    if data.shape[1] % 8 or not data.numel():
-        return data.index_select(0, tokens)
-    return data.view(torch.int64).index_select(0, tokens).view(torch.uint8)
+    return Gathered(quantize(x, format, direction=DIRECTIONS[axis], **noise), tokens)

@@ -32,29 +32,29 @@ def _stacked(flat: Sequence[Tensor]) -> tuple[ExpertTensors, Routing]:
 
 
 def _forward(step: ExpertsStep, flat: Sequence[Tensor]) -> list[Tensor]:
-    return experts._forward(step, *_stacked(flat))
+    return experts.forward(step, *_stacked(flat))
 
 
 def _fake_forward(step: ExpertsStep, flat: Sequence[Tensor]) -> list[Tensor]:
-    return experts._fake_forward(step, *_stacked(flat))
+    return experts.fake_forward(step, *_stacked(flat))
 
 
 def _backward(step: ExpertsStep, dy: Tensor, flat: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return experts._backward(step, dy, *_stacked(flat), *rest)
+    return experts.backward(step, dy, *_stacked(flat), *rest)
 
 
 def _fake_backward(step: ExpertsStep, dy: Tensor, flat: Sequence[Tensor], *_: Any) -> list[Tensor]:
-    return experts._fake_backward(step, dy, *_stacked(flat))
+    return experts.fake_backward(step, dy, *_stacked(flat))
 
 
 # The ops stack the weights themselves, or a compiler would keep forward's stack for backward.
 _forward_op = register(
-    "listed_experts_step", _forward, *experts._RECORDS, fake=_fake_forward, returns="Tensor[]"
+    "listed_experts_step", _forward, *experts.RECORDS, fake=_fake_forward, returns="Tensor[]"
 )
 _backward_op = register(
     "listed_experts_step_backward",
     _backward,
-    *experts._RECORDS,
+    *experts.RECORDS,
     fake=_fake_backward,
     returns="Tensor[]",
 )
@@ -86,9 +86,8 @@ class _ListedStep(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        step, (*flat, gate_up), seeds = ctx.step, ctx.saved_tensors, None
-        if step.projection.stochastic:
-            seeds = torch.randint(2**63 - 1, (2, 2), device=dy.device)
+        step, (*flat, gate_up) = ctx.step, ctx.saved_tensors
+        seeds = experts.draw_seeds(step, dy.device)
         run = _backward if plans.is_eager(dy) else _backward_op
         results = list(run(step, dy, flat, gate_up, seeds))
         dx, dweights, *stacks = [results.pop(0) if is_needed else None for is_needed in step.needs]

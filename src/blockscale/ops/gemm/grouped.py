@@ -166,19 +166,29 @@ def _plan(
 ) -> _Product:
     _check(a, b, sizes, bias, dtype)
     job, device = job_of(a, b, sizes, bias, dtype), a.device
-    if 0 in (job.rows, job.columns, job.width, job.groups.count) or device.type == "meta":
+    if job.is_empty or device.type == "meta":
         return functools.partial(_bias_alone, job)
     if paths.takes_scaled_grouped(a, b, dtype if bias is None else torch.float32):
         return native_grouped.multiply
+    return plan_product(job, device)
+
+
+def plan_product(job: GroupedMatmulJob, device: torch.device) -> Callable[..., torch.Tensor]:
+    """By our own kernel, of a job that is not empty."""
     run = plans.Plan(_kernel, job, device).run
-    new_result = allocator(job.shape, contiguous_strides(job.shape), dtype, device)
+    new_result = allocator(job.shape, contiguous_strides(job.shape), job.dtype, device)
 
     def product(
-        a: QuantizedTensor, b: QuantizedTensor, sizes: torch.Tensor, bias: Bias
+        a: QuantizedTensor,
+        b: QuantizedTensor,
+        sizes: torch.Tensor,
+        bias: Bias,
+        tokens: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        out = new_result()
+        out, values = new_result(), job.values_dtype
+        tokens = sizes if tokens is None else tokens
         bias = sizes if bias is None else bias.detach().resolve_neg().contiguous()
-        run(Tensors(*parts(a, job.values_dtype), *parts(b, job.values_dtype), sizes, bias, out))
+        run(Tensors(*parts(a, values), *parts(b, values), sizes, tokens, bias, out))
         return out
 
     return product

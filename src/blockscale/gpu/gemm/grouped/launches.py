@@ -25,7 +25,7 @@ _AT = {
 _TABLE = {f"{name}_ptr": Pointer(_AT[name], torch.int32) for name in ("summary", "pieces")}
 _BLOCK: int = table.BLOCK.value
 #: About how many steps a program of a weight's gradient takes, which hides the start of its loads.
-_STEPS = 32
+_STEPS = 64
 
 
 def _length(job: GroupedMatmulJob, tile: GroupTile) -> int:
@@ -68,6 +68,10 @@ def _scale_arguments(job: GroupedMatmulJob, name: str, operand: GroupedOperand) 
     }
 
 
+def _tokens(operand: GroupedOperand) -> Pointer | None:
+    return Pointer(_AT["tokens"], torch.int64) if operand.is_gathered else None
+
+
 def _has_padded_lines(operand: GroupedOperand) -> bool:
     """Whether each group starts a new square block."""
     return operand.sizes_dtype is not None and operand.format.block_lines == _BLOCK
@@ -88,6 +92,7 @@ def _describe_copies(job: GroupedMatmulJob, tile: GroupTile, arch: int) -> list[
     for name, (pieces, columns) in _copies(job, tile).items():
         arguments = _TABLE | {
             "x_ptr": Pointer(_AT[name], dtype, True),
+            "tokens_ptr": _tokens(getattr(job, name)),
             "out_ptr": Pointer(_AT[f"{name}_copy"], dtype, True),
             "pitch": Hinted(columns),
             "count": job.groups.count,
@@ -111,6 +116,7 @@ def _of_tokens(
         strides, lines = (cdiv(depth, tile.depth) * step, tile.depth, step), 0
     in_one_block = job.has_square_experts and tile.columns <= _BLOCK
     arguments = {
+        "tokens_ptr": _tokens(job.a),
         "bias_ptr": job.bias_dtype and Pointer(_AT["bias"], job.bias_dtype),
         "rows": job.rows,
         "pitch": Hinted(depth),
@@ -169,7 +175,8 @@ def describe(
 def scratch(job: GroupedMatmulJob, tile: GroupTile) -> list[int]:
     """In words."""
     piece = tile.depth * job.values_dtype.itemsize // 4
-    copies = [pieces * columns * piece for pieces, columns in _copies(job, tile).values()]
+    spare = max(tile.size)  # lines, which the last tile of a weight's gradient may read
+    copies = [(pieces * lines + spare) * piece for pieces, lines in _copies(job, tile).values()]
     return [job.groups.count + table.SUMMARY, _most_pieces(job, tile) * table.FIELDS.value, *copies]
 
 

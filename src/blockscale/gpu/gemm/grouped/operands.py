@@ -50,13 +50,12 @@ def _pointers(scales: Scales, line: tl.tensor, group: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def times_outer(
-    sums: tl.tensor, scales: Scales, line: tl.tensor, group: tl.tensor, AXIS: tl.constexpr
-) -> tl.tensor:
-    """`line` has a value for each index along this axis of the sums."""
+def of_lines(scales: Scales, line: tl.tensor, group: tl.tensor) -> tl.tensor:
+    """The factor of each line's whole sums."""
+    factors = tl.full(line.shape, 1, tl.float32)
     if scales.ptr is not None and scales.block_stride is None:
-        sums *= tl.expand_dims(tl.load(_pointers(scales, line, group)), 1 - AXIS)
-    return sums
+        factors = tl.load(_pointers(scales, line, group))
+    return factors
 
 
 @triton.jit

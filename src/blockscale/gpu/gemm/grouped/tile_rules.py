@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from ....jobs.grouped import GroupedMatmulJob
 
+#: Pairs of bf16 leave up to 2^-8 of a sum in the tensor cores, which is here as much as one run.
+_MOST_ROWS_IN_PAIRS = 1 << 18
+
 
 @dataclass(frozen=True)
 class GroupTile:
@@ -23,8 +26,8 @@ class GroupTile:
     whole: bool = False
     #: For tokens: whether all columns lie in one square block of the expert.
     in_one_block: bool = False
-    #: For weights: the steps that tensor cores add up by themselves.
-    run: int = 4
+    #: For weights: whether the sum of the earlier runs is kept as pairs of bf16, and not in fp32.
+    keeps_pairs: bool = False
 
     @property
     def size(self) -> tuple[int, int]:
@@ -36,7 +39,7 @@ class GroupTile:
 
 
 def choose(job: GroupedMatmulJob, arch: int) -> GroupTile:
-    """The largest that does not spill. Only Hopper's are meant to be fast."""
+    """The largest that does not spill, since L2 bounds the smaller. Only Hopper's were timed."""
     depth = 128 // job.values_dtype.itemsize  # the span of shared memory's widest swizzle
     is_hopper = arch // 10 == 9
     # On sm_100 a thread holds a run of a row, with a scale and a bias for each element.
@@ -49,6 +52,8 @@ def choose(job: GroupedMatmulJob, arch: int) -> GroupTile:
     if not is_hopper:
         rows, columns = 64 if job.sums_tokens else 128, 64 if has_long_runs else 128
         return GroupTile(rows, columns, depth, warps=8, stages=3)
+    if job.sums_tokens and job.dtype.itemsize == 2 and job.rows <= _MOST_ROWS_IN_PAIRS:
+        return GroupTile(128, 256, depth, warps=8, stages=4, keeps_pairs=True)
     if job.sums_tokens:  # its sums take twice the registers
         return GroupTile(128, 128, depth, warps=8, stages=4)
     if job.dtype.itemsize == 4:  # beside the next tile's loads, it would not fit in shared memory

@@ -25,6 +25,7 @@ def tokens_kernel(
     a_ptr: tl.tensor,
     b_ptr: tl.tensor,
     out_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
     bias_ptr: tl.tensor,
     summary_ptr: tl.tensor,
     pieces_ptr: tl.tensor,
@@ -77,14 +78,19 @@ def tokens_kernel(
         # Lines past the end repeat the last one, so that only the depth needs a mask.
         row = tl.minimum(tl.arange(0, TILE.rows), piece.rows - 1)
         line = tl.minimum(tl.arange(0, TILE.columns), columns - 1 - place * TILE.columns)
-        a_tile = a_base + piece.first_row.to(tl.int64) * pitch
+        if tokens_ptr is None:
+            a_tile = a_base + piece.first_row.to(tl.int64) * pitch
+            a_line = tl.where(a_is_padded != 0, piece.padded_row, piece.first_row) + row
+        else:
+            a_tile, a_line = a_base, tl.load(tokens_ptr + piece.first_row + row).to(tl.int32)
         b_tile = b_base + piece.group.to(tl.int64) * expert_stride
         b_tile += place.to(tl.int64) * TILE.columns * line_stride
         along = tl.arange(0, DEPTH)[None, :]
         sums = tl.full((TILE.rows, TILE.columns), 0, tl.float32)
         for step in tl.range(0, steps, num_stages=TILE.stages):
             passed = tl.cast(step, tl.int64)
-            a_at = a_tile + passed * DEPTH + (row[:, None] * depth + along)
+            a_starts = row[:, None] * depth if tokens_ptr is None else a_line[:, None] * pitch
+            a_at = a_tile + passed * DEPTH + (a_starts + along)
             b_at = b_tile + passed * step_stride
             b_at += line[:, None] * tl.cast(line_stride, tl.int32) + along
             if TILE.whole:
@@ -93,7 +99,6 @@ def tokens_kernel(
                 inside = along < depth - step * DEPTH
                 a, b = tl.load(a_at, inside, 0.0), tl.load(b_at, inside, 0.0)
             if HAS_BLOCKS:
-                a_line = tl.where(a_is_padded != 0, piece.padded_row, piece.first_row) + row
                 b_line = piece.group.to(tl.int64) * expert_lines + place * TILE.columns
                 if not TILE.in_one_block:
                     b_line += line
@@ -111,10 +116,12 @@ def tokens_kernel(
         group, column = piece.group.to(tl.int64), place * TILE.columns + tl.arange(0, TILE.columns)
         last_row = tl.minimum(tl.arange(0, TILE.rows), piece.rows - 1)
         last_column = tl.minimum(column, columns - 1)
-        sums = operands.times_outer(
-            sums * agreement, a_scales, piece.first_row + last_row, group, 0
-        )
-        sums = operands.times_outer(sums, b_scales, group * expert_lines + last_column, group, 1)
+        source = piece.first_row + last_row
+        if tokens_ptr is not None:
+            source = tl.load(tokens_ptr + source)
+        a_factors = operands.of_lines(a_scales, source, group) * agreement
+        b_factors = operands.of_lines(b_scales, group * expert_lines + last_column, group)
+        sums = sums * a_factors[:, None] * b_factors[None, :]
         if bias_ptr is not None:
             sums += codec.widen(tl.load(bias_ptr + group * width + last_column))[None, :]
         out_tile = out_ptr + piece.first_row.to(tl.int64) * width

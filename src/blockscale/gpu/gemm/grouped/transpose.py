@@ -15,6 +15,7 @@ from . import table
 @triton.jit
 def transpose_kernel(
     x_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,  # None: rows are not gathered
     out_ptr: tl.tensor,
     pitch: tl.tensor,
     count: tl.tensor,
@@ -43,7 +44,10 @@ def transpose_kernel(
     # A thread gets neighbouring rows, so it hands whole words on.
     DEPTH: tl.constexpr = 8
     row, column = tiles.indices(Place(0, place, rows, pitch), LENGTH, TILE.columns, DEPTH)
-    values = tl.load(x_ptr + (first_row + row) * pitch + column, (row < rows) & (column < pitch), 0)
+    source = first_row + row
+    if tokens_ptr is not None:
+        source = tl.load(tokens_ptr + source, row < rows, 0)
+    values = tl.load(x_ptr + source * pitch + column, (row < rows) & (column < pitch), 0)
     values = tl.trans(tiles.deinterleave_rows(values, DEPTH))
     out_ptr += number.to(tl.int64) * pitch * LENGTH
     line = tl.trans(column)
