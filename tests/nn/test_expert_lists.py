@@ -226,6 +226,30 @@ class CapacityOfTokens(Block):
         return out
 
 
+class CapacityWithSlack(Block):
+    def forward(self, x):
+        (weights, chosen), out = self.choose(x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            tokens, slots = torch.where(chosen == index)
+            most = len(x) * self.top_k // self.num_experts + self.num_experts
+            tokens, slots = tokens[:most], slots[:most]
+            out.index_add_(0, tokens, (expert(x[tokens]) * weights[tokens, slots, None]).to(x))
+        return out
+
+
+class CapacityOfProduct(Block):
+    """It is above the tokens of any trial."""
+
+    def forward(self, x):
+        (weights, chosen), out = self.choose(x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            tokens, slots = torch.where(chosen == index)
+            if len(tokens) > x.shape[1] * x.shape[1] * x.shape[1] * x.shape[1] * self.top_k:
+                continue
+            out.index_add_(0, tokens, (expert(x[tokens]) * weights[tokens, slots, None]).to(x))
+        return out
+
+
 class LocalCapacity(Block):
     def forward(self, x):
         (weights, chosen), out, most = self.choose(x), torch.zeros_like(x), 4096
@@ -291,6 +315,8 @@ UNCONFIRMED = "no trial run gave"
         (SmallCapacity, UNCONFIRMED),
         (CapacityOfWidth, UNCONFIRMED),
         (CapacityOfTokens, UNCONFIRMED),
+        (CapacityWithSlack, UNCONFIRMED),
+        (CapacityOfProduct, UNCONFIRMED),
         (LocalCapacity, UNCONFIRMED),
         (Dropout, "it uses dropout"),
         (WeightedInput, UNCONFIRMED),

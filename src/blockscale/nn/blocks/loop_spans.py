@@ -18,6 +18,8 @@ from .fusion import Unrecognised
 
 #: The name of the list of experts in a span's code.
 EXPERTS = "_blockscale_experts"
+#: The name of the function through which a span's code passes each result of its arithmetic.
+NOTE = "_blockscale_note"
 _NODES = (
     *(ast.Assign, ast.AugAssign, ast.Expr, ast.For, ast.If, ast.IfExp, ast.Continue, ast.Pass),
     *(ast.Call, ast.keyword, ast.Starred, ast.Subscript, ast.Slice, ast.Tuple, ast.List),
@@ -65,7 +67,7 @@ class Span(NamedTuple):
     block: list[ast.stmt]
     first: int
     last: int
-    #: They run as a module, with `names`, the `inputs` and `EXPERTS` for its globals.
+    #: They run as a module, with `names`, the `inputs`, `EXPERTS` and `NOTE` for its globals.
     code: CodeType
     names: dict[str, Any]
     inputs: tuple[str, ...]
@@ -250,6 +252,9 @@ class _Closed(ast.NodeTransformer):
                     return None
                 setattr(node, field, items if isinstance(value, list) else items[0])
         return node
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        return ast.Call(ast.Name(NOTE, ast.Load()), [self.generic_visit(node)], [])  # type: ignore[list-item]
 
     def visit_Constant(self, node: ast.Constant) -> Any:
         is_small = isinstance(node.value, int) and node.value <= _LARGEST_LITERAL

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .loop_spans import EXPERTS, Listing, Span
+from .loop_spans import EXPERTS, NOTE, Listing, Span
 from .probes import are_close, probing
 
 _FP32, _BF16 = torch.float32, torch.bfloat16
+#: The choices of the largest trial, beyond two tokens for each expert.
+_CROWD = 1024
 
 
 class Dtypes(NamedTuple):
@@ -97,13 +99,18 @@ class _Trial:
         self.span, self.reading = span, reading
         self.count, self.width = listing.size, listing.trial_width
         self.generator = torch.Generator("cpu").manual_seed(0)
+        #: The largest integer that the code has computed in its last run.
+        self.largest = 0
 
     def is_mixture(self) -> bool:
         count, fixed = self.count, self.reading.top_k
         for top_k in (fixed,) if fixed else (2, 1):
             one = self._choices(1, top_k)
-            # Any capacity that could ever drop a token does so if all choose alike.
-            cases = one, self._choices(count + 3, top_k), one.repeat(2 * count + 5, 1)
+            # A number that is large even for one token may be a capacity that no trial reaches.
+            if not self._agrees(one) or self.largest > max(count + 1, self.width):
+                return False
+            # Any other capacity drops a token if many choose alike.
+            cases = self._choices(count + 3, top_k), one.repeat(2 * count + _CROWD // top_k, 1)
             if not all(map(self._agrees, cases)):
                 return False
         if not (fixed or self._agrees(self._choices(3, count))):
@@ -153,6 +160,11 @@ class _Trial:
         weights[1:2, 0] = 0
         return [leaf.requires_grad_() for leaf in (x, weights, parameters, sums)]
 
+    def _note(self, value: object) -> object:
+        if isinstance(value, int):
+            self.largest = max(self.largest, abs(value))
+        return value
+
     def _run(self, chosen: Tensor, leaves: list[Tensor], dtypes: Dtypes) -> Tensor | None:
         """`None` if the span leaves anything behind but its result."""
         (x, weights, parameters, sums), span, roles = leaves, self.span, self.reading.roles
@@ -163,10 +175,13 @@ class _Trial:
         before = [tensor.detach().clone() for tensor in (x, indexes, weights)]
         experts = tuple(functools.partial(_expert, each, dtypes.experts) for each in parameters)
         names = {**span.names, **{name: inputs[name] for name in span.inputs}, EXPERTS: experts}
+        names[NOTE], self.largest = self._note, 0
         try:
             exec(span.code, names)
         except Exception as error:  # the code is the model's, and may raise anything
             raise _Raised from error
+        for value in names.values():  # as after `most *= 2`
+            self._note(value)
         result = names.get(roles.sums or span.result or "")
         if not all(map(torch.equal, before, (x, indexes, weights))):
             return None
