@@ -375,6 +375,15 @@ def test_a_change_after_convert_is_followed(reason):
     assert_left(model, reason, other)
 
 
+def test_an_expert_that_is_deleted_and_set_again_keeps_its_index():
+    model = block(InMethod, "fp8_row")
+    other, first = with_own_loop(model), model.experts[0]
+    delattr(model.experts, "0")
+    setattr(model.experts, "0", first)
+    x = randn(70, WIDTH)
+    assert torch.equal(model(x), other(x)) and not is_grouped(model)
+
+
 def test_a_branch_that_an_attribute_ruled_out_runs_once_that_changes():
     model = block(TwoLoops, "fp8_row").eval()
     model.ranks = 2

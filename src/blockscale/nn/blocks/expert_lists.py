@@ -43,6 +43,8 @@ def is_plain_list(holder: Module | None) -> bool:
         kind.__getitem__ is ModuleList.__getitem__
         and kind.__iter__ is ModuleList.__iter__
         and kind.__len__ is ModuleList.__len__
+        # An index goes by name, and `delattr` with `setattr` moves a child to the end.
+        and all(name == str(index) for index, name in enumerate(children_of(holder)))
     )
 
 
