@@ -159,6 +159,17 @@ def test_frozen_weights_and_a_shared_expert():
     assert_all_equal(step(model.requires_grad_(False), x)[:2], expected[:2])
 
 
+def test_frozen_experts_take_no_memory_for_gradients():
+    model, x = block(Masked, "fp8_row"), randn(20, WIDTH)
+    step(model, x)
+    expected = [p.grad for p in model.experts[2].parameters()]
+    model.requires_grad_(False).experts[2].requires_grad_()
+    step(model, x)
+    actual = [p.grad for p in model.experts[2].parameters()]
+    assert_all_equal(actual, expected)
+    assert all(grad.untyped_storage().nbytes() == grad.nbytes for grad in actual)
+
+
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_checkpointing(use_reentrant):
     model, x = block(Masked, "fp8_row"), randn(20, WIDTH)

@@ -92,7 +92,16 @@ class _ListedStep(torch.autograd.Function):
         results = list(run(step, dy, flat, gate_up, seeds))
         dx, dweights, *stacks = [results.pop(0) if is_needed else None for is_needed in step.needs]
         count = Routing(*flat[2:_MATRICES]).sizes.shape[0]
-        gradients: list[Tensor | None] = []
-        for stack, parts in zip(stacks, (len(flat) - _MATRICES - count, count), strict=True):
-            gradients += [None] * parts if stack is None else stack.flatten(0, 1).chunk(parts)
-        return None, dx, dweights, None, None, None, *gradients
+        needs = ctx.needs_input_grad[1 + _MATRICES :]
+        gate_up, down = _parts(stacks[0], needs[:-count]), _parts(stacks[1], needs[-count:])
+        return None, dx, dweights, None, None, None, *gate_up, *down
+
+
+def _parts(stack: Tensor | None, needs: Sequence[bool]) -> Sequence[Tensor | None]:
+    """The gradient of each matrix. Views would keep those of frozen ones alive too."""
+    if stack is None:
+        return [None] * len(needs)
+    parts = stack.flatten(0, 1).chunk(len(needs))
+    if all(needs):
+        return parts
+    return [part.clone() if need else None for part, need in zip(parts, needs, strict=True)]
