@@ -378,3 +378,14 @@ def test_no_other_module_has_a_private_name_of_torch():
         if path != module and (names := private_names_in(path.read_text()))
     }
     assert not found
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_views_share_their_storage(is_compiled):
+    def answers(x):
+        y = x + 1
+        pairs = (y, y), (y[1:], y), (y[1:], y[:1]), (y, x), (y[1:], x[1:])
+        return [private.share_storage(a, b) for a, b in pairs]
+
+    run = torch.compile(answers, fullgraph=True, backend="eager") if is_compiled else answers
+    assert run(torch.ones(2)) == [True, True, True, False, False]

@@ -117,6 +117,14 @@ empty_strided_cuda: _Allocate = _find("torch._C:_dynamo.guards._empty_strided_cu
 alias: Callable[[Tensor, _Sizes, _Sizes, int], Tensor]
 alias = _find("torch._C:_dynamo.guards._reinterpret_tensor")
 
+
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    """Dynamo cannot compare storages, and a view has no `_base` in inference mode."""
+    if not torch.compiler.is_compiling():
+        return a.untyped_storage() is b.untyped_storage()
+    return (a if a._base is None else a._base) is (b if b._base is None else b._base)
+
+
 # CUDA, which a build for CPUs lacks
 
 #: `torch.cuda.current_device` without its check that CUDA is initialised.

@@ -419,6 +419,28 @@ def test_tensors_that_no_trial_had_take_the_models_loop():
     assert is_grouped(model)
 
 
+class AddsToGiven(Block):
+    def forward(self, x, is_in_place):
+        weights, chosen = self.choose(x)
+        x = x.clone()
+        out = x.view(-1, WIDTH) if is_in_place else x.clone()
+        for index, expert in enumerate(self.experts):
+            tokens, slots = torch.where(chosen == index)
+            y = expert(x[tokens]) * weights[tokens, slots, None]
+            out.index_add_(0, tokens, y.to(x.dtype))
+        return out
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_loop_that_adds_to_a_view_of_its_tokens_is_left(mode):
+    model, x = block(AddsToGiven, "fp8_row"), randn(20, WIDTH)
+    with mode():
+        assert torch.equal(model(x, True), with_own_loop(model)(x, True))
+        assert not is_grouped(model)
+        model(x, False)
+        assert is_grouped(model)
+
+
 def test_skip_and_fuse_leave_the_loop():
     assert WHAT not in bs.nn.summary(block(Masked, "fp8", skip="experts", include="router"))
     assert f"{WHAT}: expert 2 is not" in bs.nn.summary(block(Masked, "fp8", skip="experts.2"))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
 
-from ...torch_private import children_of
+from ...torch_private import children_of, share_storage
 from ..linear import Linear
 from ..stacks import result_dtype
 from .expert_lists import ListedExperts, is_plain_list, listed
@@ -137,7 +137,7 @@ def _fit(
         and chosen.dtype in (torch.int64, torch.int32)
         and chosen.device == matrix.device
         and chosen.shape == ((tokens * top_k,) if reading.is_flat else (tokens, top_k))
-        and (not reading.roles.sums or (sums.shape == x.shape and sums is not x))
+        and (not reading.roles.sums or (sums.shape == x.shape and not share_storage(sums, x)))
         and (not reading.roles.width or (not isinstance(width, Tensor) and width == x.shape[1]))
     )
 
