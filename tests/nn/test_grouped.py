@@ -226,6 +226,16 @@ def test_the_functions_on_models_know_the_layer():
     assert_all_equal(step(bs.nn.revert(model)["experts"], x, SIZES), expected)
 
 
+@pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
+def test_convert_gives_it_the_recipe():
+    model = torch.nn.ModuleDict({name: experts("fp8_row") for name in ("a", "b", "c")})
+    bs.nn.convert(model, "mxfp8", skip="b", filter=lambda name, layer: name != "c")
+    x = randn(256, 144)
+    for name, recipe in {"a": "mxfp8", "b": "fp8_row", "c": "fp8_row"}.items():
+        assert model[name].recipe == bs.nn.get_recipe(recipe)
+    assert_all_equal(step(model["a"], x, SIZES), step(experts("mxfp8"), x, SIZES))
+
+
 def test_on_meta():
     layer = bs.nn.GroupedLinear(4, 144, 48, device="meta")
     assert list(layer.state_dict()) == ["weight"] and "recipe=fp8_row" in repr(layer)

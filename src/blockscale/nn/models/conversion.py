@@ -15,6 +15,7 @@ from ..blocks.experts import RecipeExperts, drop_recipe, give_recipe, is_experts
 from ..blocks.experts_interface import projections
 from ..blocks.parallel_forwards import has_unknown_forward
 from ..gated import GatedMLP
+from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..linear import Linear
 from ..recipes import Recipe, get_recipe, name_of
@@ -37,9 +38,9 @@ def convert(
 ) -> _Model:
     """Run each `torch.nn.Linear` and transformers `Conv1D` of `model` in this recipe, in place.
 
-    The experts of transformers' mixtures take it too. Output heads, routers and adapters stay as
-    they are. The layers stay the same objects, so parameters, ties, hooks and optimizers are
-    undisturbed. `summary` tells the outcome.
+    The experts of transformers' mixtures and each `GroupedLinear` take it too. Output heads,
+    routers and adapters stay as they are. The layers stay the same objects, so parameters, ties,
+    hooks and optimizers are undisturbed. `summary` tells the outcome.
 
     Args:
         recipe: a `Recipe` or its name.
@@ -59,9 +60,10 @@ def convert(
 
     left_by = {}
     for matrix in layers:  # a shared layer has several names, and any of them may rule it out
+        names = matrix.names if is_experts(matrix.module) else matrix.module_names
         if _matches(matrix, patterns["skip"]):
             left_by[matrix.module] = "ruled out by skip="
-        elif filter and not all(filter(name, _as_layer(matrix)) for name in matrix.names):
+        elif filter and not all(filter(name, _as_layer(matrix)) for name in names):
             left_by[matrix.module] = "ruled out by filter="
     wanted = [
         matrix
@@ -102,7 +104,7 @@ def revert(model: _Model) -> _Model:
     """Undo `convert`, in place: each module gets its own class back, and keeps its parameters.
 
     A `Linear` becomes torch's, even one that was built by hand. Layers that torch has no class for
-    stay quantized: `QuantizedLinear`, `GatedMLP` and your own subclasses of `Linear`.
+    stay quantized: `QuantizedLinear`, `GroupedLinear`, `GatedMLP` and your subclasses of `Linear`.
     """
     check_model(model)
     kept = {layer for m in model.modules() if isinstance(m, GatedMLP) for layer in m.modules()}
@@ -191,7 +193,8 @@ def _why_emulated(recipe: Recipe, chosen: Sequence[Matrix], fuse: bool) -> str |
     input, weight, gradient = recipe.formats
 
     def is_grouped(matrix: Matrix) -> bool:
-        return is_experts(matrix.module) or (fuse and is_expert(f".{matrix.names[0]}"))
+        is_stacked = is_experts(matrix.module) or isinstance(matrix.module, GroupedLinear)
+        return is_stacked or (fuse and is_expert(f".{matrix.names[0]}"))
 
     for grouped in (False, True):
         layer: Any = next((m.module for m in chosen if is_grouped(m) == grouped), None)

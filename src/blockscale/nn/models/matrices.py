@@ -41,7 +41,7 @@ class Matrix(NamedTuple):
     module: torch.nn.Module
     #: Multiplications for each token.
     work: float
-    #: Whether `convert` looks at it: a layer, or experts with transformers' interface.
+    #: Whether `convert` looks at it: a layer, a `GroupedLinear`, or transformers' experts.
     is_layer: bool
     #: Why no recipe can reach it.
     obstacle: str | None = None
@@ -174,7 +174,7 @@ def _parameters(names: list[str], module: torch.nn.Module, modules: _Modules) ->
         role = sensitive_role(names[0], {})
         if isinstance(module, GroupedLinear):
             if parameter.dim() == 3:
-                yield Matrix(paths, module, work * len(paths), False, None, None)
+                yield Matrix(paths, module, work * len(paths), True)
             continue
         yield Matrix(paths, module, work * len(paths), False, obstacle, role)
 
