@@ -13,6 +13,7 @@ import blockscale as bs
 from blockscale.nn.blocks.fused import unfuse
 from tests.nn.test_convert_experts import pickled
 from tests.support.expert_lists import (
+    INNER,
     KINDS,
     WIDTH,
     Block,
@@ -439,6 +440,17 @@ def test_a_loop_that_adds_to_a_view_of_its_tokens_is_left(mode):
         assert not is_grouped(model)
         model(x, False)
         assert is_grouped(model)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: block().experts, experts, lambda: bs.nn.GroupedLinear(4, WIDTH, INNER)]
+)
+def test_a_router_of_any_name_stays_in_high_precision(make):
+    layers = {"gating": nn.Linear(WIDTH, 4), "latent": nn.Linear(WIDTH, INNER)}
+    model = bs.nn.convert(nn.ModuleDict({"experts": make(), **layers}), "fp8_row")
+    assert (type(model.gating), type(model.latent)) == (nn.Linear, bs.nn.Linear)
+    assert "a router (1)" in bs.nn.summary(model)
+    assert type(bs.nn.convert(model, "fp8_row", include="gating").gating) is bs.nn.Linear
 
 
 def test_skip_and_fuse_leave_the_loop():

@@ -3,13 +3,13 @@
 import collections
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 
 from ...formats import FLOAT_DTYPES
-from ...names import HEAD, is_numbered, leaf_of, module_of, sensitive_role
+from ...names import HEAD, ROUTER, is_numbered, leaf_of, module_of, sensitive_role
 from .. import conv1d
 from ..blocks.classes import has_replaced_forward
 from ..blocks.experts import is_experts, why_left
@@ -65,7 +65,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
     for name, module in modules.items():
         names.setdefault(module, []).append(name)
     shapes = {name: _shape(module) for name, module in modules.items() if is_layer(module)}
-    heads = set(_heads(modules))
+    known = dict.fromkeys(_routers(names), ROUTER) | dict.fromkeys(_heads(modules), HEAD)
     children = collections.Counter(map(module_of, filter(None, modules)))
 
     matrices: list[Matrix] = []
@@ -75,7 +75,7 @@ def survey(model: torch.nn.Module) -> list[Matrix]:
             matrices += _parameters(aliases, module, modules)
             continue
         roles = (sensitive_role(name, shapes) for name in aliases)
-        role = HEAD if module in heads else next(filter(None, roles), None)
+        role = known.get(module) or next(filter(None, roles), None)
         work = sum(shapes[n].numel() * _share_of_tokens(n, modules, children) for n in aliases)
         matrices.append(Matrix(aliases, module, work, True, _obstacle(aliases, modules), role))
     return matrices
@@ -107,6 +107,23 @@ def _heads(modules: _Modules) -> Iterator[torch.nn.Module]:
             path = f"{name}.{module.base_model_prefix}".lstrip(".")
             if path in modules and module_of(path) == name:
                 yield from _beside_base_model(module, modules[path])
+
+
+def _routers(parents: Iterable[torch.nn.Module]) -> Iterator[torch.nn.Module]:
+    """Those that no name gives away: layers beside experts, with an output for each."""
+    for parent in parents:
+        counts = {_count_of_experts(*child) for child in parent.named_children()} - {None}
+        yield from (m for m in parent.children() if is_layer(m) and _shape(m)[0] in counts)
+
+
+def _count_of_experts(name: str, module: torch.nn.Module) -> int | None:
+    if isinstance(module, GroupedLinear):
+        return module.groups
+    if is_experts(module):
+        return len(getattr(module, projections(module)[0]))
+    if isinstance(module, (torch.nn.ModuleList, torch.nn.ModuleDict)) and "expert" in name:
+        return len(module)
+    return None
 
 
 def _beside_base_model(model: torch.nn.Module, base: torch.nn.Module) -> Iterator[torch.nn.Module]:
