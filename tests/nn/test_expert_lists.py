@@ -312,6 +312,32 @@ class AddsOnce(Block):
         return out
 
 
+class SkipsNone(Block):
+    """As code that holds `None` for the experts of other ranks."""
+
+    def forward(self, x):
+        (weights, chosen), out = self.choose(x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            if expert is None:
+                continue
+            tokens, slots = torch.where(chosen == index)
+            out.index_add_(0, tokens, (expert(x[tokens]) * weights[tokens, slots, None]).to(x))
+        return out
+
+
+class OptionalCapacity(Block):
+    capacity = 3
+
+    def forward(self, x):
+        (weights, chosen), out = self.choose(x), torch.zeros_like(x)
+        for index, expert in enumerate(self.experts):
+            tokens, slots = torch.where(chosen == index)
+            if self.capacity is not None:
+                tokens, slots = tokens[: self.capacity], slots[: self.capacity]
+            out.index_add_(0, tokens, (expert(x[tokens]) * weights[tokens, slots, None]).to(x))
+        return out
+
+
 class Dense(Block):
     def forward(self, x):
         return sum(expert(x) for expert in self.experts)
@@ -334,9 +360,12 @@ UNCONFIRMED = "no trial run gave"
         (WeightedInput, UNCONFIRMED),
         (ReadsItsMask, UNCONFIRMED),
         (AddsOnce, UNCONFIRMED),
+        (SkipsNone, "it uses `expert is None`"),
+        (OptionalCapacity, UNCONFIRMED),
         (Dense, "its forward has no plain loop"),
     ],
 )
+@pytest.mark.filterwarnings("error::SyntaxWarning")
 def test_a_loop_that_may_compute_something_else_is_left(kind, reason):
     model = block(kind, "fp8_row")
     assert_left(model, reason, with_own_loop(model))

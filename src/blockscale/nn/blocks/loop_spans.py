@@ -40,6 +40,7 @@ _BUILTINS = {function.__name__: function for function in (range, len, enumerate,
 _LIBRARIES = torch, torch.nn, torch.nn.functional
 #: Enough for the axes of a matrix of choices.
 _LARGEST_LITERAL = 2
+_OPERATORS = ast.operator, ast.cmpop, ast.unaryop
 _CONDITIONS = ast.Compare, ast.BoolOp, ast.UnaryOp, ast.cmpop, ast.boolop, ast.unaryop, ast.Constant
 
 #: The names after `self`, as in `self.config.top_k`.
@@ -218,8 +219,9 @@ class _Closed(ast.NodeTransformer):
         self.body: list[ast.stmt] = closed if isinstance(closed, list) else [closed]
 
     def generic_visit(self, node: ast.AST) -> ast.AST:
-        if not isinstance(node, _NODES):
-            raise Unrecognised(f"it uses Python's {type(node).__name__}")
+        operators = (part for part in ast.iter_child_nodes(node) if isinstance(part, _OPERATORS))
+        if not all(isinstance(part, _NODES) for part in (node, *operators)):
+            raise Unrecognised(f"it uses `{ast.unparse(node).splitlines()[0]}`")
         return super().generic_visit(node)
 
     def visit_If(self, node: ast.If) -> Any:
@@ -231,7 +233,7 @@ class _Closed(ast.NodeTransformer):
             return self.generic_visit(node)
         code = compile(ast.fix_missing_locations(ast.Expression(test)), "<condition>", "eval")
         try:
-            is_taken = bool(eval(code, {}))
+            is_taken = bool(eval(code, {".".join(path): value for path, value in self.values.items()}))
         except TypeError:
             raise Unrecognised(f"it cannot decide {ast.unparse(node.test)}") from None
         taken = ast.If(ast.Constant(True), node.body if is_taken else node.orelse, [])
@@ -239,10 +241,11 @@ class _Closed(ast.NodeTransformer):
         return taken.body or ast.Pass()
 
     def _settled(self, node: Any) -> Any:
-        """The condition with values for attributes, if it reads nothing else."""
+        """The condition with variables for attributes, if it reads nothing else."""
         path = path_of(node, self.flow.owner)
         if path is not None and path in self.attributes:
-            return ast.Constant(self.values.setdefault(path, self.attributes[path]))
+            self.values[path] = self.attributes[path]
+            return ast.Name(".".join(path), ast.Load())  # Python warns of `3 is None`
         if not isinstance(node, _CONDITIONS):
             return None
         for field, value in ast.iter_fields(node):
