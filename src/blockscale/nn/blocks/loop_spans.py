@@ -233,7 +233,9 @@ class _Closed(ast.NodeTransformer):
             return self.generic_visit(node)
         code = compile(ast.fix_missing_locations(ast.Expression(test)), "<condition>", "eval")
         try:
-            is_taken = bool(eval(code, {".".join(path): value for path, value in self.values.items()}))
+            is_taken = bool(
+                eval(code, {".".join(path): value for path, value in self.values.items()})
+            )
         except TypeError:
             raise Unrecognised(f"it cannot decide {ast.unparse(node.test)}") from None
         taken = ast.If(ast.Constant(True), node.body if is_taken else node.orelse, [])
