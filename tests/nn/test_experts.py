@@ -268,3 +268,11 @@ def test_weights_that_do_not_fit_each_other_are_refused():
     module.down_proj.data = F.pad(module.down_proj.data, (0, 16))
     with pytest.raises(ValueError, match=r"does not fit down_proj of shape \(4, 144, 64\)"):
         module(*batch()[:3])
+
+
+def test_experts_without_a_gate_may_have_an_odd_width():
+    inputs, options = batch(), {"form": "norm", "sides": (4, 144, 21)}
+    actual, expected = (step(experts(recipe, **options), *inputs) for recipe in ("fp8_row", None))
+    assert all(
+        relative_error(a.float(), e.float()) < 0.12 for a, e in zip(actual, expected, strict=True)
+    )

@@ -41,6 +41,8 @@ class Gate(NamedTuple):
 
 def recognise(module: Any, width: int) -> Gate:
     """`width` is that of the gate and `up` together."""
+    if width % 2:
+        raise Unrecognised("its width is odd")
     kind, children = _with_forward(type(module)._apply_gate), []
     for name, child in children_of(module).items():
         if child is not None and name in names_in_forward(kind):
