@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -23,6 +23,8 @@ class Scaling:
     """
 
     _rows: list[tuple[torch.Tensor, ...]] | None = None
+    #: If set, it gets the maxima of each eager step, and must see to the update itself.
+    recorder: Callable[[Sequence[torch.Tensor]], None] | None = None
 
     def __init__(self, steps: int, device: torch.device, groups: tuple[int, ...] = ()) -> None:
         """With `groups`, a row has an element for each expert."""
@@ -80,16 +82,22 @@ class Group(NamedTuple):
             scales = torch.minimum(scales, other.scales)
         return scales
 
+    def rules(self) -> list[_Rule]:
+        recipe = self.recipe
+        return [(format.name, recipe.margin, recipe.algorithm) for format in recipe.formats]
+
     def update(self, seen: Sequence[torch.Tensor], ranks: str | None) -> None:
         """Called in backward, with this step's maxima. They set the next step's scales."""
         if ranks is not None:
             seen = largest_of_ranks(torch.stack(list(seen)), ranks).unbind()
-        recipe = self.recipe
-        rules = [(format.name, recipe.margin, recipe.algorithm) for format in recipe.formats]
+        rules = self.rules()
         if plans.is_eager(seen[-1]):
-            pending = _Updates.of_this_backward()
+            pending = Updates.of_this_backward()
             for scaling in self.scalings:
-                pending.add(scaling.rows(), seen, rules)
+                if scaling.recorder is None:
+                    pending.add(scaling.rows(), seen, rules)
+                else:
+                    scaling.recorder(seen)
         else:
             states = [(scaling.scales, scaling.histories) for scaling in self.scalings]
             _update_op(Written(states), seen, rules)
@@ -99,18 +107,18 @@ class Group(NamedTuple):
 _Rule = tuple[str, int, Any]
 
 
-class _Updates:
+class Updates:
     """Gathers updates, so that all which follow one rule share their launches."""
 
     #: By backward pass. Only that pass's callback holds them, so a failed one leaves nothing.
-    _pending: ClassVar[WeakValueDictionary[int, _Updates]] = WeakValueDictionary()
+    _pending: ClassVar[WeakValueDictionary[int, Updates]] = WeakValueDictionary()
 
     def __init__(self) -> None:
         self._uses: Counter[int] = Counter()
         self._batches: defaultdict[tuple[Any, ...], list[Any]] = defaultdict(list)
 
     @classmethod
-    def of_this_backward(cls) -> _Updates:
+    def of_this_backward(cls) -> Updates:
         """They are applied when it ends."""
         task = torch_private.current_graph_task()
         updates = cls._pending.get(task)
@@ -149,7 +157,7 @@ def _update(
     seen: Sequence[torch.Tensor],
     rules: Sequence[_Rule],
 ) -> None:
-    updates = _Updates()
+    updates = Updates()
     for rows in [_rows(*state) for state in states]:
         updates.add(rows, seen, rules)
     updates.apply()

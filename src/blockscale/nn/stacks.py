@@ -13,15 +13,18 @@ from ..distributed.maxima import Split
 from ..formats import HADAMARD_POINTS
 from ..jobs.casts import FunctionName, present
 from ..layouts import matrix_shape
+from ..ops.casts.options import signature
 from ..ops.planning import guarded, plans
 from ..torch_private import parameters_of
 from .delayed import Group
-from .step.description import Projection, Step
+from .step.casts import Cast, Casts, Results, plan_weight_cast
+from .step.description import WEIGHT, Projection, Step
 from .step.forward import State
 from .step.function import Call, Planned, plan_step, run_step
+from .step.products import Products
 from .step.recomputation import as_in_first_run
 
-#: A `RecipeLayer`, whose module imports this one.
+#: A `RecipeLayer`, whose module imports this one, or what `te` keeps for each of its GEMMs.
 Layer = Any
 _NO_STATE = State()
 
@@ -42,6 +45,8 @@ class Stack(NamedTuple):
     #: All, or none.
     biases: Sequence[torch.Tensor]
     split: Split | None = None
+    #: With these, a step reads no value of the weights, which only say what gradients they want.
+    casts: Casts | None = None
 
     @classmethod
     def of(cls, layers: Sequence[Layer]) -> Stack:
@@ -76,6 +81,28 @@ class Stack(NamedTuple):
         device = self.weights[0].device
         return Group([layer._scaling_on(device) for layer in self.layers], first._recipe)
 
+    def stored_weight_scale(self) -> torch.Tensor | None:
+        group = self.delayed_group()
+        return None if group is None else group.scales()[WEIGHT]
+
+    def cast_weights(self, transposed: bool = True) -> Casts:
+        """As one matrix, for several steps."""
+        stored = self.stored_weight_scale()
+        projection = self.projection(stored is not None, True)
+        cast = _plan_kept_cast(projection, self.weights, transposed)
+        return Casts(*cast([*self.weights], stored, None)[:3])
+
+
+def _kept_cast(projection: Projection, weights: Sequence[torch.Tensor], transposed: bool) -> Cast:
+    products, dtype = Products(projection, 0, weights[0].device), torch.float32
+    results = Results(products.y(dtype).b, products.dx(dtype).b if transposed else ())
+    return plan_weight_cast(weights, projection.operand(WEIGHT), results)
+
+
+_plan_kept_cast = plans.cached(
+    lambda projection, weights, transposed: (projection, signature(weights), transposed), _kept_cast
+)
+
 
 class Norm(NamedTuple):
     """An RMS norm before the layers."""
@@ -89,8 +116,9 @@ def run_layers(
     stacks: Sequence[Stack],
     norm: Norm | None = None,
     activation: FunctionName | None = None,
+    is_gated: bool = True,
 ) -> Sequence[torch.Tensor]:
-    """The result of each layer of the last stack. Between two stacks is a gated `activation`."""
+    """The result of each layer of the last stack. Between two stacks is an `activation`."""
     if type(x) is not torch.Tensor or x.is_nested:  # the step's plan checks the rest
         check_input(x)
     norm_weight, eps = norm or (None, None)
@@ -100,7 +128,7 @@ def run_layers(
         tensors += stack.weights
         tensors += stack.biases
         first, group, state = stack.layers[0], None, _NO_STATE
-        if first._scaling is not None or first._cached is not None:
+        if first._scaling is not None or first._cached is not None or stack.casts:
             group = stack.delayed_group()
             state = _state(stack, group, tensors)
         if first._recipe.hadamard:
@@ -118,7 +146,8 @@ def run_layers(
             x = tensors[0] = F.pad(x.reshape(rows, columns), (0, 0, 0, padding))
 
     splits = len(stacks[-1].layers) > 1
-    planned = _planned(tensors, stacks, states, (dtype, eps, activation, padding, trains))
+    facts = dtype, eps, activation, padding, is_gated, trains
+    planned = _planned(tensors, stacks, states, facts)
     y = run_step(Call(planned, states, groups), tensors)
     if padding:
         y = y[:rows].view(*shape[:-1], y.shape[1])
@@ -135,20 +164,24 @@ def _planned(
     x, norm_weight = tensors[:2]
     if plans.is_eager(x):
         key = *facts, x.shape, norm_weight is None
-        for (layers, weights, biases, split), (scales, cached) in zip(stacks, states, strict=True):
+        for (layers, weights, biases, split, _), (scales, cached) in zip(
+            stacks, states, strict=True
+        ):
             key += id(layers[0]._recipe), weights[0].shape, len(weights), len(biases), split
             key += scales is None, cached is None
         given = present(tensors)
         if found := guarded.find(key, given):
             return found[0]  # type: ignore[no-any-return]
 
-    dtype, eps, activation, padding, _ = facts
+    dtype, eps, activation, padding, is_gated, _ = facts
     projections = [
         stack.projection(state.scales is not None, state.cached is not None)
         for stack, state in zip(stacks, states, strict=True)
     ]
     norm_dtype = None if norm_weight is None else norm_weight.dtype
-    step = Step(x.shape, x.dtype, dtype, (*projections,), eps, norm_dtype, activation, padding)
+    step = Step(
+        x.shape, x.dtype, dtype, (*projections,), eps, norm_dtype, activation, padding, is_gated
+    )
     planned = plan_step(step, tensors, may_split=len(stacks[-1].layers) > 1 and not padding)
     if planned.forward is not None:  # while the recipes live, no other takes their ids
         guarded.keep(key, given, (planned, [stack.layers[0]._recipe for stack in stacks]))
@@ -156,7 +189,7 @@ def _planned(
 
 
 def _state(stack: Stack, group: Group | None, upstream: Sequence[torch.Tensor | None]) -> State:
-    scales = cached = None
+    scales, cached = None, stack.casts
     if group is not None:
         trains = any(tensor is not None and tensor.requires_grad for tensor in upstream)
         scales = as_in_first_run(group.scales(), group.scalings[0].scales, trains)

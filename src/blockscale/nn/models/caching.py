@@ -15,9 +15,7 @@ from ...ops.casts.delayed import choose_scale
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..stacks import Stack
-from ..step.casts import Casts, Results, plan_weight_cast
-from ..step.description import WEIGHT
-from ..step.products import Products
+from ..step.casts import Casts
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
 from .fusing import stacks
@@ -68,7 +66,7 @@ def _fill(layers: Iterable[RecipeLayer]) -> None:
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
             _fill_stack(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
         else:
-            stored = _stored_scale(stack)
+            stored = stack.stored_weight_scale()
             alike[matrix.device, layer.recipe.weight, stored is None].append(
                 (layer, matrix, stored)
             )
@@ -78,18 +76,8 @@ def _fill(layers: Iterable[RecipeLayer]) -> None:
             layer._cached = WeightCache([layer.weight], casts)
 
 
-def _stored_scale(stack: Stack) -> torch.Tensor | None:
-    group = stack.delayed_group()
-    return None if group is None else group.scales()[WEIGHT]
-
-
 def _fill_stack(stack: Stack) -> None:
-    stored = _stored_scale(stack)
-    projection, weights = stack.projection(stored is not None, True), stack.weights
-    products, dtype = Products(projection, 0, weights[0].device), torch.float32
-    results = Results(products.y(dtype).b, products.dx(dtype).b)
-    casts = plan_weight_cast(weights, projection.operand(WEIGHT), results)([*weights], stored, None)
-    cache = WeightCache([layer.weight for layer in stack.layers], Casts(*casts[:3]))
+    cache = WeightCache([layer.weight for layer in stack.layers], stack.cast_weights())
     for layer in stack.layers:
         layer._cached = cache
 

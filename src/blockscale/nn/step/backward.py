@@ -18,7 +18,7 @@ from ...ops.planning import plans
 from .casts import Results, plan_cast, plan_values, plan_weight_cast
 from .description import GRADIENT, WEIGHT, Needs, Step, Wanted
 from .forward import Kept, State, count_seen, keeps_found
-from .matrices import halves, on_meta, plan_matrix, plan_shape
+from .matrices import halves, on_meta, plan_matrix, plan_shape, whole
 from .products import Products
 
 _Optional = torch.Tensor | None
@@ -60,10 +60,11 @@ def _plan(
         return _plan_projection(step, number, need, is_traced, function, inputs, tensors, device)
 
     final, gate_up = plan_projection(last, Function(), Inputs(matrix.model)), None
+    parts = halves if step.is_gated else whole
     if step.activation is not None and needs[last].dx:
-        width = step.projections[last].depth
-        hidden, grad = (on_meta((step.rows, n * width), step.dtype) for n in (2, 1))
-        gate_up = plan_projection(0, Function(step.activation), halves(hidden, grad))
+        widths = sum(step.projections[0].widths), step.projections[last].depth
+        hidden, grad = (on_meta((step.rows, width), step.dtype) for width in widths)
+        gate_up = plan_projection(0, Function(step.activation), parts(hidden, grad))
     norm = _plan_norm(step, wanted, tensors) if step.eps is not None and needs[0].dx else None
     reshape = plan_shape(step.shape)
 
@@ -77,7 +78,7 @@ def _plan(
         gradients, norm_dw = [Gradients()] * (last + 1), None
         dx, gradients[last] = final([matrix.of(dy)], tensors, kept, states[last], seeds[last])
         if gate_up:
-            held = present(halves(kept.activations.pop().contiguous(), dx))
+            held = present(parts(kept.activations.pop().contiguous(), dx))
             del dx
             dx, gradients[0] = gate_up(held, tensors, kept, states[0], seeds[0])
         if norm:
@@ -108,7 +109,7 @@ def _plan_projection(
     dw_product = products.dw(is_traced) if needs.dw else None
     results = Results(*[product.a if product else () for product in (dx_product, dw_product)])
     cast_gradient = plan_cast(function, inputs, projection.operand(GRADIENT), results, device)
-    if dx_product:
+    if dx_product and not projection.is_cached:
         operand, results = projection.operand(WEIGHT), Results(transposed=dx_product.b)
         cast_weight = plan_weight_cast(tensors[weights], operand, results, is_repeat=True)
     has_found, seen_count = keeps_found(projection, needs), count_seen(projection, needs)

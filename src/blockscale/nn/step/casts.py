@@ -82,10 +82,12 @@ def plan_cast(
     format, split, is_delayed, hadamard, stochastic = operand
     axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
     hadamard &= 0 in axes
-    if function.name != "identity" and (hadamard or stochastic):
+    is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
+    # Maxima that span ranks are found in a tensor, and a delayed cast's search needs a gate.
+    needs_values = is_shared or (is_delayed and not function.is_norm and inputs.up is None)
+    if function.name != "identity" and (hadamard or stochastic or needs_values):
         return _after_values(function, inputs, operand, results, device)
 
-    is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
     is_given = is_repeat and (is_delayed or format.takes_amax)
     options = Options[torch.dtype](seed=torch.int64 if stochastic else None)
     if is_delayed:
@@ -201,7 +203,7 @@ def _after_values(
     results: Results,
     device: torch.device,
 ) -> Cast:
-    """The 4-bit options have no fused kernel. The inputs go before the buffers are allocated."""
+    """For casts with no fused kernel. The inputs go before the buffers are allocated."""
     evaluate = plan_values(function, inputs, device)
     values = on_meta(fused.values_shape(inputs), inputs.x.dtype)
     cast = plan_cast(IDENTITY, Inputs(values), operand, results, device)

@@ -1,6 +1,6 @@
 """A step, as a value: all the facts of a layer's call but its tensors' strides and addresses.
 
-A step is one projection, Y = X W^T, or two around a gated activation. An RMS norm may come first.
+A step is one projection, Y = X W^T, or two around an activation. An RMS norm may come first.
 The rows of W may be those of several layers, which then share the cast of X and each GEMM.
 
 Y reduces over K, dX = dY W over N, and dW = dY^T X over M. Blocks must run along the reduced axis,
@@ -88,10 +88,12 @@ class Step(NamedTuple):
     #: Of the norm and of its weight, where there are any.
     eps: float | None
     norm_dtype: torch.dtype | None
-    #: Between two projections. The first gives the gate and `up`, side by side.
+    #: Between two projections.
     activation: FunctionName | None
     #: How many of X's last rows are zeros that were added to it.
     padding: int
+    #: Whether the first of two projections gives the gate and `up`, side by side.
+    is_gated: bool = True
 
     @property
     def rows(self) -> int:
@@ -148,7 +150,12 @@ def check(step: Step, tensors: Sequence[torch.Tensor]) -> None:
                 )
     if step.activation is not None:
         gate_up, down = step.projections
-        if gate_up.widths not in ((2 * down.depth,), (down.depth, down.depth)):
+        if not step.is_gated and gate_up.widths != (down.depth,):
+            raise ValueError(
+                f"to fit the last layer, the first must have {down.depth} features, "
+                f"and it has {sum(gate_up.widths)}"
+            )
+        if step.is_gated and gate_up.widths not in ((2 * down.depth,), (down.depth, down.depth)):
             raise ValueError(
                 f"to fit the last layer, the gate and `up` must have {down.depth} features each, "
                 f"and their layers give {' and '.join(map(str, gate_up.widths))}"

@@ -13,7 +13,7 @@ from ...torch_private import alias
 from . import description
 from .casts import IDENTITY, Casts, Results, plan_cast, plan_weight_cast
 from .description import INPUT, WEIGHT, Needs, Projection, Step, Wanted
-from .matrices import halves, joined, on_meta, plan_matrix, plan_norm_weight, plan_shape
+from .matrices import halves, joined, on_meta, plan_matrix, plan_norm_weight, plan_shape, whole
 from .products import Products
 
 
@@ -59,7 +59,8 @@ def empty_results(step: Step, wanted: Wanted, device: torch.device) -> tuple[tor
         zip(step.projections, step.needs(wanted), strict=True)
     ):
         if needs.dx and number:
-            kept.activations.append(empty(step.rows, 2 * projection.depth, dtype=step.dtype))
+            width = sum(step.projections[0].widths)
+            kept.activations.append(empty(step.rows, width, dtype=step.dtype))
         elif needs.dx and step.eps is not None:
             kept.activations.append(empty(step.rows))
         if needs.dw:
@@ -87,9 +88,10 @@ def _plan(step: Step, wanted: Wanted, is_traced: bool, tensors: Sequence[Any]) -
     weight = None if norm_weight is None else plan_norm_weight(norm_weight, x.dtype)
     norm = IDENTITY if step.eps is None else Function("rms_norm", step.eps, statistics=needs[0].dx)
     sources = [(norm, Inputs(matrix.model, weight=weight and weight.model))]
+    parts = halves if step.is_gated else whole
     if step.activation is not None:
         hidden = on_meta((step.rows, sum(step.projections[0].widths)), step.dtype)
-        sources.append((Function(step.activation), halves(hidden)))
+        sources.append((Function(step.activation), parts(hidden)))
     first, *others = [
         _plan_projection(step, projection, need, is_traced, *source, tensors, place)
         for projection, need, source, place in zip(
@@ -110,7 +112,7 @@ def _plan(step: Step, wanted: Wanted, is_traced: bool, tensors: Sequence[Any]) -
                 y[-padding:] = 0
             if needs[1].dx:
                 kept.activations.append(y)
-            held = present(halves(y))
+            held = present(parts(y))
             del y
             y = down(held, tensors, states[1], kept)
         return reshape(y), kept
@@ -134,7 +136,8 @@ def _plan_projection(
     results = Results(product.a, products.dw(is_traced).b if needs.dw else ())
     cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device)
     operand, seen = projection.operand(WEIGHT), count_seen(projection, needs)
-    cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), is_traced)
+    if not projection.is_cached:
+        cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), is_traced)
 
     def project(
         held: list[torch.Tensor], tensors: Sequence[Any], state: State, kept: Kept

@@ -27,8 +27,8 @@ def on_meta(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
 
 def joined(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """`torch.cat`, with the `out=` that keeps autocast from it."""
-    whole = tensors[0].new_empty((sum(map(len, tensors)), *tensors[0].shape[1:]))
-    return torch.cat([tensor.detach() for tensor in tensors], out=whole)
+    result = tensors[0].new_empty((sum(map(len, tensors)), *tensors[0].shape[1:]))
+    return torch.cat([tensor.detach() for tensor in tensors], out=result)
 
 
 def plan_matrix(tensor: torch.Tensor, needs_rows: bool) -> Matrix:
@@ -58,6 +58,11 @@ def plan_shape(shape: tuple[int, ...]) -> Convert:
     """Gives a new matrix this shape. Autograd would refuse a write to a view."""
     shape, strides = tuple(shape), contiguous_strides(shape)
     return (lambda t: t) if len(shape) == 2 else lambda t: alias(t, shape, strides, 0)
+
+
+def whole(hidden: torch.Tensor, grad: torch.Tensor | None = None) -> TensorInputs:
+    """What `halves` is to a gated activation, for one without a gate."""
+    return Inputs(hidden, None, grad)
 
 
 def halves(hidden: torch.Tensor, grad: torch.Tensor | None = None) -> TensorInputs:

@@ -56,9 +56,7 @@ def _as_in_first_run(
     functions: list[Any] = [*_running_functions()]
     # A reentrant checkpoint's first run is without gradients, and its second has the backward.
     trains = requires_grad if has_grad_mode else any(any(f.needs_input_grad) for f in functions)
-    regions = [*functions, *torch_private.checkpoint_frames()]
-    if isinstance(node := torch_private.current_autograd_node(), FunctionCtx):
-        regions.append(node)
+    regions = _regions(functions)
     if not regions:
         return state if trains else torch.zeros_like(state)
     address, kept = owner.data_ptr(), [_copies.setdefault(region, {}) for region in regions]
@@ -68,6 +66,18 @@ def _as_in_first_run(
     for copies in kept:  # a recomputation may be the first run of regions nested in it
         copies.setdefault(address, copy)
     return copy
+
+
+def current_regions() -> list[Any]:
+    """The object of each region that this call may be a first run or a recomputation of."""
+    return _regions([*_running_functions()])
+
+
+def _regions(functions: list[Any]) -> list[Any]:
+    regions = [*functions, *torch_private.checkpoint_frames()]
+    if isinstance(node := torch_private.current_autograd_node(), FunctionCtx):
+        regions.append(node)
+    return regions
 
 
 def _running_functions() -> Iterator[FunctionCtx]:
