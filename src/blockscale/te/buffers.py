@@ -90,6 +90,8 @@ class QuantizedTensorStorage(Decodable):
     #: The `Quantizer` that last wrote this storage, and the `Targets` that it left for next time.
     _quantizer: Any
     _targets: Any = None
+    #: Counts casts and copies into it: under torch's dispatch, its buffers' versions do not.
+    _writes = 0
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, **fields: Unpack[Fields]

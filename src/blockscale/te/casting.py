@@ -212,6 +212,7 @@ class Quantizer:
             options = self._cast_options(src, targets, noop_flag)
             x = _transposed(src) if targets.transposes else src
             run_cast(x, targets.request, targets.views, options)
+            dst._writes += 1
         except Exception:
             if before is not None:  # `_prepare` replaces buffers, and writes into no old one
                 vars(dst).clear()

@@ -4,6 +4,7 @@ They call `blockscale.multi_tensor` themselves, since `blockscale.optim` keeps o
 count for each parameter, and no master for an fp32 one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ from ..optim.saved import State
 from ..optim.stepping import NewState, evaluate, is_capturing, on_device
 from ..torch_private import disable_dynamo, scaler_state
 from .param_groups import FusedOptimizer, Work, check_not_capturing
+from .quantized_masters import QuantizedMasters
+from .tensors import QuantizedTensor
+from .views import QuantizedView
 
 __all__ = ["FusedAdam", "FusedSGD"]
 
@@ -34,6 +38,22 @@ def _with_values(device: torch.device) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def _may_have_remainders(param: Tensor) -> bool:
+    return param.dtype == torch.bfloat16 and not isinstance(param, QuantizedTensor)
+
+
+def _by_kind(work: Work) -> dict[bool, Work]:
+    """By whether the parameters are quantized, without an empty kind."""
+    if not any(issubclass(kind, QuantizedView) for kind in set(map(type, work.params))):
+        return {False: work} if work.params else {}
+    kinds: dict[bool, Work] = {}
+    for param, grad in zip(work.params, work.grads, strict=True):
+        part = kinds.setdefault(isinstance(param, QuantizedView), Work(work.group, [], []))
+        part.params.append(param)
+        part.grads.append(grad)
+    return kinds
+
+
 class FusedAdam(FusedOptimizer):
     """AdamW or, with `adam_w_mode=False`, Adam. Each parameter group counts its steps.
 
@@ -43,6 +63,7 @@ class FusedAdam(FusedOptimizer):
         capturable: keeps `lr` and `step` on the device, for CUDA graphs and for a `GradScaler`
             that does not wait.
         master_weights: keeps an fp32 weight for each parameter. `master_weight_dtype` is fp32.
+            Quantized parameters need it, and are cast from their masters after each step.
         exp_avg_dtype, exp_avg_sq_dtype: fp32 or bf16.
         use_decoupled_grad: reads `p.decoupled_grad`, of any float dtype, instead of `p.grad`.
         store_param_remainders: the master of a bf16 parameter is only the 16 bits that it lacks.
@@ -89,10 +110,25 @@ class FusedAdam(FusedOptimizer):
         defaults = {"lr": lr, "bias_correction": bias_correction, "betas": betas, "eps": eps}
         super().__init__(params, defaults | {"weight_decay": weight_decay}, set_grad_none)
 
+    @functools.cached_property
+    def _quantized(self) -> QuantizedMasters:
+        return QuantizedMasters()
+
+    def _admit_quantized(self) -> None:
+        """Only a step refuses one: Megatron passes them in, and then swaps in its own masters."""
+
+    def _checked_quantized(self, param: Tensor) -> QuantizedTensor:
+        if not self.master_weights:
+            super()._admit_quantized()
+        if not (isinstance(param, QuantizedTensor) and param._is_whole):
+            raise NotImplementedError("a part of a quantized tensor cannot be a parameter")
+        param._get_quantizer()
+        return param
+
     def _state_dtypes(self, param: Tensor) -> dict[str, torch.dtype]:
         dtypes = {"exp_avg": self.exp_avg_dtype, "exp_avg_sq": self.exp_avg_sq_dtype}
         if self.master_weights:
-            is_remainder = self.store_param_remainders and param.dtype == torch.bfloat16
+            is_remainder = self.store_param_remainders and _may_have_remainders(param)
             dtypes[MASTER] = torch.int16 if is_remainder else torch.float32
         return dtypes
 
@@ -112,7 +148,8 @@ class FusedAdam(FusedOptimizer):
     ) -> State:
         state = super()._load_state(group, saved, param, number, state)
         # Transformer Engine's groups do not say which form was saved, so the values must.
-        if MASTER in state and masters.may_be_remainders(param, state[MASTER]):
+        has_choice = MASTER in state and _may_have_remainders(param)
+        if has_choice and masters.may_be_remainders(param, state[MASTER]):
             weights, values = shards.local([param.detach(), state[MASTER]])
             if ((values.abs() > _LARGE_FOR_A_WEIGHT) & (values.bfloat16() != weights)).any():
                 state[MASTER] = masters.convert(param, state[MASTER].short(), torch.float32)
@@ -120,13 +157,15 @@ class FusedAdam(FusedOptimizer):
 
     def _new_state(self, param: Tensor, name: str) -> Tensor:
         check_not_capturing(param.device)
+        if name == MASTER and isinstance(param, QuantizedTensor):
+            return self._quantized.new(param)
         dtype = self._state_dtype(param, name)
         return masters.new(param, dtype) if name == MASTER else torch.zeros_like(param, dtype=dtype)
 
     def initialize_state(self, param: Tensor, store_param_remainders: bool | None = None) -> None:
         """Make `param`'s state anew. `store_param_remainders` must agree with the optimizer's."""
         dtypes = self._state_dtypes(param)
-        has_choice = self.master_weights and param.dtype == torch.bfloat16
+        has_choice = self.master_weights and _may_have_remainders(param)
         if has_choice and store_param_remainders not in (None, self.store_param_remainders):
             raise NotImplementedError(
                 f"store_param_remainders={store_param_remainders} for one parameter is not "
@@ -143,7 +182,9 @@ class FusedAdam(FusedOptimizer):
         if state_name not in self.state.get(param, ()):
             raise KeyError(f"there is no {state_name} yet; take a step or call initialize_state")
         stored: Tensor = self.state[param][state_name]
-        if state_name == MASTER and stored.is_floating_point():
+        if state_name == MASTER and isinstance(param, QuantizedTensor):
+            self._quantized.take_up_writes(param, stored)
+        elif state_name == MASTER and stored.is_floating_point():
             stored.copy_(masters.convert(param, stored, stored.dtype))
         return stored.float() if stored.is_floating_point() else stored
 
@@ -153,8 +194,10 @@ class FusedAdam(FusedOptimizer):
         An fp32 master sets its parameter too, which would otherwise win over it.
         """
         value = self._converted(param, state_name, unscaled_state)
-        self.state[param].setdefault(state_name, value).copy_(value)
-        if state_name == MASTER and value.is_floating_point():
+        stored = self.state[param].setdefault(state_name, value).copy_(value)
+        if state_name == MASTER and isinstance(param, QuantizedTensor):
+            self._quantized.cast(param, stored)
+        elif state_name == MASTER and value.is_floating_point():
             param.detach().copy_(value)
 
     @disable_dynamo
@@ -169,22 +212,35 @@ class FusedAdam(FusedOptimizer):
         if not self.capturable and any(work.params for work in works) and is_capturing(device):
             raise RuntimeError("a CUDA graph would freeze the step count; pass capturable=True")
         grad_scale, skip = self._ask_scaler(grad_scaler)
+        quantized: list[QuantizedTensor] = []
         with self._whole_step(device) as made:
-            counts = [self._submit(work, grad_scale, skip, made) for work in works]
+            counts = [self._submit(work, grad_scale, skip, made, quantized) for work in works]
             # Every call has been checked, and none has run.
             for work, count in zip(works, counts, strict=True):
                 if self.capturable:
                     count.add_(1 if skip is None else skip == 0)
                 work.group["step"] = count
+        for param in quantized:
+            self._quantized.cast(param, self.state[param][MASTER])
         self._mark_written(works)
         return loss
 
     def _submit(
-        self, work: Work, grad_scale: Tensor | None, skip: Tensor | None, made: NewState
+        self,
+        work: Work,
+        grad_scale: Tensor | None,
+        skip: Tensor | None,
+        made: NewState,
+        quantized: list[QuantizedTensor],
     ) -> Any:
-        """Gives the count that the update reads: this step's number, or a tensor to advance."""
-        group, params, grads = work
+        """Gives the count that the update reads: this step's number, or a tensor to advance.
+
+        The parameters that must then be cast from their masters are added to `quantized`.
+        """
+        group, params, _ = work
         names = [*_MOMENTS, *[MASTER] * bool(self.master_weights)]
+        kinds = _by_kind(work)
+        to_cast = list(map(self._checked_quantized, kinds[True].params)) if True in kinds else []
         with_state = params
         if self.use_decoupled_grad:  # a distributed checkpoint makes state by a step on `p.grad`
             with_state = params + [param for param in group["params"] if param.grad is not None]
@@ -195,12 +251,14 @@ class FusedAdam(FusedOptimizer):
                     self._add_state(param, name, self._new_state(param, name), made)
         device = params[0].device if params else self._step_device()
         count = self._count_on(group, device) if self.capturable else int(group.get("step", 0)) + 1
-        if params:
+
+        def update(params: list[Tensor], grads: list[Tensor], only_masters: bool) -> None:
+            kept = self._states_of(params, MASTER) if self.master_weights else None
             multi_tensor.adam(
-                shards.local(params),
+                self._states_of(params, MASTER) if only_masters else shards.local(params),
                 shards.local(grads),
                 *(self._states_of(params, name) for name in _MOMENTS),
-                masters=self._states_of(params, MASTER) if self.master_weights else None,
+                masters=None if only_masters else kept,
                 follow_params=True,
                 step=count,
                 lr=on_device("lr", group["lr"], device),
@@ -213,6 +271,12 @@ class FusedAdam(FusedOptimizer):
                 grad_scale=grad_scale,
                 skip=skip,
             )
+
+        for param in to_cast:
+            self._quantized.take_up_writes(param, self.state[param][MASTER])
+        quantized += to_cast
+        for is_quantized, kind in kinds.items():
+            update(kind.params, kind.grads, is_quantized)
         return count
 
     @staticmethod

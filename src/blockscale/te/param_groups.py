@@ -75,13 +75,17 @@ class FusedOptimizer(WholeStepOptimizer):
                     f"{getattr(self, name)}"
                 )
 
+    def _admit_quantized(self) -> None:
+        raise NotImplementedError(
+            "quantized parameters need FusedAdam with master_weights=True, since a step is "
+            "smaller than their rounding"
+        )
+
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # so that a refused group is not kept
         if any(isinstance(param, QuantizedView) for param in group["params"]):
-            raise NotImplementedError(
-                "quantized parameters are not supported; optimize plain ones, then quantize them"
-            )
+            self._admit_quantized()
         self._prepare_group(group)
         self.param_groups.append(group)
 
