@@ -2,7 +2,6 @@
 
 import contextlib
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,34 +13,15 @@ from ... import torch_private
 from ...checks import check_input, is_dtensor
 from ...distributed.maxima import Split
 from ...nn.stacks import Stack, result_dtype
-from ...nn.step.recomputation import current_regions
 from ..dtypes import refuse
 from ..quantization import Settings, state
 from ..views import QuantizedView
 from . import extra_state
+from .first_runs import settings_of
 from .gemms import Gemm, plain_linear
 from .main_grads import Sink, stand_ins
 from .parameters import MODULE_NAME, Device, Init, Origin, device_or_default, materialized, normal
 from .quantized_weights import decoded, quantized_parameter
-
-#: For each checkpointed region, the settings that its modules first ran under, by their ids.
-_first_runs: weakref.WeakKeyDictionary[Any, dict[int, Settings]] = weakref.WeakKeyDictionary()
-
-
-def _settings_of(module: torch.nn.Module) -> Settings:
-    """torch's own checkpoint recomputes outside `autocast`, and must give the same values."""
-    settings, regions = state.settings, current_regions()
-    if not regions:
-        return settings
-    key, kept = id(module), [_first_runs.setdefault(region, {}) for region in regions]
-    is_repeat = torch_private.current_graph_task() >= 0
-    if is_repeat and not settings.depth:
-        settings = next((runs[key] for runs in kept if key in runs), settings)
-    for runs in kept:
-        # The outermost count, since a context within the region is entered again anyway.
-        if key not in runs or (not is_repeat and settings.depth < runs[key].depth):
-            runs[key] = settings
-    return settings
 
 
 class TransformerEngineBaseModule(torch.nn.Module):
@@ -208,7 +188,7 @@ class TransformerEngineBaseModule(torch.nn.Module):
                 f"{inp.dtype} and {weight.dtype}"
             )
         vars(self)["activation_dtype"] = dtype
-        self._show(settings := _settings_of(self))
+        self._show(settings := settings_of(self))
         if settings.planned is not None:
             for gemm in self._gemms:
                 gemm.follow(settings, self.training, weight.device)

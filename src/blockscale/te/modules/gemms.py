@@ -30,6 +30,8 @@ class Gemm:
     training = True
     #: The gradient's format and the margin, which the stored scales depend on.
     limits: tuple[str, int] | None = None
+    #: Whether `_scaling` is as `_recipe` needs it. A restored one may not be.
+    _is_fitted = False
     #: What `is_first_microbatch` keeps, after all that it was made from.
     _kept: tuple[object, Any] | None = None
     #: Whether no gradient has reached `main_grad` since the first micro-batch began.
@@ -47,12 +49,10 @@ class Gemm:
         """Before each call under an enabled `autocast`."""
         recipe, self.training = settings.planned, training
         assert recipe is not None
-        if recipe is not getattr(self, "_recipe", None):
-            self._recipe, self._kept = recipe, None
+        if not (self._is_fitted and recipe is self._recipe):
+            self._recipe, self._kept, self._is_fitted = recipe, None, True
             self._fit_scaling(device)
         if recipe.history and training:
-            if self._scaling is None:
-                self._fit_scaling(device)
             self._share_maxima(settings, self._scaling_on(device))
 
     def _fit_scaling(self, device: torch.device) -> None:
@@ -99,8 +99,7 @@ class Gemm:
             old.histories.copy_(scaling.histories)
         else:
             self._scaling = scaling
-        self.limits = limits
-        vars(self).pop("_recipe", None)  # the next call fits the state to its recipe
+        self.limits, self._is_fitted = limits, False
 
     def kept(
         self, make: Callable[[], Any], weights: Sequence[Tensor], is_first: bool | None, *facts: Any

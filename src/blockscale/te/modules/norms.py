@@ -16,8 +16,8 @@ from .quantized_weights import decoded
 
 class _Norm(torch.nn.Module):
     _HAS_BIAS: ClassVar[bool]
-    weight: torch.nn.Parameter
-    bias: torch.nn.Parameter
+    weight: Tensor
+    bias: Tensor
 
     def __init__(
         self,

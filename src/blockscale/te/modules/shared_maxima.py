@@ -66,7 +66,8 @@ class Pool:
 
     def _finish(self, ended: _Pass) -> None:
         self._pass, device = lambda: None, ended.device
-        zero, parts = torch.zeros((), dtype=torch.float32, device=device), []
+        zero = torch.zeros((), dtype=torch.float32, device=device)
+        parts: list[torch.Tensor] = []
         for member, (_, count) in enumerate(self._members):
             for seen in ended.seen.get(member, [zero] * count):
                 parts += seen.to(device).unbind() if seen.dim() else [seen.to(device)]
