@@ -78,6 +78,20 @@ def check_parallel(build, name, sequence_parallel):
         split.zero_grad()
 
 
+def check_main_grads(name):
+    """As Megatron calls them."""
+    ranks = {"tp_group": dist.group.WORLD}
+    plain = mlp("swiglu", "RMSNorm")(**ranks)
+    fused = mlp("swiglu", "RMSNorm")(fuse_wgrad_accumulation=True, **ranks)
+    fused.load_state_dict(plain.state_dict())
+    for weight in (weights := [fused.fc1_weight, fused.fc2_weight]):
+        weight.main_grad = torch.ones_like(weight)
+    x = inputs("cpu", torch.float32, shape=(32, 2, WIDTH))
+    expected, actual = module_step(plain, x, name), module_step(fused, x, name, True)
+    actual[3::2] = [weight.main_grad for weight in weights]
+    assert_near(actual, expected, 1e-6)
+
+
 def check_gathered_norm():
     returns = {"return_layernorm_output": True, "return_layernorm_output_gathered": True}
     ranks = {"tp_size": 2, "sequence_parallel": True, "parallel_mode": "column"}
@@ -127,6 +141,8 @@ def worker(rank, store):
     builds = pair, mlp("gelu", "LayerNorm"), mlp("swiglu", "RMSNorm")
     for case in itertools.product(builds, [None, *RECIPES], [False, True]):
         check_parallel(*case)
+    for name in (None, "fp8", "fp8_delayed"):
+        check_main_grads(name)
     check_gathered_norm()
     check_shared_maxima(True)
     check_shared_maxima(False)

@@ -1,6 +1,7 @@
 """What te's modules keep between calls: scales, casts, gradients and quantized weights."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -178,6 +179,36 @@ def test_a_module_that_runs_twice_loses_no_gradient(name):
     expected = step(lambda x: plain(plain(x)), x_of(0), [plain.weight], name)[2]
     step(lambda x: fused(fused(x, True), False), x_of(0), [], name)
     assert_near([fused.weight.main_grad], [expected], 1e-6)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoints_lose_no_gradient_and_keep_their_scales(reentrant):
+    """Both micro-batches run forward first, as in a pipeline, and the scales advance between."""
+
+    def train(call):
+        torch.manual_seed(0)
+        _, fused = accumulating(te.LayerNormMLP)
+        module_step(fused, x_of(0), "fp8_delayed", amax_history_len=1)
+        for weight in weights_of(fused):
+            weight.data.mul_(0.7)
+        with under("fp8_delayed", amax_history_len=1):
+            ys = [call(fused, x_of(n).requires_grad_(), True) for n in range(2)]
+        for y in ys:
+            y.square().sum().backward()
+        return [weight.main_grad for weight in weights_of(fused)]
+
+    expected = train(lambda module, *arguments: module(*arguments))
+    assert_equal(train(functools.partial(te.checkpoint, use_reentrant=reentrant)), expected)
+
+
+@pytest.mark.parametrize("name", [None, "fp8"])
+def test_a_frozen_part_gets_no_gradient(name):
+    layer = te.Linear(WIDTH, WIDTH, False, True, parameters_split=("a", "b"), **CPU)
+    layer.a_weight.requires_grad_(False)
+    layer.b_weight.main_grad = torch.zeros_like(layer.b_weight)
+    module_step(layer, x_of(0), name)
+    layer.fuse_wgrad_accumulation = False
+    assert_near([layer.b_weight.main_grad], module_step(layer, x_of(0), name)[3:4], 1e-6)
 
 
 @pytest.mark.parametrize("name", [None, "fp8"])

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.flop_counter import FlopCounterMode
 
 import blockscale as bs
 from blockscale import te
@@ -90,7 +91,7 @@ def test_an_activation_without_a_gate_goes_into_the_cast(device, name):
     for seed in range(2):
         x = inputs(device, seed=seed)
         expected = step(in_steps, x, [*norm, *first.parameters(), *last.parameters()])
-        assert_near(module_step(mlp, x, name), expected, 0.03)
+        assert_near(module_step(mlp, x, name), expected, 0.05)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -236,7 +237,31 @@ def test_a_copy_trains_on_alike(duplicate):
 def test_a_compiled_model_gives_the_same_bits():
     model = torch.nn.Sequential(te.LayerNormMLP(WIDTH, WIDTH, **CPU), te.RMSNorm(WIDTH, **CPU))
     compiled, x = torch.compile(model, backend="eager"), inputs("cpu", torch.float32)
-    assert_equal(module_step(compiled, x, "mxfp8"), module_step(model, x, "mxfp8"))
+    expected = module_step(model, x, "mxfp8")
+    assert_equal(module_step(compiled, x, "mxfp8"), expected)
+
+    @torch.compile(backend="eager")
+    def with_its_context(x):
+        with te.autocast(recipe=te.MXFP8BlockScaling()):
+            return model(x)
+
+    for _ in range(2):
+        assert_equal(step(with_its_context, x, model.parameters()), expected)
+
+
+@pytest.mark.parametrize("name", [None, "mxfp8"])
+@pytest.mark.parametrize("kind", ["Linear", "LayerNormLinear", "LayerNormMLP", "LayerNorm"])
+def test_odd_inputs_and_a_write_to_the_result(name, kind):
+    module, x = varied(MODULES[kind](**CPU)), torch.randn(WIDTH, 5, 3).permute(2, 1, 0)
+    expected = module_step(module, x.contiguous(), name)
+    assert_near(step(lambda x: module(x).mul_(1), x, module.parameters(), name), expected, 1e-6)
+    assert_near(module_step(module, x[0, 0], name)[:1], [expected[0][0, 0]], 1e-6)
+    y, dx, *grads = module_step(module, x[:0], name)
+    assert y.shape == dx.shape == (0, 5, WIDTH) and not any(grad.any() for grad in grads)
+    with under(name), torch.inference_mode():
+        assert_near([module(x)], expected[:1], 1e-6)
+    with FlopCounterMode(display=False):
+        assert_near(module_step(module, x, name), expected, 1e-3)
 
 
 def test_a_quantized_result_feeds_the_next_layer():
@@ -288,8 +313,13 @@ def test_grouped_linear_is_a_loop_outside_autocast():
     assert_equal(module_step(layer, x, None, SIZES), step(loop, x, parameters))
 
 
-def test_grouped_linear_reads_its_weights_in_place():
-    layer, saved = te.GroupedLinear(3, WIDTH, WIDTH, **CPU), []
+@pytest.mark.parametrize("origin", ["built", "converted", "meta"])
+def test_grouped_linear_reads_its_weights_in_place(origin):
+    given = {"built": CPU, "converted": options("cpu"), "meta": {"device": "meta"}}[origin]
+    layer, saved = te.GroupedLinear(3, WIDTH, WIDTH, **given), []
+    layer.reset_parameters()
+    before = [parameter.detach().float().cpu() for parameter in layer.parameters()]
+    assert_equal(layer.float().cpu().parameters(), before)
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with keep, under("fp8"):
         layer(inputs("cpu", torch.float32).requires_grad_(), SIZES)

@@ -81,13 +81,8 @@ class Stack(NamedTuple):
         device = self.weights[0].device
         return Group([layer._scaling_on(device) for layer in self.layers], first._recipe)
 
-    def stored_weight_scale(self) -> torch.Tensor | None:
-        group = self.delayed_group()
-        return None if group is None else group.scales()[WEIGHT]
-
-    def cast_weights(self, transposed: bool = True) -> Casts:
-        """As one matrix, for several steps."""
-        stored = self.stored_weight_scale()
+    def cast_weights(self, stored: torch.Tensor | None, transposed: bool = True) -> Casts:
+        """As one matrix, for several steps. Delayed scaling has a `stored` scale."""
         projection = self.projection(stored is not None, True)
         cast = _plan_kept_cast(projection, self.weights, transposed)
         return Casts(*cast([*self.weights], stored, None)[:3])

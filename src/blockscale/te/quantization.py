@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ..nn import recipes as planned
+from ..torch_private import disable_dynamo
 from . import availability
 from .dtypes import refuse
 from .recipes import Recipe, as_planned
@@ -84,6 +85,7 @@ class autocast(contextlib.ContextDecorator):
         self._group = amax_reduction_group
         self._outer: Settings | None = None
 
+    @disable_dynamo
     def __enter__(self) -> autocast:
         if self._outer is not None:
             raise RuntimeError("an autocast object cannot be entered more than once at a time")
@@ -96,6 +98,7 @@ class autocast(contextlib.ContextDecorator):
         self._outer = outer
         return self
 
+    @disable_dynamo
     def __exit__(self, *_: object) -> None:
         assert self._outer is not None
         state.settings, self._outer = self._outer, None

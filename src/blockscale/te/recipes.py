@@ -7,9 +7,8 @@ import enum
 import functools
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
-
-from typing_extensions import dataclass_transform
 
 from ..nn import recipes as planned
 from .dtypes import refuse
@@ -46,14 +45,14 @@ class Format(enum.Enum):
     HYBRID = Largest(448, 57344)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class MMParams:
     """Of one GEMM. It has no effect: no GEMM here trades the precision of its sums for speed."""
 
     use_split_accumulator: bool = True
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class QParams:
     """Of one operand's cast. `amax_epsilon` must be 0."""
 
@@ -73,10 +72,9 @@ def _switch(name: str) -> Any:
     return dataclasses.field(default_factory=lambda: os.environ.get(f"NVTE_{name}") == "1")
 
 
-@dataclass_transform()
-def _recipe_class(cls: _Class) -> _Class:
-    """A dataclass that drops unknown keywords, since clients pass those of other releases."""
-    made: Any = dataclasses.dataclass(cls)
+def _dropping_unknown_keywords(cls: _Class) -> _Class:
+    """For a dataclass, since clients pass the keywords of other releases."""
+    made: Any = cls
     strict, known = made.__init__, {field.name for field in dataclasses.fields(made)}
 
     @functools.wraps(strict)
@@ -159,7 +157,8 @@ class Recipe:
         return issubclass(cls, CustomRecipe)
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class DelayedScaling(Recipe):
     """FP8 with a scale for each tensor, from the maxima of earlier steps.
 
@@ -199,7 +198,8 @@ class DelayedScaling(Recipe):
         return _planned("fp8", "fp8", self._gradient_format("fp8"), **options)
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class Float8CurrentScaling(Recipe):
     """FP8 with a scale for each tensor, from its own maximum."""
 
@@ -226,7 +226,8 @@ def _with_rule(name: str, cast: QParams) -> str:
     return f"{name}:{'pow2' if cast.power_2_scale else 'exact'}"
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class MXFP8BlockScaling(Recipe):
     """MXFP8. `enable_2d_quantization` gives weights blocks of 32x32, and `margin` has no effect."""
 
@@ -242,7 +243,8 @@ class MXFP8BlockScaling(Recipe):
         return _planned("mxfp8", weight, self._gradient_format("mxfp8"))
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class Float8BlockScaling(Recipe):
     """E4M3 in blocks of 1x128 or, for the one operand whose `dim` is 2, of 128x128.
 
@@ -283,7 +285,8 @@ class Float8BlockScaling(Recipe):
         return _planned(*map(_with_rule, names, self._casts("fp8")))
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class NVFP4BlockScaling(Recipe):
     """NVFP4, with the Hadamard transform, stochastic gradients and weights in blocks of 16x16.
 
@@ -331,7 +334,8 @@ class NVFP4BlockScaling(Recipe):
         return _planned(*names, hadamard=hadamard, stochastic=gradient.stochastic_rounding)
 
 
-@_recipe_class
+@_dropping_unknown_keywords
+@dataclass
 class CustomRecipe(Recipe):
     """Quantizers from a function. It can be built, and `autocast` refuses it."""
 

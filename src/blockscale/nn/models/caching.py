@@ -16,6 +16,7 @@ from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..stacks import Stack
 from ..step.casts import Casts
+from ..step.description import WEIGHT
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
 from .fusing import stacks
@@ -66,7 +67,7 @@ def _fill(layers: Iterable[RecipeLayer]) -> None:
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
             _fill_stack(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
         else:
-            stored = stack.stored_weight_scale()
+            stored = _stored_scale(stack)
             alike[matrix.device, layer.recipe.weight, stored is None].append(
                 (layer, matrix, stored)
             )
@@ -76,8 +77,14 @@ def _fill(layers: Iterable[RecipeLayer]) -> None:
             layer._cached = WeightCache([layer.weight], casts)
 
 
+def _stored_scale(stack: Stack) -> torch.Tensor | None:
+    group = stack.delayed_group()
+    return None if group is None else group.scales()[WEIGHT]
+
+
 def _fill_stack(stack: Stack) -> None:
-    cache = WeightCache([layer.weight for layer in stack.layers], stack.cast_weights())
+    casts = stack.cast_weights(_stored_scale(stack))
+    cache = WeightCache([layer.weight for layer in stack.layers], casts)
     for layer in stack.layers:
         layer._cached = cache
 

@@ -13,6 +13,10 @@ from ...distributed.maxima import Split
 from ...nn.delayed import Scaling
 from ...nn.recipes import Recipe
 from ...nn.stacks import Stack, result_dtype
+from ...nn.step.casts import Casts
+from ...nn.step.description import WEIGHT
+from ...nn.step.recomputation import as_in_first_run, current_regions
+from ..dtypes import refuse
 from ..quantization import Settings
 from ..views import QuantizedView
 from . import main_grads, quantized_weights, shared_maxima
@@ -116,9 +120,12 @@ class Gemm:
 
     def sink(self, weights: Sequence[Tensor], is_first: bool | None) -> Sink | None:
         """For `fuse_wgrad_accumulation`, if any of the weights will get a gradient."""
-        if not (torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)):
+        trains = torch.is_grad_enabled()
+        # A checkpoint's first run counts, and not its second, which other gradients may precede.
+        if is_first and torch_private.current_graph_task() < 0 and (trains or current_regions()):
+            self._is_first_gradient = True
+        if not (trains and any(weight.requires_grad for weight in weights)):
             return None
-        self._is_first_gradient |= bool(is_first)
         return functools.partial(self._accumulate, is_first is not None)
 
     def _accumulate(
@@ -150,14 +157,23 @@ class Gemm:
         trains = torch.is_grad_enabled() or (self.training and is_first is not None)
         is_delayed = self._scaling is not None and self.training
         if isinstance(first, QuantizedView):
+            if len(weights) > 1:
+                raise refuse("parameters_split with quantized weights")
             format, trains = self._recipe.weight, torch.is_grad_enabled()
             casts = quantized_weights.casts_of(first, format, trains, is_delayed)
         else:
-            cast = functools.partial(stack.cast_weights, trains)
+            cast = functools.partial(self._cast_weights, stack, trains, is_delayed)
             casts = self.kept(cast, weights, is_first, trains, is_delayed)
         if is_quantized or sink is not None:
             weights = main_grads.stand_ins(weights, sink)
         return Stack((self,), weights, biases, split, casts)
+
+    def _cast_weights(self, stack: Stack, transposed: bool, is_delayed: bool) -> Casts:
+        stored = None
+        if is_delayed:
+            scales = self._scaling_on(stack.weights[0].device).scales
+            stored = as_in_first_run(scales, scales, requires_grad=True)[WEIGHT]
+        return stack.cast_weights(stored, transposed)
 
 
 def values_of(weights: Sequence[Tensor]) -> Tensor:

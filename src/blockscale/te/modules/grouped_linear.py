@@ -16,8 +16,8 @@ from .gemms import Gemm, plain_linear, values_of
 from .main_grads import Sink
 from .padding import check_rows, checked_splits
 from .parameters import Device, Init
-from .projection import Sharded
 from .quantized_weights import checked_storage
+from .sharded import Sharded
 from .weights import neighbours
 
 
@@ -26,7 +26,7 @@ class GroupedLinear(Sharded):
 
     Their parameters are `weight0`, `bias0`, `weight1` and so on. `parallel_mode` only shards the
     sizes, and the ranks exchange nothing. The weights are made side by side, and a GEMM reads them
-    in place; once they are moved apart or quantized, it reads a copy.
+    in place; once a client has moved them apart, or if they are quantized, it reads a copy.
 
     Args:
         single_grouped_weight, single_grouped_bias: not supported.

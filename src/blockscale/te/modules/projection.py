@@ -1,7 +1,6 @@
 """What `Linear` and `LayerNormLinear` share: one GEMM, whose rows may be several parameters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,10 +8,10 @@ from torch import Tensor
 from ...nn.stacks import Norm, run_layers
 from ..dtypes import refuse
 from . import parallel
-from .base import TransformerEngineBaseModule
 from .gemms import Gemm
 from .parameters import Init
 from .quantized_weights import quantizer_of
+from .sharded import Sharded
 from .weights import neighbours
 
 ParametersSplit = Sequence[str] | Mapping[str, int] | None
@@ -32,34 +31,6 @@ def _sizes_by_prefix(split: ParametersSplit, out_features: int) -> dict[str, int
             f"{[*sizes.values()]}"
         )
     return sizes
-
-
-class Sharded(TransformerEngineBaseModule):
-    """A module with one weight's shape, of which `parallel_mode` gives each rank a part."""
-
-    def _set_features(self, in_features: int, out_features: int, parallel_mode: str | None) -> None:
-        if parallel_mode == "column":
-            out_features = parallel.shard_size("out_features", out_features, self.tp_size)
-        elif parallel_mode == "row":
-            in_features = parallel.shard_size("in_features", in_features, self.tp_size)
-        elif parallel_mode is not None:
-            raise ValueError(
-                f"parallel_mode must be 'column', 'row' or None, got {parallel_mode!r}"
-            )
-        self.in_features, self.out_features = in_features, out_features
-        self.parallel_mode = parallel_mode
-
-    def _weight_attributes(self) -> dict[str, Any]:
-        return parallel.sharded_along(int(self.parallel_mode == "row"))
-
-    def _bias_attributes(self) -> dict[str, Any]:
-        if self.parallel_mode == "row":
-            return {"sequence_parallel": self.sequence_parallel}
-        return parallel.sharded_along(0) if self.parallel_mode == "column" else {}
-
-    def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.use_bias}"
 
 
 class Projection(Sharded):

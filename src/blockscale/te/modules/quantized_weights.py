@@ -68,7 +68,7 @@ def checked_storage(weight: QuantizedView, format: Format) -> QuantizedTensorSto
     ]
     if storage is None or storage._with_rht or facts[0] != facts[1]:
         raise RuntimeError(
-            f"Recipe mismatch: a weight is held as {held.name}, and autocast's recipe needs "
+            f"Recipe mismatch for a weight that is held as {held.name}: autocast's recipe needs "
             f"{format.name}; give quantized_model_init and autocast the same recipe"
         )
     return storage

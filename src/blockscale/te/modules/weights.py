@@ -46,7 +46,22 @@ def neighbours(sizes: Sequence[int], depth: int, **options: Any) -> list[Tensor]
     return [part.data for part in torch.empty(sum(sizes), depth, **options).split(list(sizes))]
 
 
-def _are_neighbours(weights: Sequence[Tensor]) -> bool:
+def move_together(weights: Sequence[Tensor]) -> None:
+    """For parameters that have just got new memory, which nothing else refers to."""
+    first = weights[0]
+    is_alike = all(
+        is_eager(w) and (w.dtype, w.device) == (first.dtype, first.device) for w in weights
+    )
+    if is_alike and not are_neighbours(weights):
+        options = {"dtype": first.dtype, "device": first.device}
+        places = neighbours([*map(len, weights)], first.shape[1], **options)
+        for weight, place in zip(weights, places, strict=True):
+            weight.data = place.copy_(weight.data)
+
+
+def are_neighbours(weights: Sequence[Tensor]) -> bool:
+    if not all(map(is_eager, weights)):
+        return False
     first = weights[0]
     end, storage = first.data_ptr(), first.untyped_storage()
     for weight in weights:
@@ -74,7 +89,7 @@ def as_one(weights: Sequence[Tensor]) -> Tensor:
     """The rows of all. It is a copy only if they no longer lie side by side."""
     if len(weights) == 1:
         return weights[0]
-    if all(map(is_eager, weights)) and _are_neighbours(weights):
+    if are_neighbours(weights):
         whole: Tensor = _InPlace.apply(*weights)
         return whole
     return torch.cat(list(weights))
