@@ -39,6 +39,8 @@ def batch(device, size=1.0):
         pytest.param("rms_norm", "x weight", marks=pytest.mark.interpreted),
         ("silu", "x up"),
         ("gelu_tanh", "x up grad"),
+        ("gelu_tanh", "x"),
+        ("gelu_tanh", "x grad"),
     ],
 )
 @pytest.mark.parametrize(

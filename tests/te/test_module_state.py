@@ -167,10 +167,12 @@ def test_gradients_add_up_in_main_grad(native, kind, name):
 
 
 @pytest.mark.parametrize("name", [None, "fp8"])
-def test_main_grad_gets_all_bits_of_the_product(native, name):
-    _, fused = accumulating(te.Linear, native, torch.bfloat16)
+@pytest.mark.parametrize("kind", KINDS)
+def test_main_grad_gets_all_bits_of_the_product(native, kind, name):
+    _, fused = accumulating(kind, native, torch.bfloat16)
     module_step(fused, inputs(native), name, True)
-    assert (fused.weight.main_grad != fused.weight.main_grad.bfloat16()).float().mean() > 0.9
+    gradient = weights_of(fused)[0].main_grad
+    assert (gradient != gradient.bfloat16()).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("name", [None, "fp8"])

@@ -22,25 +22,29 @@ def grouped_linear(
     bias: torch.Tensor | None,
     recipe: Recipe,
     scaling: Scaling | None = None,
+    receiver: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """What `GroupedLinear` computes. Experts held as `[G, K, N]` come as `weight.mT`, at no cost.
 
     `scaling` is the state of a delayed recipe, with an element for each group. Without it, each
-    scale comes from the values at hand.
+    scale comes from the values at hand. A `receiver` of the weight's shape gets its gradient in
+    its place, and in its own dtype.
     """
     _check(x, group_sizes, weight, bias)
     trains = torch.is_grad_enabled()
-    needs = Needs(*[trains and t is not None and t.requires_grad for t in (x, weight, bias)])
+    receiver = weight if receiver is None else receiver
+    wanted = [t is not None and t.requires_grad for t in (x, receiver, bias)]
+    needs = Needs(*[trains and is_wanted for is_wanted in wanted])
     group = scales = None
     if scaling is not None:
         group = Group([scaling], recipe)
-        has_gradient = any(t is not None and t.requires_grad for t in (x, weight, bias))
-        scales = as_in_first_run(scaling.scales, scaling.scales, has_gradient)
-    projection = projection_of(recipe, weight, bias, scaling is not None)
+        scales = as_in_first_run(scaling.scales, scaling.scales, any(wanted))
+    projection = projection_of(recipe, receiver, bias, scaling is not None)
     is_transposed = bool(weight.stride(1) == 1 and weight.stride(2) != 1)
     step = GroupedStep(projection, needs, x.dtype, result_dtype(x), is_transposed)
-    stored = weight.mT if is_transposed else weight
-    return run_grouped_step(step, group, x, group_sizes, stored, bias, scales)
+    if is_transposed:
+        weight, receiver = weight.mT, receiver.mT
+    return run_grouped_step(step, group, receiver, x, group_sizes, weight.detach(), bias, scales)
 
 
 def projection_of(

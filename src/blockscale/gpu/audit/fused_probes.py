@@ -52,7 +52,7 @@ def _delayed_scales() -> Iterator[DelayedScaleJob]:
         _FUNCTIONS, FLOAT_DTYPES, (4096 - less for less in _SHORT_BY), ("fp8", "fp8_e5m2")
     ):
         for inputs in _FUNCTIONS[function]:
-            if function not in ("identity", "rms_norm") and "up" not in inputs:
+            if function == "layer_norm":
                 continue
             for step, weight in product((1, 2), (dtype, torch.float32)):
                 rows = {n: Rows(weight if n == "weight" else dtype, columns) for n in inputs}

@@ -93,13 +93,14 @@ def search_kernel(
                 if weight_ptr is not None:
                     tile *= tiles.read(weight_ptr, place, 0, None, TILE)
             elif FUNCTION != "identity":
-                up = tiles.read(up_ptr, place, up_stride, None, TILE)
+                up = 1.0 if up_ptr is None else tiles.read(up_ptr, place, up_stride, None, TILE)
                 gated = activations.gate(tile, FUNCTION, ARCH)
                 if grad_ptr is None:
                     tile = tile * gated * up
                 else:
                     grad = tiles.read(grad_ptr, place, grad_stride, None, TILE)
-                    maxima = _larger(maxima, grad * (tile * gated), DTYPE, ARCH)
+                    if up_ptr is not None:
+                        maxima = _larger(maxima, grad * (tile * gated), DTYPE, ARCH)
                     tile = grad * (up * activations.slope(tile, gated, FUNCTION, ARCH))
             maxima = _larger(maxima, tile, DTYPE, ARCH)
             across += 1

@@ -83,9 +83,8 @@ def plan_cast(
     axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
     hadamard &= 0 in axes
     is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
-    # Maxima that span ranks are found in a tensor, and a delayed cast's search needs a gate.
-    needs_values = is_shared or (is_delayed and not function.is_norm and inputs.up is None)
-    if function.name != "identity" and (hadamard or stochastic or needs_values):
+    # Maxima that span ranks are found in a tensor.
+    if function.name != "identity" and (hadamard or stochastic or is_shared):
         return _after_values(function, inputs, operand, results, device)
 
     is_given = is_repeat and (is_delayed or format.takes_amax)

@@ -143,10 +143,13 @@ _backward_op = register(
 )
 
 
-def run_grouped_step(step: GroupedStep, group: Group | None, *tensors: Any) -> torch.Tensor:
-    """The tensors are those of `_forward`. `group` is the state that backward updates."""
+def run_grouped_step(
+    step: GroupedStep, group: Group | None, receiver: torch.Tensor, *tensors: Any
+) -> torch.Tensor:
+    """The tensors are those of `_forward`. `group` is the state that backward updates, and
+    `receiver` gets the weight's gradient."""
     if any(step.needs):
-        return exported.apply(_GroupedStep, step, group, *tensors)
+        return exported.apply(_GroupedStep, step, group, receiver, *tensors)
     return _run_forward(step, tensors)[0]
 
 
@@ -157,7 +160,9 @@ def _run_forward(step: GroupedStep, tensors: Sequence[Any]) -> list[torch.Tensor
 
 class _GroupedStep(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, step: GroupedStep, group: Group | None, *tensors: Any) -> torch.Tensor:
+    def forward(
+        ctx: Any, step: GroupedStep, group: Group | None, receiver: torch.Tensor, *tensors: Any
+    ) -> torch.Tensor:
         y, *saved = _run_forward(step, tensors)
         ctx.step, ctx.group = step, group
         ctx.save_for_backward(tensors[1], tensors[2] if step.needs.dx else None, *saved)
@@ -177,4 +182,4 @@ class _GroupedStep(torch.autograd.Function):
         if step.keeps_maxima:
             group.update(results.pop().unbind(), None)
         dx, dw, db = [results.pop(0) if is_computed else None for is_computed in step.needs]
-        return None, None, dx, None, dw, db, None
+        return None, None, dw, dx, None, None, db, None

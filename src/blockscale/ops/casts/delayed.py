@@ -36,7 +36,7 @@ def plan_choice(
 
     They are the stored scale and zero. But a stored zero says that there is no history, and then
     they are the scale that `quantize` would find for these values, and their maximum. The function
-    is the identity, the RMS norm, or a gated activation or its gradient. `inputs` may be on meta.
+    is the identity, the RMS norm, or an activation or its gradient. `inputs` may be on meta.
     """
     function, x = Function(function.name, function.eps), inputs.x
     new = memory.allocator((), (), torch.float32, device)

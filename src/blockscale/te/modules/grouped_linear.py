@@ -135,13 +135,13 @@ class GroupedLinear(Sharded):
             is_first = None  # a kept copy would undo the saving
         values = functools.partial(values_of, weights)
         whole = gemm.kept(values, weights, self._may_keep(is_first))
-        whole = main_grads.diverted(whole, weights, sink)
         if not isinstance(sizes, Tensor):
             sizes = torch.tensor(sizes, device="cpu").to(x.device, non_blocking=True)
         experts = whole.view(self.num_gemms, self.out_features, self.in_features)
+        receiver = main_grads.stacked_stand_in(weights, sink)
         bias = torch.stack(biases) if biases else None
         scaling = gemm._scaling if self.training else None
-        return grouped_linear(x, sizes, experts, bias, gemm._recipe, scaling)
+        return grouped_linear(x, sizes, experts, bias, gemm._recipe, scaling, receiver)
 
     def extra_repr(self) -> str:
         return f"num_gemms={self.num_gemms}, {super().extra_repr()}"

@@ -46,12 +46,21 @@ def accumulate(weight: Any, gradient: Tensor, overwrites: bool) -> Tensor | None
     return new(weight.shape, dtype=weight.dtype, device=weight.device)
 
 
+def _stand_in(shape: Sequence[int], first: Tensor, sink: Sink | None) -> Tensor:
+    dtype = first.dtype if sink is None else gradient_dtype(first)
+    return torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=first.device)
+
+
+def _pass_on(ctx: Any, grads: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+    check_unchanged(ctx.weights, ctx.versions)
+    return None, *(grads if ctx.sink is None else ctx.sink(ctx.weights, grads))
+
+
 class _StandIns(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sink: Sink | None, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.sink, ctx.weights, ctx.versions = sink, weights, versions(weights)
-        dtype = weights[0].dtype if sink is None else gradient_dtype(weights[0])
-        made = [torch.empty_strided(w.shape, (0, 0), dtype=dtype, device=w.device) for w in weights]
+        made = [_stand_in(weight.shape, weights[0], sink) for weight in weights]
         pairs = zip(made, weights, strict=True)
         ctx.mark_non_differentiable(*[one for one, weight in pairs if not weight.requires_grad])
         return tuple(made)
@@ -59,8 +68,7 @@ class _StandIns(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        check_unchanged(ctx.weights, ctx.versions)
-        return None, *(grads if ctx.sink is None else ctx.sink(ctx.weights, grads))
+        return _pass_on(ctx, grads)
 
 
 def stand_ins(weights: Sequence[Tensor], sink: Sink | None) -> list[Tensor]:
@@ -68,23 +76,21 @@ def stand_ins(weights: Sequence[Tensor], sink: Sink | None) -> list[Tensor]:
     return list(_StandIns.apply(sink, *weights))
 
 
-class _Diverted(torch.autograd.Function):
+class _StackedStandIn(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, whole: Tensor, sink: Sink | None, *weights: Tensor) -> Tensor:
+    def forward(ctx: Any, sink: Sink | None, *weights: Tensor) -> Tensor:
         ctx.sink, ctx.weights, ctx.versions = sink, weights, versions(weights)
-        return whole.detach()
+        return _stand_in((len(weights), *weights[0].shape), weights[0], sink)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        check_unchanged(ctx.weights, ctx.versions)
-        grads = grad.split_with_sizes([len(weight) for weight in ctx.weights])
-        return None, None, *(grads if ctx.sink is None else ctx.sink(ctx.weights, grads))
+        return _pass_on(ctx, grad.unbind())
 
 
-def diverted(whole: Tensor, weights: Sequence[Tensor], sink: Sink | None) -> Tensor:
-    """`whole`, which has the rows of the weights, for a product that must read their values."""
-    result: Tensor = _Diverted.apply(whole, sink, *weights)
+def stacked_stand_in(weights: Sequence[Tensor], sink: Sink | None) -> Tensor:
+    """One for all experts, as `[experts, out, in]`."""
+    result: Tensor = _StackedStandIn.apply(sink, *weights)
     return result
 
 
