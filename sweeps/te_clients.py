@@ -28,7 +28,7 @@ import transformer_engine.pytorch as te
 from transformer_engine.common import recipe as recipes
 
 BYTES, WIDTH, INNER, HEADS, GROUPS, LAYERS = 256, 256, 512, 4, 2, 2
-BATCH, CONTEXT, RATE = 16, 128, 1e-3
+BATCH, CONTEXT = 16, 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PRODUCTS = te.Linear, te.LayerNormLinear, te.LayerNormMLP, te.GroupedLinear
 #: Between the relative error of bf16, which is none, and that of 8 bits, which is about 3%.
@@ -170,7 +170,7 @@ def megatron(quantized, recipe="delayed", experts=None, quantized_weights=False)
         backend, store = "nccl" if DEVICE == "cuda" else "gloo", torch.distributed.HashStore()
         torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
         parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
+    tensor_parallel.model_parallel_cuda_manual_seed(torch.initial_seed())
     packed = quantized and quantized_weights
     config = TransformerConfig(
         num_layers=LAYERS,
@@ -210,7 +210,7 @@ def megatron(quantized, recipe="delayed", experts=None, quantized_weights=False)
     )
     model = DistributedDataParallel(config, buffers, Float16Module(config, model))
     optimizer = get_megatron_optimizer(
-        OptimizerConfig(lr=RATE, bf16=True, params_dtype=torch.bfloat16, **sharding),
+        OptimizerConfig(lr=0.0, bf16=True, params_dtype=torch.bfloat16, **sharding),
         [model],
         use_gloo_process_groups=False,
     )
@@ -259,10 +259,8 @@ CLIENTS = {
 }
 
 
-@contextlib.contextmanager
-def errors_of_products():
+def recording_errors(errors):
     """For each linear module that runs, how far its result is from its unquantized one."""
-    errors = {}
 
     def compare(module, arguments, options, result):
         if isinstance(module, PRODUCTS):
@@ -271,19 +269,18 @@ def errors_of_products():
                 got, exact = (r[0] if isinstance(r, tuple) else r for r in (result, exact))
                 errors[module] = float((got - exact).float().norm() / exact.float().norm())
 
-    with torch.nn.modules.module.register_module_forward_hook(compare, with_kwargs=True):
-        yield errors
+    return torch.nn.modules.module.register_module_forward_hook(compare, with_kwargs=True)
 
 
-def train(client, quantized, batches):
-    """The loss of each step, and the modules' errors in one more."""
-    torch.manual_seed(0)
-    step, count, losses = CLIENTS[client](quantized), len(batches), []
+def train(quantized, batches, options):
+    """The loss of each step, and the modules' errors in the first."""
+    torch.manual_seed(options.seed)
+    step, count, losses, errors = CLIENTS[options.client](quantized), len(batches), [], {}
     for n, tokens in enumerate(batches):
-        rate = RATE * min(10 * (n + 1) / count, (1 + math.cos(math.pi * n / count)) / 2)
-        losses.append(step(tokens, rate).detach())
-    with errors_of_products() as errors:
-        step(batches[0], 0.0)
+        rate = options.lr * min(10 * (n + 1) / count, (1 + math.cos(math.pi * n / count)) / 2)
+        # Trained layers err less, since their results have a large common part.
+        with recording_errors(errors) if n == 0 else contextlib.nullcontext():
+            losses.append(step(tokens, rate).detach())
     return torch.stack(losses).cpu(), list(errors.values())
 
 
@@ -291,18 +288,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("client", choices=CLIENTS)
     parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
     shares = text.bincount() / len(text)
     entropy = float(torch.special.entr(shares).sum())
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(options.seed)
     starts = torch.randint(len(text) - CONTEXT, (options.steps, BATCH), generator=generator)
     batches = text.unfold(0, CONTEXT + 1, 1)[starts].long().to(DEVICE)
 
     start = time.perf_counter()
-    plain, plain_errors = train(options.client, False, batches)
-    quantized, errors = train(options.client, True, batches)
+    plain, plain_errors = train(False, batches, options)
+    quantized, errors = train(True, batches, options)
     expected, got = (float(run[-(options.steps // 5 or 1) :].mean()) for run in (plain, quantized))
     gap, bound = got / expected - 1, 0.02 if "nvfp4" in options.client else 0.01
     checks = {

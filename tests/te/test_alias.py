@@ -71,6 +71,7 @@ def test_a_lacking_name_imports_and_raises_when_it_is_used(alias):
         "attention import _SplitAlongDim",
         "cpu_offload import get_cpu_offload_context",
         "permutation import moe_permute",
+        "graph import save_fp8_tensors",
         "ops import GroupedLinear",
     ],
 )

@@ -132,7 +132,7 @@ def take_step(params, optimizer, seed):
 @pytest.mark.parametrize("name", ["delayed", "blockwise", "nvfp4"])
 def test_adam_keeps_steps_that_are_smaller_than_the_rounding(native, name):
     params, optimizer = quantized_adam(name, native)
-    plain = [params[0].detach().dequantize(dtype=torch.float32).requires_grad_()]
+    plain = [params[0].detach().float().requires_grad_()]
     reference = torch.optim.AdamW(plain, 1e-4, weight_decay=0)
     for seed in range(4):
         take_step(params, optimizer, seed)

@@ -80,11 +80,14 @@ def test_a_pickled_state_is_passed_over_and_the_history_is_cleared():
     assert_equal(module_step(layer, x, "fp8_delayed"), expected)
 
 
-def test_megatron_takes_the_state_for_empty_and_a_wrong_one_is_refused():
+def test_megatron_leaves_the_state_whole_and_a_wrong_one_is_refused():
     experts = Experts(WIDTH, WIDTH, **CPU)
     module_step(experts, x_of(0), "fp8_delayed")
     state = experts.get_extra_state()
     assert pickle.loads(state.numpy().tobytes()) is None
+    assert not (experts.fp8 or experts.fp8_meta["fp8_checkpoint"])
+    with pytest.warns(UserWarning, match="starts anew"):
+        te.GroupedLinear(experts.num_gemms + 1, WIDTH, WIDTH, **CPU).set_extra_state(state)
     with pytest.raises(ValueError, match="damaged"):
         experts.set_extra_state(state[:-4])
     with pytest.raises(ValueError, match="another kind"):

@@ -104,7 +104,7 @@ def _own_maxima(shard: _Shard) -> Tensor:
     matrix = _placed(shard, shard.values.new_zeros(rows, columns, dtype=shard.whole._dtype)).abs_()
     if rows % height or columns % width:
         matrix = F.pad(matrix, (0, -columns % width, 0, -rows % height))
-    return matrix.unflatten(1, (-1, width)).unflatten(0, (-1, height)).amax((1, 3)).float()
+    return matrix.view(-1, height, matrix.shape[1] // width, width).amax((1, 3)).float()
 
 
 def _cast(shard: _Shard, maxima: Tensor) -> None:

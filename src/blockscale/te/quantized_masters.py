@@ -21,14 +21,15 @@ def _stamp(param: QuantizedTensor) -> _Stamp:
 def _cast_like(param: QuantizedTensor, master: Tensor) -> Tensor:
     """The values that `param` has if it was cast from `master`."""
     quantizer = param._get_quantizer().copy()
-    if not isinstance(quantizer, Float8Quantizer):
-        return quantizer(master).dequantize(dtype=torch.float32)  # type: ignore[no-any-return]
-    # The delayed scale may have moved on since that cast.
-    scale_inv = vars(param._whole)["_scale_inv"]
-    quantizer.scale, quantizer.amax = 1 / scale_inv, torch.zeros_like(scale_inv)
-    cast = quantizer(master)
-    cast._scale_inv.copy_(scale_inv)
-    return cast.dequantize(dtype=torch.float32)  # type: ignore[no-any-return]
+    if isinstance(quantizer, Float8Quantizer):  # its scale may have moved on since that cast
+        scale_inv = vars(param._whole)["_scale_inv"]
+        quantizer.scale, quantizer.amax = 1 / scale_inv, torch.zeros_like(scale_inv)
+        cast = quantizer(master)
+        cast._scale_inv.copy_(scale_inv)
+    else:
+        cast = quantizer(master)
+    values: Tensor = cast.dequantize(dtype=torch.float32)
+    return values
 
 
 class QuantizedMasters:
@@ -42,14 +43,14 @@ class QuantizedMasters:
         self._casts: dict[Tensor, tuple[Tensor, _Stamp]] = {}
 
     def new(self, param: QuantizedTensor) -> Tensor:
-        master = param.detach().dequantize(dtype=torch.float32)
+        master = param._decode(None).float()
         self._casts[param] = master, _stamp(param)
         return master
 
     def take_up_writes(self, param: QuantizedTensor, master: Tensor) -> None:
         source, stamp = self._casts.get(param, (None, None))
         if source is not master or stamp != _stamp(param):
-            values = param.detach().dequantize(dtype=torch.float32)
+            values = param._decode(torch.float32)
             torch.where(_cast_like(param, master) == values, master, values, out=master)
             self._casts[param] = master, _stamp(param)
 

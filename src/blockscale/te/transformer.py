@@ -120,7 +120,7 @@ class TransformerLayer(torch.nn.Module):
             "zero_centered_gamma": zero_centered_gamma,
             "device": device,
         }
-        of_branches = of_norms | {
+        of_branches: dict[str, Any] = of_norms | {
             "init_method": init_method,
             "output_layer_init_method": output_layer_init_method,
             "tp_group": tp_group,
@@ -133,7 +133,7 @@ class TransformerLayer(torch.nn.Module):
             "return_bias": not parallel_attention_mlp,
             "return_layernorm_output": adds_to_norm,
         }
-        of_attention = of_branches | {
+        of_attention: dict[str, Any] = of_branches | {
             "hidden_size": hidden_size,
             "num_attention_heads": num_attention_heads,
             "kv_channels": self.kv_channels,

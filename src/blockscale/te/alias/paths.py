@@ -30,17 +30,20 @@ SERVED = frozenset(
 _LACKING = {
     PYTORCH: """
         CusolverMpCtx DelayedScalingRequest FusedMLAQUpProjRopeQuant HybridQuantizedTensor
-        HybridQuantizer IdentityQuantizer IdentityTensor InferenceParams ManualOffloadSynchronizer
-        QuantizerRequest QuantizerRole UserBufferQuantizationMode deinterleave_glu_tensor
-        destroy_ub get_cpu_offload_context initialize_ub interleave_glu_tensor
+        HybridQuantizedTensorStorage HybridQuantizer IdentityQuantizer IdentityTensor
+        IdentityTensorStorage InferenceParams ManualOffloadSynchronizer QuantizerRequest
+        QuantizerRole UserBufferQuantizationMode deinterleave_glu_tensor destroy_ub
+        get_cpu_offload_context get_cudnn_version initialize_ub interleave_glu_tensor
         make_graphed_callables mark_not_offload moe_permute moe_permute_and_pad_with_probs
         moe_permute_with_probs moe_sort_chunks_by_index moe_sort_chunks_by_index_with_probs
         moe_unpermute newton_schulz onnx_export parallel_cross_entropy prepare_for_saving
-        restore_from_saved
+        restore_from_func_ctx restore_from_saved
     """,
     f"{ROOT}.common.recipe": "CustomRecipe",
     f"{PYTORCH}.attention": "InferenceParams",
     f"{PYTORCH}.attention.inference": "InferenceParams",
+    f"{PYTORCH}.export": "onnx_export",
+    f"{PYTORCH}.graph": "make_graphed_callables",
     f"{PYTORCH}.module.base": "destroy_ub initialize_ub",
     f"{PYTORCH}.ops": """
         AllGather AllReduce BasicLinear Bias FusibleOperation GEGLU GELU LayerNorm Linear

@@ -222,7 +222,7 @@ class DotProductAttention(torch.nn.Module):
         if "padding" in mask_type:
             padding = self._padding(q, k, attention_mask, cu_seqlens_q, cu_seqlens_kv)
         elif mask_type == "arbitrary" and attention_mask is not None:
-            masks.check_boolean(hidden := attention_mask)
+            hidden = masks.checked_boolean(attention_mask)
         if core_attention_bias_type == "alibi":
             bias = masks.alibi(q, k, band, padding, alibi_slopes)
         elif core_attention_bias_type == "pre_scale_bias" and bias is not None:

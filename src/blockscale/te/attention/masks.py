@@ -1,6 +1,6 @@
 """Which keys a query sees, from Transformer Engine's mask types, windows and padding."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -54,12 +54,13 @@ def band_of(mask_type: str, window: Window | None, bottom_right: bool | None) ->
     return Band(before, after, bottom_right is not False)
 
 
-def check_boolean(mask: Any) -> None:
-    if getattr(mask, "dtype", None) != torch.bool:
+def checked_boolean(mask: object) -> Tensor:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError(
             "attention_mask must be boolean, and True where it hides; got "
             f"{getattr(mask, 'dtype', type(mask).__name__)}"
         )
+    return mask
 
 
 def real_tokens(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor:
@@ -73,8 +74,7 @@ def real_tokens(x: Tensor, mask: Tensor | None, cu_seqlens: Tensor | None) -> Te
         return torch.arange(length, device=x.device) < cu_seqlens.to(x.device).diff()[:, None]
     if mask is None:
         raise ValueError("a padding mask type needs attention_mask or cu_seqlens_q")
-    check_boolean(mask)
-    if mask.shape != (batch, 1, 1, length):
+    if checked_boolean(mask).shape != (batch, 1, 1, length):
         raise ValueError(
             f"a padding mask must have shape {(batch, 1, 1, length)}, got {tuple(mask.shape)}"
         )

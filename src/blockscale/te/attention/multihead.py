@@ -129,7 +129,7 @@ class MultiheadAttention(torch.nn.Module):
         placement: dict[str, Any] = {"params_dtype": params_dtype, "device": device}
         self.q_norm = _head_norm(qk_norm_type, features, qk_norm_eps, placement)
         self.k_norm = _head_norm(qk_norm_type, features, qk_norm_eps, placement)
-        shared = placement | {
+        shared: dict[str, Any] = placement | {
             "sequence_parallel": sequence_parallel,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
             "tp_group": tp_group,
@@ -139,7 +139,7 @@ class MultiheadAttention(torch.nn.Module):
         }
 
         def projection(parts: dict[str, int], normalizes: bool, splits: bool = True) -> Any:
-            options = shared | {
+            options: dict[str, Any] = shared | {
                 "init_method": init_method,
                 "parallel_mode": "column" if set_parallel_mode else None,
                 "parameters_split": parts if splits and not fuse_qkv_params else None,

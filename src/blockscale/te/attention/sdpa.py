@@ -60,6 +60,7 @@ def _call(
     group = q.shape[1] // k.shape[1]
     is_16_bit = q.dtype.itemsize == 2 or torch.is_autocast_enabled(q.device.type)
     fits_flash = mask is None and is_16_bit and q.shape[3] == v.shape[3] <= _FLASH_FEATURES
+    fits_flash = fits_flash and not (is_causal and q.shape[2] != k.shape[2])
     if group > 1 and not fits_flash:
         # The memory-efficient kernel has no groups, and torch would store all scores instead.
         k, v, group = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), 1

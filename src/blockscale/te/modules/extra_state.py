@@ -14,8 +14,8 @@ import torch
 from ...nn.delayed import Scaling
 from .gemms import Gemm
 
-#: Megatron unpickles the state of grouped experts. It stops after the first two bytes, which are
-#: the pickle of `None`, and so takes the state for empty.
+#: Megatron unpickles the loaded state of grouped experts. It stops after the first two bytes, which
+#: are the pickle of `None`, and so leaves the state alone.
 _MAGIC = b"N.blockscale 1\n"
 
 
@@ -54,6 +54,13 @@ def restore(gemms: Sequence[Gemm], state: object) -> None:
         raise ValueError(f"an _extra_state is damaged: {error}") from None
     if steps < 1 or not (numpy.isfinite(values[:, :size]) & (values[:, :size] >= 0)).all():
         raise ValueError("an _extra_state is damaged: it has no history, or impossible scales")
+    if experts and gemms[0].experts and tuple(experts) != tuple(gemms[0].experts):
+        warnings.warn(  # as after a change of expert parallelism
+            f"an _extra_state is of {experts[0]} experts, and the module has "
+            f"{gemms[0].experts[0]}; delayed scaling starts anew",
+            stacklevel=2,
+        )
+        return
     if [(3, *gemm.experts) for gemm in gemms] != [(operands, *experts)] * count:
         raise ValueError(f"an _extra_state of shape {header['shape']} is of another kind of module")
     for gemm, row in zip(gemms, torch.from_numpy(values.astype(numpy.float32)), strict=True):

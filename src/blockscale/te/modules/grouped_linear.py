@@ -143,6 +143,12 @@ class GroupedLinear(Sharded):
         scaling = gemm._scaling if self.training else None
         return grouped_linear(x, sizes, experts, bias, gemm._recipe, scaling, receiver)
 
+    def get_extra_state(self) -> Tensor:
+        # While one of these is set, Megatron unpickles the state to divide it among the experts.
+        # Otherwise it saves the state whole. The next call sets them again.
+        self.fp8 = self.fp8_calibration = self.fp8_meta["fp8_checkpoint"] = False
+        return super().get_extra_state()
+
     def extra_repr(self) -> str:
         return f"num_gemms={self.num_gemms}, {super().extra_repr()}"
 
