@@ -15,9 +15,8 @@ from ...ops.casts.delayed import choose_scale
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
 from ..stacks import Stack
-from ..step.casts import Casts, Results, plan_weight_cast
+from ..step.casts import Casts
 from ..step.description import WEIGHT
-from ..step.products import Products
 from ..step.tensor_parallel import split_of
 from ..step.weight_cache import WeightCache
 from .fusing import grouped_layers, stacks
@@ -84,12 +83,8 @@ def _stored_scale(stack: Stack) -> torch.Tensor | None:
 
 
 def _fill_stack(stack: Stack) -> None:
-    stored = _stored_scale(stack)
-    projection, weights = stack.projection(stored is not None, True), stack.weights
-    products, dtype = Products(projection, 0, weights[0].device), torch.float32
-    results = Results(products.y(dtype).b, products.dx(dtype).b)
-    casts = plan_weight_cast(weights, projection.operand(WEIGHT), results)([*weights], stored, None)
-    cache = WeightCache([layer.weight for layer in stack.layers], Casts(*casts[:3]))
+    casts = stack.cast_weights(_stored_scale(stack))
+    cache = WeightCache([layer.weight for layer in stack.layers], casts)
     for layer in stack.layers:
         layer._cached = cache
 
