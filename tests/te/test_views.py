@@ -374,10 +374,13 @@ def test_aliases_of_a_grouped_cast_share_its_layout(native):
     assert all(torch.equal(bs.dequantize(alias), x * 16) for alias in aliases)
 
 
-def test_the_fused_optimizers_refuse_a_view_as_they_do_its_base():
-    view = te.MXFP8Quantizer(E4M3)(torch.ones(32, 32)).view(-1)
+def test_the_fused_optimizers_refuse_a_view():
+    view = torch.nn.Parameter(te.MXFP8Quantizer(E4M3)(torch.ones(32, 32)).view(-1))
+    view.grad = torch.ones(view.shape)
     with pytest.raises(NotImplementedError, match="quantized parameters"):
-        te.FusedAdam([torch.nn.Parameter(view)])
+        te.FusedSGD([view], 0.1)
+    with pytest.raises(NotImplementedError, match="part of a quantized tensor"):
+        te.FusedAdam([view], master_weights=True).step()
 
 
 def test_a_receive_is_refused(one_rank):
