@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from .. import __version__
-from . import bench, convert, inspect, selftest
+from . import bench, convert, evaluate, inspect, selftest
 
 app = typer.Typer(
     help="Block-scaled casts for PyTorch.",
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command("inspect")(inspect.command)
 app.command("convert")(convert.command)
+app.command("evaluate")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("selftest")(selftest.command)
 

@@ -10,7 +10,7 @@ import torch
 import typer
 from rich.cells import cell_len
 from rich.console import Console
-from rich.progress import track
+from rich.progress import BarColumn, Progress, ProgressColumn, track
 from typer import Option
 
 from ..formats import FORMATS, Format, get_format
@@ -83,6 +83,26 @@ def progress(description: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
     return lambda items: track(
         items, description, console=console, auto_refresh=False, transient=console.is_terminal
     )
+
+
+@contextlib.contextmanager
+def bar(description: str, *columns: ProgressColumn) -> Iterator[Callable[[int, int], None]]:
+    """It appears with the first step, and a log gets only its last state, if all went well."""
+    console = Console(stderr=True)
+    shown = Progress(description, BarColumn(), *columns, console=console)
+    task = shown.add_task("")
+
+    def advance(done: int, total: int) -> None:
+        shown.update(task, completed=done, total=total)
+        if console.is_terminal:
+            shown.start()
+
+    try:
+        yield advance
+    finally:
+        shown.live.stop()
+    if not console.is_terminal and shown.tasks[0].completed:
+        console.print(shown)
 
 
 def print_json(report: dict[str, Any]) -> None:

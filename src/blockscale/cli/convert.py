@@ -1,19 +1,15 @@
 """`blockscale convert`: a checkpoint in another format or dialect."""
 
 import collections
-import contextlib
 import time
 import warnings
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 from rich import progress
-from rich.console import Console
 from typer import Option
 
 from ..checkpoint import ConversionWarning, convert
-from ..checkpoint.conversion.output import Progress
 from ..checkpoint.dialects import WRITTEN
 from ..checkpoint.loaders import LOADERS
 from . import common
@@ -79,7 +75,9 @@ def command(
 ) -> None:
     """Quantize a checkpoint, decode it, or write it in another dialect."""
     start = time.perf_counter()
-    with common.user_errors(), _bar() as advance, warnings.catch_warnings():
+    columns = progress.DownloadColumn, progress.TransferSpeedColumn, progress.TimeRemainingColumn
+    bar = common.bar("Converting", *(column() for column in columns))
+    with common.user_errors(), bar as advance, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConversionWarning)  # the report has them
         report = convert(
             source,
@@ -107,33 +105,6 @@ def command(
         _print(report, time.perf_counter() - start)
     for note in report["notes"]:
         common.remark("warning", note)
-
-
-@contextlib.contextmanager
-def _bar() -> Iterator[Progress]:
-    """It appears with the first tensor, and a log gets only its last state, if all went well."""
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        "Converting",
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-    )
-    task = bar.add_task("")
-
-    def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        if console.is_terminal:
-            bar.start()
-
-    try:
-        yield advance
-    finally:
-        bar.live.stop()
-    if not console.is_terminal and bar.tasks[0].completed:
-        console.print(bar)
 
 
 def _print(report: dict[str, Any], seconds: float) -> None:

@@ -43,7 +43,7 @@ def command(
             raise ValueError("--plot draws errors, so here it needs --against or --format")
         report = survey(model, tried, original, where, common.progress("Measuring"))
         if picture:
-            plot.draw(report, picture)
+            plot.draw_weights(report, picture)
     if as_json:
         common.print_json(report)
     else:

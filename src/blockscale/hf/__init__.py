@@ -9,6 +9,7 @@ if importlib.util.find_spec("transformers") is None:
     )
 
 from .config import BlockscaleConfig
+from .evaluation import evaluate
 from .pretrained import from_pretrained
 
 with contextlib.suppress(ImportError):  # peft is optional
@@ -16,4 +17,4 @@ with contextlib.suppress(ImportError):  # peft is optional
 
     lora.register()
 
-__all__ = ["BlockscaleConfig", "from_pretrained"]
+__all__ = ["BlockscaleConfig", "evaluate", "from_pretrained"]

@@ -68,8 +68,8 @@ def from_pretrained(
     format = None if activations is None else get_format(activations).name
     checkpoint = open_model(source, revision, subfolder).check()
     trust = options.pop("trust_remote_code", False)
-    config, options = _config(checkpoint, trust, options)
-    kind, config = _class_of(config, model_class, trust)
+    config, options = read_config(checkpoint, trust, options)
+    kind, config = class_of(config, model_class, trust)
 
     older = options.pop("torch_dtype", None)
     if options.setdefault("dtype", older) in (None, "auto"):
@@ -89,7 +89,7 @@ def from_pretrained(
     return loaded
 
 
-def _config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read_config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Without its quantization, and the options that are no fields of it."""
     folder = checkpoint.source.folder
     if options.get("config") is not None:
@@ -117,7 +117,7 @@ def _config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[An
     return config, options
 
 
-def _class_of(config: Any, model_class: Any, trust: bool) -> tuple[Any, Any]:
+def class_of(config: Any, model_class: Any, trust: bool) -> tuple[Any, Any]:
     """The model's class, and its config, which may be a part of the checkpoint's."""
     name, *_ = config.architectures or [""]
     if model_class is None:

@@ -113,7 +113,9 @@ class BlockscaleQuantizer(HfQuantizer):
         else:
             checkpoint = open_files(files)
             weights = cast_weights(checkpoint, config)
-        slots, unused = match(model, to_model(model, weights, rules), _may_lack(model, reading))
+        # Without a reading, transformers reports on its own loading.
+        is_optional = may_lack(model, reading.may_lack_head) if reading else lambda name: True
+        slots, unused = match(model, to_model(model, weights, rules), is_optional)
 
         # Such layers would overflow in the model's dtype.
         in_fp32 = _matcher([key.replace("*", ".*") for key in model._get_dtype_plan(dtype)])
@@ -233,10 +235,9 @@ def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
     return lambda name: any(re.search(pattern, name) for pattern in patterns)
 
 
-def _may_lack(model: Any, reading: Reading | None) -> Callable[[str], bool]:
-    if reading is None:
-        return lambda name: True  # transformers reports on its own loading
+def may_lack(model: Any, head: bool) -> Callable[[str], bool]:
+    """A test of the tensors that a checkpoint need not have. With `head`, a head's are such."""
     is_optional = _matcher(
         [*(model._keys_to_ignore_on_load_missing or ()), *(model._keys_to_ignore_on_save or ())]
     )
-    return lambda name: is_optional(name) or (reading.may_lack_head and not is_numbered(name))
+    return lambda name: is_optional(name) or (head and not is_numbered(name))

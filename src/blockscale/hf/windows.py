@@ -1,0 +1,108 @@
+"""Documents as windows of tokens, and windows as padded batches."""
+
+import fnmatch
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from ..checkpoint import CheckpointError
+from ..checkpoint.model import Model
+from .hollow import refusing
+from .texts import Document
+
+_VOCABULARIES = "tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken"
+_BESIDE_THEM = "*token*.json", "merges.txt", "chat_template.*"
+#: Of a batch. Products are at full speed with this many, and a layer's temporaries stay small.
+_BATCH_TOKENS = 2048
+
+
+class Batch(NamedTuple):
+    ids: torch.Tensor
+    #: Whether each position has a token, and no padding.
+    mask: torch.Tensor
+
+
+class Tokenizer:
+    """That of the first checkpoint that has one. It is loaded once some text needs it."""
+
+    def __init__(self, checkpoints: Sequence[Model], trust_remote_code: bool) -> None:
+        self._checkpoints, self._trust = checkpoints, trust_remote_code
+
+    def windows(
+        self, documents: Iterable[Document], length: int, most: int
+    ) -> tuple[list[torch.Tensor], bool]:
+        """Windows of 2 to `length` tokens and `most` in all, and whether text was left over.
+
+        None spans two documents. Each starts with the tokenizer's BOS, if it adds one to text.
+        """
+        windows = []
+        for document in documents:
+            start, ids = self._encode(document, most)
+            for first in range(0, len(ids), length - len(start)):
+                window = [*start, *ids[first : first + length - len(start)]]
+                if len(window) < 2:  # nothing in it is predicted
+                    continue
+                if most >= 2:
+                    windows.append(torch.tensor(window[:most], device="cpu"))
+                if (most := most - len(window)) < 0:
+                    return windows, True
+        return windows, False
+
+    def _encode(self, document: Document, most: int) -> tuple[list[int], list[int]]:
+        """What starts each window, and the tokens: all, or more than `most`."""
+        place, text = document
+        if isinstance(text, torch.Tensor):
+            return [], text.tolist()
+        tokenizer, start = self._tokenizer, self._start
+        if not isinstance(text, str):
+            if not tokenizer.chat_template:
+                raise ValueError(f"{place} is a chat, and the tokenizer has no chat template")
+            with refusing(f"{place} does not fit the chat template"):
+                text = str(tokenizer.apply_chat_template(text, tokenize=False))
+        size = 8 * most + 1024
+        while True:  # a long text is tokenized only a good way past what is used
+            with refusing(f"{place} cannot be tokenized"):
+                ids = tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
+            if size >= len(text) or len(ids) > most + 64:
+                return start, ids[len(start) :] if ids[: len(start)] == start else ids
+            size *= 4
+
+    @functools.cached_property
+    def _start(self) -> list[int]:
+        bos = [self._tokenizer.bos_token_id]
+        plain = self._tokenizer.encode("a", add_special_tokens=False)
+        return bos if self._tokenizer.encode("a")[:1] == bos != plain[:1] else []
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        for checkpoint in self._checkpoints:
+            folder = checkpoint.source.folder
+            # Without a vocabulary, transformers would make an empty tokenizer.
+            if folder and _matching(folder.names(), _VOCABULARIES):
+                patterns = (*_VOCABULARIES, *_BESIDE_THEM, *["*.py"] * self._trust)
+                folder.fetch(_matching(folder.names(), patterns))
+                with refusing(f"transformers cannot load the tokenizer of {folder}"):
+                    return transformers.AutoTokenizer.from_pretrained(
+                        folder.path, trust_remote_code=self._trust
+                    )
+        names = " nor ".join(checkpoint.source.name for checkpoint in self._checkpoints)
+        raise CheckpointError(f"neither {names} has a tokenizer")
+
+
+def _matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:
+    return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
+
+
+def batches(windows: Sequence[torch.Tensor], device: torch.device) -> Iterator[Batch]:
+    """Windows of like length go together. A causal model's tokens do not see padding after them."""
+    rest = sorted(windows, key=len)
+    while rest:
+        count = max(1, _BATCH_TOKENS // len(rest[-1]))
+        rows = rest[: -count - 1 : -1]
+        del rest[-count:]
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
+        mask = ids >= 0
+        yield Batch(ids.where(mask, ids[:, :1]), mask)  # token 0 might stand for an image
