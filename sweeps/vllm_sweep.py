@@ -38,6 +38,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "all": {"include": "*"},
     "part": {"exclude": r"re:.*\.(q_proj|query|gate_proj)$"},
     "exclude": {"exclude": r"re:(.*\.)?(layers?|h|blocks)\.0\..*"},
+    "mix": {"formats": {r"re:(.*\.)?(layers?|h|blocks)\.0\..*": "fp8_row"}},
+    "mix_parts": {"formats": {r"re:.*\.(v_proj|value|up_proj|w3)$": "mxfp8"}},
 }
 
 
@@ -90,6 +92,8 @@ def architecture_cases(kinds: list[str]) -> Iterator[Case]:
         yield Case(kind, _CT, "fp8_row", "all")
         yield Case(kind, _CT, "mxfp4", "part")
         yield Case(kind, _CT, "nvfp4", "exclude")
+        yield Case(kind, _CT, "nvfp4", "mix")
+        yield Case(kind, _CT, "mxfp4", "mix_parts")
         yield Case(kind, "modelopt", "nvfp4")
         yield Case(kind, "modelopt", "nvfp4", "exclude")
         yield Case(kind, "deepseek", "fp8_128x128")

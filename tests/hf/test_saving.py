@@ -305,7 +305,7 @@ def test_swapped_layers_that_no_checkpoint_holds_leave_the_folder_as_it_was(tmp_
     folder = original(tmp_path)
     model = swapped(swapped(auto().from_pretrained(folder), "nvfp4", "o_proj"), "mxfp8", "up_proj")
     files = {path: path.read_bytes() for path in folder.iterdir()}
-    with pytest.raises(Refused, match="writes one format"):
+    with pytest.raises(Refused, match="would have to be cast anew"):
         model.save_pretrained(folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == files
 
@@ -364,7 +364,7 @@ def test_experts_that_transformers_would_misread_make_it_raise(tmp_path):
 @pytest.mark.parametrize(
     ("format", "hadamard", "message"),
     [
-        ("mxfp8", False, "writes one format, and the model has mxfp8 and nvfp4"),
+        ("fp8_1x128", False, "compressed-tensors has .*, and not fp8_1x128"),
         ("nvfp4", True, "down_proj.weight' would have to be cast anew"),
     ],
 )

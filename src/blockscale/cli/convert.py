@@ -47,6 +47,14 @@ def command(
     ] = None,
     include: Annotated[list[str] | None, _repeated("Also quantize these, as in lm_head.")] = None,
     exclude: Annotated[list[str] | None, _repeated("Leave these alone, as in 'layers.0'.")] = None,
+    formats: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="PATTERN=FORMAT",
+            help="Another format for these, as in down_proj=fp8_row. May be repeated.",
+        ),
+    ] = None,
     fuse: Annotated[
         list[str] | None, _repeated("More layers that share a scale, as in wq,wk,wv.", "NAMES")
     ] = None,
@@ -87,6 +95,7 @@ def command(
             loaders=loaders,
             include=include or (),
             exclude=exclude or (),
+            formats=formats or (),
             fuse=fuse or (),
             scale_rule=scale_rule,
             activations=activations,
@@ -109,16 +118,20 @@ def command(
 
 def _print(report: dict[str, Any], seconds: float) -> None:
     entries, total = report["tensors"], report["total"]
+    is_mixed = len(report["formats"]) > 1
     if report["dry_run"]:
         rows = [
-            [e["name"], "x".join(map(str, e["shape"])), e["action"], e["reason"] or ""]
+            [e["name"], "x".join(map(str, e["shape"]))]
+            + [e["action"] + (f" ({e['format']})" if is_mixed and e["format"] else "")]
+            + [e["reason"] or ""]
             + [f"{e[key] / 1e6:.2f}" for key in ("source_bytes", "bytes")]
             for e in entries
             if len(e["shape"]) > 1
         ]
         common.print_table(["tensor", "shape", "action", "reason", "MB", "new MB"], rows, 4)
 
-    what = ", ".join(filter(None, (report["format"], report["dialect"])))
+    formats = " and ".join(report["formats"]) or report["format"]
+    what = ", ".join(filter(None, (formats, report["dialect"])))
     if report["dialect"] and report["loaders"]:
         what += f", for {' and '.join(report['loaders'])}"
     verb, took = ("Would write", "") if report["dry_run"] else ("Wrote", f" in {seconds:.1f} s")
@@ -127,6 +140,8 @@ def _print(report: dict[str, Any], seconds: float) -> None:
         f"{verb} {report['destination']} ({what}){took}",
         "Tensors: " + ", ".join(f"{actions[a]} {done}" for a, done in _DONE.items() if actions[a]),
     ]
+    if is_mixed:
+        lines.append("Formats: " + ", ".join(f"{n} in {f}" for f, n in report["formats"].items()))
     if reasons := collections.Counter(entry["reason"] for entry in entries if entry["reason"]):
         lines.append("Left alone: " + "; ".join(f"{n} ({text})" for text, n in reasons.items()))
     lines.append(

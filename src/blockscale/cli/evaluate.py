@@ -91,6 +91,8 @@ def _print(report: dict[str, Any], by_layer: bool) -> None:
         f"Top-1 agreement: {report['top1_agreement']:.2%}",
     ]
     if left_out := report["not_modelled"]:
-        lines.append(f"These figures are for the weights alone. Not modelled: {'; '.join(left_out)}")
+        lines.append(
+            f"These figures are for the weights alone. Not modelled: {'; '.join(left_out)}"
+        )
     for line in lines:
         typer.echo(common.printable(line))

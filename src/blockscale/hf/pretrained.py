@@ -89,7 +89,9 @@ def from_pretrained(
     return loaded
 
 
-def read_config(checkpoint: Model, trust: bool, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def read_config(
+    checkpoint: Model, trust: bool, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """Without its quantization, and the options that are no fields of it."""
     folder = checkpoint.source.folder
     if options.get("config") is not None:

@@ -22,7 +22,7 @@ from ..checkpoint.dialects.base import Json
 from ..checkpoint.held import CPU, held_packed, held_plain
 from ..checkpoint.loaders import BLOCKSCALE
 from ..checkpoint.loaders.base import CT, Loader
-from ..checkpoint.loaders.transformers import TRANSFORMERS
+from ..checkpoint.loaders.transformers import TRANSFORMERS, decoding
 from ..checkpoint.loaders.vllm import VLLM
 from ..checkpoint.model import Model
 from ..checkpoint.weights import Weight, swapped
@@ -246,18 +246,15 @@ def _is_of_experts(weight: Weight) -> bool:
 
 def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
     """With no weight cast anew, and the fewest decoded. `None` if none is quantized."""
-    formats = {decodes_as(weight.format) for weight in model.weights.values() if weight.format}
+    formats = list(dict.fromkeys(decodes_as(w.format) for w in model.weights.values() if w.format))
     if not formats:
         return None
-    if len(formats) > 1:
-        names = " and ".join(sorted(format.name for format in formats))
-        raise CheckpointError(f"save_pretrained writes one format, and the model has {names}")
-    (format,), refusal = formats, ""
-    for ways in _ways(model, format):
+    refusal = ""
+    for ways in _mixed_ways(model) if len(formats) > 1 else _ways(model, formats[0]):
         plans = []
         for way in ways:
             try:
-                plans.append(_plan_moves(model, format, way, allow_drop))
+                plans.append(_plan_moves(model, formats[0], way, allow_drop))
             except CheckpointError as error:
                 refusal = str(error).partition("; --")[0]  # options of the command are no help
         if plans:
@@ -270,7 +267,8 @@ def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
 
 def _plan_moves(model: Model, format: Format, way: _Way, allow_drop: bool) -> Plan:
     target = weight_target(format.name, way.dialect)
-    plan = plan_quantizing(model, target, Request(way.loaders, allow_drop=allow_drop))
+    request = Request(way.loaders, allow_drop=allow_drop, keeps_formats=True)
+    plan = plan_quantizing(model, target, request)
     for name, step in plan.steps.items():
         if step.action in ("quantize", "requantize"):
             raise CheckpointError(f"{name!r} would have to be cast anew")
@@ -279,9 +277,8 @@ def _plan_moves(model: Model, format: Format, way: _Way, allow_drop: bool) -> Pl
 
 def _ways(model: Model, format: Format) -> Iterator[list[_Way]]:
     """Those that transformers reads rightly, and then those on which it raises."""
-    theirs = TRANSFORMERS if (model.config or {}).get("dtype") == "bfloat16" else _DECODING
     dialects = [name for name in ("deepseek", "gpt-oss") if name == model.dialect] + [CT]
-    readers = ([theirs, VLLM], ()), ([theirs], ("vLLM may refuse or misread this checkpoint",))
+    readers = _readers(model)
     yield [_Way(dialect, *each) for dialect in dialects for each in readers]
     if format.name == "fp8_128x128" and "deepseek" not in dialects:  # which has experts too
         yield [_Way("deepseek", *each) for each in readers]
@@ -293,9 +290,26 @@ def _ways(model: Model, format: Format) -> Iterator[list[_Way]]:
         ]
 
 
+def _mixed_ways(model: Model) -> Iterator[list[_Way]]:
+    yield [_Way(CT, *each) for each in _readers(model)]
+    # transformers might misread these without raising, so they are only for a source of that kind.
+    if model.dialect == CT and len(model.quantization_config.get("config_groups") or ()) > 1:
+        note = "transformers cannot read this mix of formats, so the checkpoint is for"
+        yield [
+            _Way(CT, [VLLM], [f"{note} vLLM and blockscale"]),
+            _Way(CT, [BLOCKSCALE], [f"{note} blockscale alone"]),
+        ]
+
+
+def _readers(model: Model) -> list[tuple[list[Loader], list[str]]]:
+    """transformers with vLLM and without, and the note on each."""
+    theirs = TRANSFORMERS if (model.config or {}).get("dtype") == "bfloat16" else _DECODING
+    return [([theirs, VLLM], []), ([theirs], ["vLLM may refuse or misread this checkpoint"])]
+
+
 def _needs_when_decoding(types: frozenset[str], dialect: str | None) -> Any:
     needs = TRANSFORMERS.needs(types, dialect)
-    return dataclasses.replace(needs, fields={"dequantize": True}) if dialect == CT else needs
+    return decoding(needs) if dialect == CT else needs
 
 
 #: Only in bf16 does transformers run packed layers, and `save_pretrained` keeps the model's dtype.

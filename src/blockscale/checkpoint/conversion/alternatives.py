@@ -37,6 +37,7 @@ def advice(model: Model, target: Target, request: Request, plan: _Planner) -> st
     ours = dataclasses.replace(request, loaders=[BLOCKSCALE])
     found = first(_other_loaders(model, target, request))
     found += first(_other_targets(model, target, request))
+    found += first(_other_mixes(target, request))
     found = found or first(_without_experts(model, target, request))
     found = found or first([("--for blockscale", target, ours)])
     if not found:
@@ -55,10 +56,9 @@ def _other_loaders(model: Model, target: Target, request: Request) -> _Alternati
 
 def _other_targets(model: Model, target: Target, request: Request) -> _Alternatives:
     """For the same loaders: another dialect, or else the nearest format."""
-    asked, bits = decodes_as(target.format).name, target.format.element.bits
+    asked, mixed = decodes_as(target.format).name, _mixed_in(request)
     request = dataclasses.replace(request, loaders=loaders_of(request, target))
-    nearest = sorted(_FORMATS, key=lambda f: (f != asked, abs(FORMATS[f].element.bits - bits)))
-    for format in nearest:
+    for format in (f for f in _nearest(asked) if f == asked or f not in mixed):
         for dialect in dict.fromkeys([target.dialect.name, *WRITTEN]):
             try:
                 other = parse_target(format, dialect, None)
@@ -69,6 +69,27 @@ def _other_targets(model: Model, target: Target, request: Request) -> _Alternati
             options += [f"--dialect {dialect}"] * (dialect != target.dialect.name)
             if options:
                 yield " ".join(options), other, request
+
+
+def _other_mixes(target: Target, request: Request) -> _Alternatives:
+    """The nearest format in place of one that `--set` names."""
+    mixed = _mixed_in(request)
+    for old in dict.fromkeys(mixed):
+        for new in (f for f in _nearest(old) if f not in (old, decodes_as(target.format).name)):
+            pairs = list(zip(request.formats, mixed, strict=True))
+            formats = [(pattern, new if name == old else f) for (pattern, f), name in pairs]
+            text = " ".join(f"--set {pattern}={new}" for (pattern, _), name in pairs if name == old)
+            yield text, target, dataclasses.replace(request, formats=formats)
+
+
+def _mixed_in(request: Request) -> list[str]:
+    targets = (parse_target(format, None, None) for _, format in request.formats)
+    return [decodes_as(each.format).name for each in targets if isinstance(each, Target)]
+
+
+def _nearest(asked: str) -> list[str]:
+    bits = FORMATS[asked].element.bits
+    return sorted(_FORMATS, key=lambda f: (f != asked, abs(FORMATS[f].element.bits - bits)))
 
 
 def _without_experts(model: Model, target: Target, request: Request) -> _Alternatives:

@@ -1,9 +1,10 @@
 """`convert`: from a checkpoint in any dialect, or in none, to a new model folder."""
 
+import collections
 import math
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ..roles import model_types
 from ..snr import Snr
 from .output import Progress, lay_out, parse_destination
 from .plan import Plan, plan_decoding, plan_quantizing
-from .request import Request, listed, loaders_of, parse_loaders
+from .request import Request, listed, loaders_of, parse_formats, parse_loaders
 from .target import Target, parse_target, with_default_dialect
 from .transfer import Transfer
 
@@ -30,6 +31,7 @@ def convert(
     loaders: str | Iterable[str] | None = None,
     include: str | Iterable[str] = (),
     exclude: str | Iterable[str] = (),
+    formats: Mapping[str, Format | str] | Iterable[str] | str = (),
     fuse: Iterable[Sequence[str] | str] = (),
     scale_rule: str | None = None,
     activations: bool = False,
@@ -56,8 +58,10 @@ def convert(
             "blockscale". By default they are the dialect's usual readers.
         include: wildcards or `re:` patterns for layers to quantize besides the default ones.
         exclude: wildcards for layers to leave alone. They win over `include`.
+        formats: other formats than `to` for some layers, by such patterns, as in
+            `{"down_proj": "fp8_row"}` or `["down_proj=fp8_row"]`. The last that matches wins.
         fuse: more groups of layers that share a global scale, such as `[("wq", "wk", "wv")]`.
-        scale_rule: in place of the default for weights.
+        scale_rule: in place of the default for weights, in the format `to`.
         activations: declares that the layers' inputs are quantized at run time.
         requantize: casts anew what could be moved as it is.
         allow_drop: goes on where the output has no place for the source's calibrated scales, or
@@ -76,14 +80,16 @@ def convert(
     readers = parse_loaders(loaders)
     if readers is None and path.suffix == ".safetensors":
         readers = []  # no engine loads a file without its config
-    request = Request(readers, *patterns, fused, activations, requantize, allow_drop)
-    if not isinstance(target, Target) and (any(patterns) or fused or activations or requantize):
+    mix = parse_formats(formats)
+    request = Request(readers, *patterns, fused, activations, requantize, allow_drop, mix)
+    if not isinstance(target, Target) and any((*patterns, mix, fused, activations, requantize)):
         raise CheckpointError(f"{to} decodes every weight, so it takes no options of a cast")
     model = open_model(source, revision, subfolder)
     model.source.check_whole()
     model.check()
     if isinstance(target, Target):
-        target = target if dialect else with_default_dialect(target, model_types(model.config))
+        if not (dialect or mix):
+            target = with_default_dialect(target, model_types(model.config))
         plan = plan_quantizing(model, target, request)
     else:
         plan = plan_decoding(model, target, request)
@@ -114,12 +120,14 @@ def _report(plan: Plan, errors: dict[str, Snr]) -> dict[str, Any]:
     return {
         "source_dialect": plan.model.dialect,
         "format": target.format.name if isinstance(target, Target) else dtype_name(target),
+        "formats": dict(collections.Counter(step.format.name for step in steps if step.format)),
         "dialect": target.dialect.name if isinstance(target, Target) else None,
         "tensors": [
             {
                 "name": name,
                 "shape": list(step.weight.shape),
                 "action": step.action,
+                "format": step.format.name if step.format else None,
                 "reason": step.reason,
                 "source_bytes": step.weight.nbytes,
                 "bytes": step.nbytes,

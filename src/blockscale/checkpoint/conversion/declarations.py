@@ -1,6 +1,6 @@
 """What the output declares besides its weights: inputs, the KV cache and the source's fields."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ..dialects.base import Activations, Json
@@ -25,8 +25,18 @@ _ADJECTIVES = {"none": "unquantized", "dynamic": "dynamic", "static": "calibrate
 Allowed = list[tuple[Reader, str, Sequence[Activations]]]
 
 
+class Share(NamedTuple):
+    """The weights that the output has in one format."""
+
+    target: Target
+    storage: Storage
+    weights: Sequence[Weight]
+    allowed: Allowed
+
+
 class Declared(NamedTuple):
-    inputs: Activations
+    #: By the name of each share's target.
+    inputs: dict[str, Activations]
     fp8_cache: bool
     #: The KV-cache scales that are kept, by their new names.
     cache_scales: dict[str, StoredTensor]
@@ -36,16 +46,12 @@ class Declared(NamedTuple):
 
 
 def declare(
-    model: Model,
-    target: Target,
-    request: Request,
-    weights: Sequence[Weight],
-    storage: Storage,
-    allowed: Allowed,
-    has_pow2_scales: bool,
+    model: Model, request: Request, shares: Sequence[Share], has_pow2_scales: bool
 ) -> Declared:
-    """For an output whose quantized weights are `weights`."""
-    inputs, notes = _inputs(weights, target, storage, request, allowed)
+    target, inputs, notes = shares[0].target, {}, []
+    for share in shares:
+        inputs[share.target.name], more = _inputs(share, request)
+        notes += more
     cache_scales = _cache_scales(model, target)
     source = model.quantization_config
     fields = {}
@@ -55,16 +61,17 @@ def declare(
     # An FP8 cache without scales is known to mean the same only within one dialect.
     is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
     fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
-    lost = losses(model, weights, inputs, fp8_cache)
+    lost = losses(model, [(s.weights, inputs[s.target.name]) for s in shares], fp8_cache)
     # This field makes the scales of weights and inputs powers of two, as those of MX always are.
     if source.get("scale_fmt") == "ue8m0":
         if target.dialect.name == "deepseek" and has_pow2_scales:
             fields["scale_fmt"] = "ue8m0"
-        elif not target.format.name.startswith("mx"):
+        elif not all(share.target.format.name.startswith("mx") for share in shares):
             lost.append("the config's scale_fmt")
     if lost and not request.allow_drop:
+        formats = " and ".join(share.storage.format_name for share in shares)
         raise CheckpointError(
-            f"{storage.format_name} in {target.dialect.name} cannot keep {' or '.join(lost)}; "
+            f"{formats} in {target.dialect.name} cannot keep {' or '.join(lost)}; "
             "--allow-drop converts all the same"
         )
     notes += [f"dropped {what}" for what in lost]
@@ -72,14 +79,16 @@ def declare(
 
 
 def losses(
-    model: Model, weights: Sequence[Weight], inputs: Activations, fp8_cache: bool
+    model: Model, shares: Sequence[tuple[Sequence[Weight], Activations]], fp8_cache: bool
 ) -> list[str]:
-    """What the source has and the output has not."""
+    """What the source has and the output has not, whose weights have such inputs."""
     lost = []
-    count = sum("input_scale" in weight.parts for weight in model.weights.values())
-    if count and inputs != "static":
+    uncalibrated: Iterable[Weight] = model.weights.values()
+    if any(inputs == "static" for _, inputs in shares):
+        uncalibrated = (w for weights, inputs in shares if inputs != "static" for w in weights)
+    if count := sum("input_scale" in weight.parts for weight in uncalibrated):
         lost.append(f"{count} calibrated input scales")
-    elif inputs == "none" and _has_quantized_inputs(weights):
+    elif any(inputs == "none" and _has_quantized_inputs(weights) for weights, inputs in shares):
         lost.append("the source's quantization of inputs")
     if model.cache_scales and not fp8_cache:
         lost.append(f"{len(model.cache_scales)} calibrated KV-cache scales")
@@ -117,10 +126,9 @@ def _obstacle(
     return None
 
 
-def _inputs(
-    weights: Sequence[Weight], target: Target, storage: Storage, request: Request, allowed: Allowed
-) -> tuple[Activations, list[str]]:
+def _inputs(share: Share, request: Request) -> tuple[Activations, list[str]]:
     """The kind nearest to the source's and the request's that all readers take."""
+    target, storage, weights, allowed = share
     what = f"{storage.format_name} in {target.dialect.name}"
     order: list[Activations] = ["static", "dynamic", "none"]
     if not (request.activations or _has_quantized_inputs(weights)):

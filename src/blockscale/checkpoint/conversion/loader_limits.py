@@ -30,7 +30,7 @@ def has_partial_blocks(target: Target, weight: Weight) -> bool:
 
 
 def _unread_by(reader: Reader, weight: Weight, role: Role, target: Target) -> Unread | None:
-    name, _, scheme, needs = reader
+    name, scheme, needs = reader.name, reader.scheme(target), reader.needs
     is_split = role.is_experts and role.kind != "experts"
     if is_split and not needs.reads_split_experts:
         return Unread(f"{name} reads this model's experts only as unquantized 3-D tensors")
@@ -51,21 +51,22 @@ def _unread_by(reader: Reader, weight: Weight, role: Role, target: Target) -> Un
 
 
 class Limits(NamedTuple):
-    """What these readers allow of one model in one target."""
+    """What these readers allow of one model."""
 
     roles: Mapping[str, Role]
     weights: Mapping[str, Weight]
-    target: Target
+    #: Of each weight.
+    targets: Mapping[str, Target]
     readers: Sequence[Reader]
 
     def unread(self) -> dict[str, Unread]:
         """The weights that a reader takes only unquantized, with the first such reader's reason."""
         verdicts, result = {}, {}
         for name, role in self.roles.items():
-            weight = self.weights[name]
+            weight, target = self.weights[name], self.targets[name]
             key = as_first_expert(name), weight.shape
             if key not in verdicts:
-                by_reader = (_unread_by(r, weight, role, self.target) for r in self.readers)
+                by_reader = (_unread_by(r, weight, role, target) for r in self.readers)
                 verdicts[key] = next(filter(None, by_reader), None)
             if verdict := verdicts[key]:
                 result[name] = verdict
@@ -98,18 +99,21 @@ class Limits(NamedTuple):
             for verdict, names in by_reason.items()
         ]
 
-    def check_mixed_experts(self, left: Iterable[str], refused: Mapping[str, Unread]) -> None:
+    def check_mixed_experts(
+        self, left: Iterable[str], refused: Mapping[str, Unread], target: Target
+    ) -> None:
         """Raises if some experts are `left` unquantized, and a reader would lose those."""
-        strict = [r for r in self.readers if r.needs.merges_experts and not r.scheme.mixes_experts]
+        merging = (reader for reader in self.readers if reader.needs.merges_experts)
+        strict = [reader for reader in merging if not reader.scheme(target).mixes_experts]
         for name in left if strict else ():
             role = self.roles[name]
-            could_be = role.kind == "linear" or role.kind in self.target.storages
+            could_be = role.kind == "linear" or role.kind in target.storages
             if role.is_experts and could_be and role.tower != MTP:
                 if name in refused:
                     raise Misread(refused[name].reason)
                 raise Misread(
                     f"{strict[0].name} loses unquantized experts, such as {name!r}, "
-                    f"in a model of {self.target.name}"
+                    f"in a model of {target.name}"
                 )
 
     def check_mixed_layers(self, left: Mapping[str, str]) -> None:
@@ -121,6 +125,6 @@ class Limits(NamedTuple):
                 is_ordinary = self.roles[name].kind == "linear" and not self.roles[name].reason
                 if is_ordinary and not any(re.search(rule.pattern, name) for rule in split):
                     raise Misread(
-                        f"{reader.name} renames this model's layers, and in {self.target.name} "
-                        f"would take {name!r} to be quantized ({reason})"
+                        f"{reader.name} renames this model's layers, and in "
+                        f"{self.targets[name].name} would take {name!r} to be quantized ({reason})"
                     )

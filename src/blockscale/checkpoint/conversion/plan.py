@@ -1,5 +1,6 @@
 """Everything that a conversion will write, settled before any weight is read."""
 
+import collections
 import copy
 import itertools
 from collections.abc import Sequence
@@ -8,17 +9,18 @@ from typing import Literal
 
 import torch
 
-from ...names import experts_of, leaf_of, module_of
+from ...formats import Format
+from ...names import leaf_of, module_of
 from ..detection import PARAMS_FILE, mistral_params
-from ..dialects.base import Json, Outcome
+from ..dialects.base import Group, Json, Outcome
 from ..files.container import DTYPE_NAMES, FLOATS, CheckpointError, Spec, StoredTensor, dtype_name
 from ..fused_layers import unequal_scales
 from ..model import Model
-from ..roles import is_head, scopes
+from ..roles import Kind, is_head, scopes
 from ..storage import Part, Storage
 from ..weights import Weight, swapped
 from .alternatives import advice
-from .declarations import Allowed, Declared, declare, losses
+from .declarations import Allowed, Declared, Share, declare, losses
 from .expert_forms import Split, split_experts, stack_experts
 from .request import Misread, Reader, Request, readers_of
 from .selection import Selection, select
@@ -41,6 +43,8 @@ class Step:
     transposed: bool = False
     #: Why a matrix is not quantized.
     reason: str | None = None
+    #: What it is cast to, with the scale rule.
+    format: Format | None = None
 
     @property
     def outputs(self) -> dict[Part, tuple[str, Spec]]:
@@ -57,6 +61,7 @@ class Step:
 @dataclass(frozen=True)
 class Plan:
     model: Model
+    #: Steps may have other formats of its dialect.
     target: Target | torch.dtype
     steps: dict[str, Step]
     #: config.json and its companions.
@@ -111,7 +116,7 @@ def _set_dtype(config: Json, dtype: torch.dtype) -> set[str]:
 
 
 def plan_decoding(model: Model, dtype: torch.dtype, request: Request) -> Plan:
-    lost = losses(model, list(model.weights.values()), "dynamic", fp8_cache=False)
+    lost = losses(model, [(list(model.weights.values()), "dynamic")], fp8_cache=False)
     model, _ = stack_experts(Split(model, {}), (), readers_of(model, None, request))
     # A 16-bit model keeps a few tensors in fp32 on purpose, such as a router's bias.
     changed = {model.dtype, torch.bfloat16, torch.float16, None}
@@ -152,16 +157,22 @@ def _scale_dtype(
     return "BF16" if is_exact else default
 
 
-def _outcome(model: Model, selection: Selection, storage: Storage, declared: Declared) -> Outcome:
+def _outcome(
+    model: Model, selection: Selection, shares: Sequence[Share], declared: Declared
+) -> Outcome:
     quantized = {module_of(name) for name in selection.chosen}
     dims = {name: len(weight.shape) for name, weight in model.weights.items()}
     # A Linear may be unquantized for its dtype too, and a tied head has no tensor at all.
     left = {module_of(name) for name in dims if dims[name] > 1 and name not in selection.chosen}
     if not any(map(is_head, quantized)):  # a head of any name may load as lm_head
         left.add("lm_head")
+    groups = []
+    for target, storage, weights, _ in shares:
+        modules = sorted({module_of(weight.name) for weight in weights})
+        inputs = declared.inputs[target.name]
+        groups.append(Group(storage, inputs, modules, any(map(is_head, modules))))
     return Outcome(
-        storage,
-        declared.inputs,
+        groups,
         declared.fp8_cache,
         ignored=sorted(left - quantized - {""}),
         quantized=sorted(quantized),
@@ -185,29 +196,30 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
     selection = select(split, target, request, readers)
     model, stacks = stack_experts(split, selection.chosen, readers)
     reasons = selection.reasons | {s.name: selection.reasons[name] for name, s in stacks.items()}
-    storage = target.storages[next(iter(selection.chosen.values()))]
+    targets = selection.targets
     assert target.dialect.write is not None
 
-    shared = selection.fused if target.format.takes_amax else []
+    shared = (group for group in selection.fused if targets[group[0]].format.takes_amax)
     groups = [[name for name in group if name in selection.chosen] for group in shared]
-    moved, notes = _moved(model, target, request, selection, groups, readers)
-    weights = [model.weights[name] for name in selection.chosen]
-    has_pow2_scales = all(w.name in moved or target.format.scale_rule == "pow2" for w in weights)
-    allowed = _allowed_inputs(selection, target, readers)
-    declared = declare(model, target, request, weights, storage, allowed, has_pow2_scales)
+    moved, notes = _moved(model, request, selection, groups, readers)
+    cast = (targets[name].format for name in selection.chosen if name not in moved)
+    has_pow2_scales = all(format.scale_rule == "pow2" for format in cast)
+    shares = _shares(model, selection, readers)
+    declared = declare(model, request, shares, has_pow2_scales)
 
     def step(name: str, weight: Weight) -> Step:
         if not (kind := selection.chosen.get(name)):
             return _plain_step(weight, model_dtype if weight.format else None, reasons.get(name))
+        target = targets[name]
         storage, transposed, moves = target.storages[kind], kind != "linear", name in moved
         scale_dtype = _scale_dtype(model_dtype, weight, target, storage, moves)
-        if (key := (kind, weight.shape, scale_dtype)) not in known:
+        if (key := (target.name, kind, weight.shape, scale_dtype)) not in known:
             specs = known[key] = storage.specs(swapped(weight.shape, transposed))
             specs["scales"] = Spec(scale_dtype, specs["scales"].shape)
-            if declared.inputs != "static":
+            if declared.inputs[target.name] != "static":
                 specs.pop("input_scale", None)
         action: Action = "move" if moves else "requantize" if weight.format else "quantize"
-        return Step(weight, action, known[key], storage, transposed)
+        return Step(weight, action, known[key], storage, transposed, format=target.format)
 
     model_dtype = source.dtype
     known: dict[object, dict[Part, Spec]] = {}
@@ -217,13 +229,14 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
         name, reason = decoded[0].weight.name, decoded[0].reason or "not a matrix"
         notes.append(f"decoded {len(decoded)} quantized weights, such as {name!r}: {reason}")
 
-    fields, configs = target.dialect.write(_outcome(model, selection, storage, declared))
+    fields, configs = target.dialect.write(_outcome(model, selection, shares, declared))
     config = _unquantized_config(model)
     for reader in readers:
         fields |= reader.needs.fields
     if not fields.get("dequantize"):
-        if any(reader.scheme.only_bf16 for reader in readers) and model.config:
-            notes += _declare_bf16(config, model_dtype, target)
+        in_bf16 = [s.target for s in shares if any(r.scheme(s.target).only_bf16 for r in readers)]
+        if in_bf16 and model.config:
+            notes += _declare_bf16(config, model_dtype, in_bf16[0])
     elif request.activations:
         notes.append("transformers decodes this model as it loads, and so quantizes no inputs")
     fields = declared.fields | fields
@@ -234,7 +247,6 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
 
 def _moved(
     model: Model,
-    target: Target,
     request: Request,
     selection: Selection,
     groups: Sequence[Sequence[str]],
@@ -243,9 +255,9 @@ def _moved(
     """The weights whose codes stay as they are, and a note on those that a reader needs recast."""
     if request.requantize:
         return set(), []
-    weights, chosen = model.weights, selection.chosen.items()
-    moved = {name for name, kind in chosen if _moves(weights[name], target, kind != "linear")}
-    fuser = next((reader.name for reader in readers if reader.fuses), None)
+    weights, targets, chosen = model.weights, selection.targets, selection.chosen.items()
+    moved = {n for n, kind in chosen if _moves(weights[n], targets[n], kind != "linear")}
+    fuser = next((reader.name for reader in readers if reader.loader.fuses), None)
     unequal = []
     for group in groups:
         if not moved.issuperset(group):  # then all get a new global scale
@@ -261,16 +273,27 @@ def _moved(
     ]
 
 
-def _allowed_inputs(selection: Selection, target: Target, readers: Sequence[Reader]) -> Allowed:
-    kinds = {(kind, experts_of(name) is not None) for name, kind in selection.chosen.items()}
+def _shares(model: Model, selection: Selection, readers: Sequence[Reader]) -> list[Share]:
+    by_format: dict[str, dict[str, Kind]] = collections.defaultdict(dict)
+    for name, kind in selection.chosen.items():
+        by_format[selection.targets[name].name][name] = kind
+    shares = []
+    for chosen in by_format.values():
+        first = next(iter(chosen))
+        target, weights = selection.targets[first], [model.weights[name] for name in chosen]
+        allowed = _allowed_inputs(chosen, target, readers)
+        shares.append(Share(target, target.storages[chosen[first]], weights, allowed))
+    return shares
+
+
+def _allowed_inputs(chosen: dict[str, Kind], target: Target, readers: Sequence[Reader]) -> Allowed:
     allowed: Allowed = []
-    for reader, (kind, is_experts) in itertools.product(readers, sorted(kinds)):
-        if kind == "experts" or (is_experts and reader.needs.merges_experts):
-            allowed.append((reader, "experts", reader.scheme.experts))
-        elif reader.scheme.dense:
-            allowed.append((reader, "layers", reader.scheme.dense))
-        else:
-            raise Misread(f"{reader.name} cannot read {target.name}")
+    for reader in readers:
+        scheme = reader.scheme(target)
+        for part in sorted(set(itertools.starmap(reader.part, chosen.items())), reverse=True):
+            if part == "layers" and not scheme.dense:
+                raise Misread(f"{reader.name} cannot read {target.name}")
+            allowed.append((reader, part, scheme.experts if part == "experts" else scheme.dense))
     return allowed
 
 

@@ -1,10 +1,11 @@
-"""The options of a conversion, and what its loaders need of one model in one target."""
+"""The options of a conversion, and what its loaders need of one model in one dialect."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...names import as_strings
+from ...formats import Format
+from ...names import as_strings, experts_of
 from .. import roles
 from ..files.container import CheckpointError
 from ..loaders import LOADERS, USUAL_LOADERS
@@ -25,15 +26,29 @@ class Request:
     activations: bool = False
     requantize: bool = False
     allow_drop: bool = False
+    #: Patterns, each with the format that it takes in place of the target's.
+    formats: Sequence[tuple[str, Format | str]] = ()
+    #: Whether each quantized weight keeps its format instead.
+    keeps_formats: bool = False
 
 
 class Reader(NamedTuple):
-    """A loader, with its scheme and its needs for one model in one target."""
+    """A loader, with its needs for one model in one dialect."""
 
-    name: str
-    fuses: bool
-    scheme: Scheme
+    loader: Loader
     needs: Needs
+
+    @property
+    def name(self) -> str:
+        return self.loader.name
+
+    def scheme(self, target: Target) -> Scheme:
+        return self.loader.scheme(target.dialect.name, decodes_as(target.format).name)
+
+    def part(self, name: str, kind: roles.Kind) -> str:
+        """Whether it takes a weight for one of the "experts", or of the ordinary "layers"."""
+        is_merged = self.needs.merges_experts and experts_of(name) is not None
+        return "experts" if kind == "experts" or is_merged else "layers"
 
 
 class Misread(CheckpointError):
@@ -45,6 +60,29 @@ def listed(option: str, value: str | Iterable[str]) -> list[str]:
     texts = as_strings(option, value)
     lists = ([text] if text.startswith("re:") else text.split(",") for text in texts)
     return [item.strip() for items in lists for item in items if item.strip()]
+
+
+def parse_formats(
+    formats: Mapping[str, Format | str] | Iterable[str] | str,
+) -> list[tuple[str, Format | str]]:
+    """From a mapping, or from texts of the form PATTERN=FORMAT."""
+    pairs: Iterable[tuple[str, Format | str]]
+    if isinstance(formats, Mapping):
+        pairs = formats.items()
+    else:
+        texts = as_strings("formats", formats, "a dict, or strings")
+        pairs = [(text.rpartition("=")[0], text.rpartition("=")[2].strip()) for text in texts]
+    found = []
+    for patterns, format in pairs:
+        # "a=fp8,b=fp8" is no list of patterns.
+        has_two = "=" in str(patterns) and not patterns.startswith("re:")
+        if has_two or not (format and listed("formats", patterns)):
+            got = f"{patterns}={format}".removeprefix("=")
+            raise CheckpointError(
+                f"each --set takes one PATTERN=FORMAT, such as down_proj=fp8_row, got {got!r}"
+            )
+        found += [(pattern, format) for pattern in listed("formats", patterns)]
+    return found
 
 
 def parse_loaders(names: str | Iterable[str] | None) -> list[Loader] | None:
@@ -65,8 +103,4 @@ def loaders_of(request: Request, target: Target | None) -> Sequence[Loader]:
 def readers_of(model: Model, target: Target | None, request: Request) -> list[Reader]:
     """`target` is `None` for an unquantized output."""
     types, dialect = roles.model_types(model.config), target.dialect.name if target else None
-    format = decodes_as(target.format).name if target else ""
-    return [
-        Reader(each.name, each.fuses, each.scheme(dialect, format), each.needs(types, dialect))
-        for each in loaders_of(request, target)
-    ]
+    return [Reader(each, each.needs(types, dialect)) for each in loaders_of(request, target)]

@@ -1,6 +1,7 @@
 """Decides from the headers which weights are quantized, and gives the reason for each other one."""
 
 import collections
+import functools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,16 +11,18 @@ from .. import roles
 from ..files.container import CheckpointError
 from ..fused_layers import fused_groups
 from ..weights import Weight, swapped
+from . import mixing
 from .expert_forms import Split
 from .loader_limits import Limits, Unread, has_partial_blocks
 from .request import Misread, Reader, Request
-from .target import Target
+from .target import Target, decodes_as, parse_target
 
 _AS_FOUND, _EXCLUDED = "unquantized in the source", "excluded"
 
 
 class Selection(NamedTuple):
     chosen: dict[str, roles.Kind]
+    targets: dict[str, Target]
     reasons: dict[str, str]
     #: The weights that serving engines fuse, chosen or not.
     fused: list[list[str]]
@@ -32,8 +35,28 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
     model, weights = split.model, split.model.weights
     found = roles.classify(model.config, weights)
     types = roles.model_types(model.config)
-    obstacles = {n: _obstacle(types, target, weights[n], role) for n, role in found.items()}
-    excluded, included = _patterns(request, split, obstacles)
+    groups = _groups(found, request.fuse, readers)
+    # Loaders make one module of a layer's experts, so those go together too.
+    experts = collections.defaultdict(list)
+    for name, role in found.items():
+        if role.kind and (module := experts_of(name)):
+            experts[module].append(name)
+    together = [*groups, *experts.values()]
+
+    matching = functools.partial(_matching, split, found)
+    rules = mixing.parse_rules(request.formats, target, functools.partial(matching, "--set"))
+    assigned = mixing.assign(rules, together)
+    targets = dict.fromkeys(found, target) | {name: r.target for name, r in assigned.items()}
+    if request.keeps_formats:
+        targets |= _own_targets(weights, together, target)
+    obstacles = {n: _obstacle(types, targets[n], weights[n], role) for n, role in found.items()}
+    excluded = {name for pattern in request.exclude for name in matching("--exclude", pattern)}
+    included = {name for rule in rules for name in rule.included(found)}
+    for pattern in request.include:
+        names = matching("--include", pattern)
+        if all(obstacles[name] for name in names):
+            raise CheckpointError(f"--include cannot take {min(names)!r}: {obstacles[min(names)]}")
+        included.update(names)
     is_quantized = any(weight.format for weight in weights.values())
 
     def reason(name: str, weight: Weight) -> str | None:
@@ -42,34 +65,31 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
             return _EXCLUDED if is_choice else obstacles[name]
         if name in included or weight.format:
             return None
-        if target.dialect.name == "modelopt" and has_partial_blocks(target, weight):
+        if target.dialect.name == "modelopt" and has_partial_blocks(targets[name], weight):
             return found[name].reason or "partial blocks, which ModelOpt's own loader misreads"
         return found[name].reason or (_AS_FOUND if is_quantized else None)
 
     reasons = {name: reason(name, weights[name]) for name in found}
-    limits = Limits(found, weights, target, readers)
+    limits = Limits(found, weights, targets, readers)
     unread = limits.unread()
     refused = {name: unread[name] for name in unread if not reasons[name]}
+    for name, verdict in refused.items():
+        if name in assigned and not verdict.is_by_design:
+            raise Misread(f"{assigned[name].text} cannot take {name!r}: {verdict.reason}")
     reasons |= {name: verdict.reason for name, verdict in refused.items()}
     for name, role in found.items():
         if role.is_experts and reasons[name] and reasons[name] == obstacles[name] != role.tower:
             refused[name] = Unread(obstacles[name] or "")
 
-    groups = _groups(found, request.fuse, readers)
-    # Loaders make one module of a layer's experts, so those go together too.
-    experts = collections.defaultdict(list)
-    for name, role in found.items():
-        if role.kind and (module := experts_of(name)):
-            experts[module].append(name)
-    may_be_mixed = not any(reader.fuses for reader in readers)
-    for group in (*groups, *experts.values()):
-        has_grown = _all_or_none(group, reasons, weights, target, may_be_mixed)
+    may_be_mixed = not any(reader.loader.fuses for reader in readers)
+    for group in together:
+        has_grown = _all_or_none(group, reasons, weights, targets[group[0]], may_be_mixed)
         if has_grown and (cause := next(filter(None, map(refused.get, group)), None)):
             refused |= dict.fromkeys(group, cause)
 
     chosen = {name: role.kind for name, role in found.items() if role.kind and not reasons[name]}
     left = {name: text for name, text in reasons.items() if text}
-    notes = limits.account(refused, chosen)
+    notes = limits.account(refused, chosen) + mixing.account(rules, assigned, found, left)
     if not chosen:
         counts = collections.Counter(left.values()).most_common()
         why = "; ".join(f"{count} left alone ({text})" for text, count in counts)
@@ -80,7 +100,9 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
         raise error(
             f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}"
         )
-    limits.check_mixed_experts(left, refused)
+    mixing.check_mix(chosen, targets, readers)
+    for used in {targets[name].name: targets[name] for name in chosen}.values():
+        limits.check_mixed_experts(left, refused, used)
     limits.check_mixed_layers(left)
     loaded_as = {
         module
@@ -88,41 +110,39 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
         if rule.loaded_as and any(re.search(rule.pattern, name) for name in left)
         for module in rule.loaded_as
     }
-    return Selection(chosen, left, groups, loaded_as, notes)
+    return Selection(chosen, targets, left, groups, loaded_as, notes)
 
 
-def _patterns(
-    request: Request, split: Split, obstacles: Mapping[str, str | None]
-) -> tuple[set[str], set[str]]:
-    """The weights that are excluded, and those that are included."""
+def _own_targets(
+    weights: Mapping[str, Weight], groups: Iterable[Sequence[str]], default: Target
+) -> dict[str, Target]:
+    """The format that each quantized weight has, or that of the first in its group."""
+    formats = {name: decodes_as(w.format).name for name, w in weights.items() if w.format}
+    for group in groups:
+        if first := next(filter(None, map(formats.get, group)), None):
+            formats |= dict.fromkeys(group, first)
+    known = {f: parse_target(f, default.dialect.name, None) for f in set(formats.values())}
+    return {name: t for name, f in formats.items() if isinstance(t := known[f], Target)}
 
-    def matching(option: str, pattern: str) -> list[str]:
-        for ignore_case in (False, True):
-            test = _matcher(option, pattern, ignore_case)
-            stacks = set(filter(test, {stack.name for stack in split.stacks.values()}))
-            names = [
-                name
-                for name in obstacles
-                if test(name) or (name in split.stacks and split.stacks[name].name in stacks)
-            ]
-            if names:
-                return names
-        if option == "--exclude" and any(map(test, split.model.weights)):
-            return []  # such as norms, which stay as they are
-        if not test("lm_head.weight"):
-            raise CheckpointError(f"{option} {pattern!r} matches no weight matrix")
-        if option == "--include":
-            raise CheckpointError("--include cannot take 'lm_head': it is tied, or there is none")
-        return []  # a tied head has no tensor
 
-    excluded = {name for pattern in request.exclude for name in matching("--exclude", pattern)}
-    included = set()
-    for pattern in request.include:
-        names = matching("--include", pattern)
-        if all(obstacles[name] for name in names):
-            raise CheckpointError(f"--include cannot take {min(names)!r}: {obstacles[min(names)]}")
-        included.update(names)
-    return excluded, included
+def _matching(split: Split, matrices: Iterable[str], option: str, pattern: str) -> list[str]:
+    for ignore_case in (False, True):
+        test = _matcher(option, pattern, ignore_case)
+        stacks = set(filter(test, {stack.name for stack in split.stacks.values()}))
+        names = [
+            name
+            for name in matrices
+            if test(name) or (name in split.stacks and split.stacks[name].name in stacks)
+        ]
+        if names:
+            return names
+    if option == "--exclude" and any(map(test, split.model.weights)):
+        return []  # such as norms, which stay as they are
+    if not test("lm_head.weight"):
+        raise CheckpointError(f"{option} {pattern!r} matches no weight matrix")
+    if option != "--exclude":
+        raise CheckpointError(f"{option} cannot take 'lm_head': it is tied, or there is none")
+    return []  # a tied head has no tensor
 
 
 def _matcher(option: str, pattern: str, ignore_case: bool) -> Callable[[str], bool]:

@@ -47,7 +47,7 @@ class Target:
     #: Whether the user named the scale rule.
     strict: bool
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return f"{self.dialect.name} {decodes_as(self.format).name}"
 

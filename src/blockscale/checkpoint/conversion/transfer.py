@@ -13,7 +13,6 @@ from ..snr import Snr, energy
 from ..storage import Part
 from ..weights import Scalar, Weight, decoded
 from .plan import Plan, Step
-from .target import Target
 
 Slabs = Iterator[tuple[Part, torch.Tensor]]
 #: Under a smaller maximum a global scale has no finite reciprocal.
@@ -93,8 +92,8 @@ class Transfer:
             yield q
 
     def _cast(self, step: Step, whole: bool) -> Iterator[QuantizedTensor]:
-        assert isinstance(self._plan.target, Target)
-        format, weight = self._plan.target.format, step.weight
+        format, weight = step.format, step.weight
+        assert format is not None
         maximum = self._maximum(weight.name) if format.takes_amax else None
         error = self.errors[weight.name] = Snr()
         for values in weight.values(self._device, step.transposed, whole):

@@ -62,11 +62,20 @@ class Context(NamedTuple):
         return str(self.config.get("model_type"))
 
 
-class Outcome(NamedTuple):
-    """What a new config must declare."""
+class Group(NamedTuple):
+    """The modules that a new checkpoint has in one format."""
 
     storage: Storage
     activations: Activations
+    modules: list[str]
+    has_head: bool
+
+
+class Outcome(NamedTuple):
+    """What a new config must declare."""
+
+    #: There is one, unless the dialect `mixes_formats`.
+    groups: list[Group]
     fp8_cache: bool
     #: The modules with a matrix that stays unquantized, and those with a quantized one.
     ignored: list[str]
@@ -76,15 +85,15 @@ class Outcome(NamedTuple):
     #: The last parts of the names of the modules into which loaders split ignored ones.
     loaded_as: list[str]
 
-    def with_fused_names(self) -> list[str]:
-        """`ignored`, and the layers that vLLM makes of those. Some models ask only for these."""
+    def with_fused_names(self, modules: list[str]) -> list[str]:
+        """`modules`, and the layers that vLLM makes of those. Some models ask only for these."""
         fused = {
             module.removesuffix(part) + name
-            for module in self.ignored
+            for module in modules
             for part, name in _FUSED_AS.items()
             if module.endswith(part) and not is_expert(module)
         }
-        return self.ignored + sorted(fused.difference(self.ignored, self.quantized))
+        return modules + sorted(fused.difference(self.ignored, self.quantized))
 
 
 @dataclass(frozen=True)
@@ -103,6 +112,8 @@ class Dialect:
     also_read: tuple[Storage, ...] = ()
     #: Other values of `quant_method`.
     aliases: tuple[str, ...] = ()
+    #: Whether `write` declares several formats.
+    mixes_formats: bool = False
 
 
 class Unsupported(Exception):

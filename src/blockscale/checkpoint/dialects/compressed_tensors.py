@@ -1,13 +1,23 @@
 """compressed-tensors, as llm-compressor writes it and vLLM and transformers read it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from ...formats import WHOLE, Format
 from ...names import is_expert, is_numbered, leaf_of, module_of
 from ..storage import Storage
-from .base import Activations, Claim, Context, Declaration, Dialect, Json, Outcome, Unsupported
+from .base import (
+    Activations,
+    Claim,
+    Context,
+    Declaration,
+    Dialect,
+    Group,
+    Json,
+    Outcome,
+    Unsupported,
+)
 from .grids import FLOAT_SCALES, fp8_in_blocks
 from .patterns import matcher
 
@@ -45,6 +55,7 @@ _NARROW = (
     _NVFP4_STACK,
 )
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+_STATIC = {"symmetric": True, "dynamic": False}
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 #: Names that transformers turns into one another as it loads.
 _SYNONYMS = (
@@ -149,6 +160,14 @@ def _runs(module: str) -> Iterator[str]:
                 yield ".".join(parts[first : first + length])
 
 
+def _patterns(runs: Iterable[str]) -> list[str]:
+    return [rf"re:(.*\.)?{re.escape(run)}(\.|$)" for run in sorted(runs)]
+
+
+def _without_later_experts(modules: Iterable[str]) -> list[str]:
+    return [module for module in modules if not _LATER_EXPERT.search(module)]
+
+
 def _ignore(outcome: Outcome) -> list[str]:
     """A Linear that is neither quantized nor ignored loads, and gives nonsense.
 
@@ -164,39 +183,59 @@ def _ignore(outcome: Outcome) -> list[str]:
 
     quantized = outcome.quantized
     if not any(map(is_expert, ignored)):  # then their numbers do not matter, and they are many
-        quantized = [module for module in quantized if not _LATER_EXPERT.search(module)]
+        quantized = _without_later_experts(quantized)
     # A module is known by the fewest parts of its name that no quantized one has.
     taken = {"model", "language_model"}.union(*map(_runs, quantized))
     runs = {next((run for run in _runs(module) if run not in taken), "") for module in ignored}
     parts = {part for module in ignored for part in module.split(".")} - taken
     runs = runs.union(outcome.loaded_as, *(names for names in _SYNONYMS if names & parts))
     runs -= taken | {""}
-    patterns += (rf"re:(.*\.)?{re.escape(run)}(\.|$)" for run in sorted(runs))
-    return outcome.with_fused_names() + patterns
+    return outcome.with_fused_names(outcome.ignored) + patterns + _patterns(runs)
 
 
-def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
-    format, label = outcome.storage.format, outcome.storage.label
-    static = {"symmetric": True, "dynamic": False}
-    weights = _scheme(format) | static
+def _targets(group: Group, outcome: Outcome) -> list[str]:
+    """Names, which vLLM maps to its own, and patterns, which hold under any prefix.
+
+    A pattern for experts says "experts", as transformers finds their group by that word.
+    """
+    others = (module for each in outcome.groups if each is not group for module in each.modules)
+    taken = {"model", "language_model"}.union(*map(_runs, _without_later_experts(others)))
+    modules, runs = _without_later_experts(group.modules), set()
+    for module in modules:
+        free = (run for run in _runs(module) if run not in taken)
+        runs.add(next((r for r in free if leaf_of(r) == "experts" or not is_expert(module)), ""))
+    return outcome.with_fused_names(modules) + _patterns(runs - {""})
+
+
+def _config_group(group: Group, targets: list[str]) -> Json:
+    format = group.storage.format
+    weights = _scheme(format) | _STATIC
     if format.has_byte_scales:
         weights["scale_dtype"] = "torch.float8_e4m3fn" if format.has_tensor_scale else "torch.uint8"
     # To a serving engine a head is no Linear.
-    heads = [] if "lm_head" in outcome.ignored else [r"re:(.*\.)?(lm_head|embed_out|output|head)$"]
-    group = {
-        "targets": ["Linear", *heads],
-        "format": label,
+    if group.has_head:
+        targets = [*targets, r"re:(.*\.)?(lm_head|embed_out|output|head)$"]
+    return {
+        "targets": targets,
+        "format": group.storage.label,
         "weights": weights,
-        "input_activations": _inputs(format, weights, outcome.activations),
+        "input_activations": _inputs(format, weights, group.activations),
         "output_activations": None,
     }
+
+
+def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
+    # Loaders try names before classes, so the group with the most layers needs to name none.
+    usual, *others = sorted(outcome.groups, key=lambda g: -sum(not is_expert(m) for m in g.modules))
+    groups = [_config_group(usual, ["Linear"])]
+    groups += (_config_group(group, _targets(group, outcome)) for group in others)
     return {
-        "format": label,
+        "format": "mixed-precision" if others else usual.storage.label,
         "quantization_status": "compressed",
         "version": "0.20.1",
-        "config_groups": {"group_0": group},
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
         "ignore": _ignore(outcome),
-        "kv_cache_scheme": _FP8_CACHE | static if outcome.fp8_cache else None,
+        "kv_cache_scheme": _FP8_CACHE | _STATIC if outcome.fp8_cache else None,
     }, {}
 
 
@@ -209,4 +248,5 @@ COMPRESSED_TENSORS = Dialect(
     cache_scale="{}_scale",
     also_read=(*_NARROW, *fp8_in_blocks(_FP8, 128, 128), *fp8_in_blocks(_FP8, 1, WHOLE), _FP8),
     aliases=("compressed_tensors",),
+    mixes_formats=True,
 )

@@ -86,7 +86,8 @@ def _read(config: Json, context: Context) -> Declaration:
 
 
 def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
-    return _FIELDS | {"modules_to_not_convert": outcome.with_fused_names() + outcome.loaded_as}, {}
+    ignored = outcome.with_fused_names(outcome.ignored) + outcome.loaded_as
+    return _FIELDS | {"modules_to_not_convert": ignored}, {}
 
 
 DEEPSEEK = Dialect(

@@ -139,8 +139,9 @@ def _read(config: Json, context: Context) -> Declaration:
 
 
 def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
-    format, algorithm = outcome.storage.format, outcome.storage.label
-    if format.takes_amax and outcome.activations != "static":
+    ((storage, activations, *_),) = outcome.groups
+    format, algorithm = storage.format, storage.label
+    if format.takes_amax and activations != "static":
         algorithm = f"W{format.element.bits}A16_{algorithm}"
     size = {} if format.is_one_block else {"group_size": format.block_length}
     weights: Json = {"dynamic": False, "num_bits": format.element.bits, "type": "float"}
@@ -149,11 +150,11 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
     elif size:
         weights |= {"strategy": "block", "block_structure": list(format.block)}
     group: Json = {"weights": weights, "targets": ["Linear"]}
-    if _ACTIVATIONS[algorithm] == "dynamic" or outcome.activations == "static":
-        group["input_activations"] = weights | {"dynamic": outcome.activations != "static"}
+    if _ACTIVATIONS[algorithm] == "dynamic" or activations == "static":
+        group["input_activations"] = weights | {"dynamic": activations != "static"}
     config: Json = {
         "config_groups": {"group_0": group},
-        "ignore": outcome.with_fused_names(),
+        "ignore": outcome.with_fused_names(outcome.ignored),
         "quant_algo": algorithm,
         **size,
         "producer": _PRODUCER,
@@ -164,7 +165,7 @@ def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
         "quant_algo": algorithm,
         "kv_cache_quant_algo": "FP8" if outcome.fp8_cache else None,
         **size,
-        "exclude_modules": outcome.with_fused_names(),
+        "exclude_modules": outcome.with_fused_names(outcome.ignored),
     }
     return config, {CONFIG_FILE: {"producer": _PRODUCER, "quantization": summary}}
 

@@ -53,6 +53,8 @@ class Needs:
     expert_layers: tuple[str, str, str] | None = None
     #: Whether it finds an unquantized layer among quantized ones by the name in the checkpoint.
     mixes_layers: bool = True
+    #: Whether each layer may have its own format. If not, experts have one and the rest another.
+    mixes_formats: bool = True
     #: Layers under one parent that it concatenates, besides those of `vllm.FUSED`.
     fused: tuple[tuple[str, ...], ...] = ()
     #: For the quantization config.
@@ -69,6 +71,8 @@ class Loader:
     needs: Callable[[frozenset[str], str | None], Needs] = lambda types, dialect: Needs()
     #: Whether it joins the layers of `vllm.FUSED`, and so needs one format and one global scale.
     fuses: bool = False
+    #: Whether it reads a checkpoint of several formats at all.
+    mixes_formats: bool = True
 
     def scheme(self, dialect: str | None, format: str) -> Scheme:
         if self.schemes is None:

@@ -21,4 +21,4 @@ _SCHEMES = {
     ("gpt-oss", "mxfp4"): Scheme(experts=ANY, mixes_experts=False),
 }
 
-SGLANG = Loader("SGLang", _SCHEMES, vllm.needs, fuses=True)
+SGLANG = Loader("SGLang", _SCHEMES, vllm.needs, fuses=True, mixes_formats=False)

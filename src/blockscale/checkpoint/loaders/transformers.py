@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from importlib import resources
 
 from ..dialects.base import Json
@@ -56,18 +57,20 @@ def _needs(types: frozenset[str], dialect: str | None) -> Needs:
         decodes = not types.issubset(tables["loads_packed"])
     else:
         decodes = dialect == "deepseek" and not types.isdisjoint(tables["misloads_fp8"])
-    fields = {"dequantize": True} if decodes else {}
+    needs = decoding(Needs(unquantized)) if decodes else Needs(unquantized)
 
     if dialect == CT and types & _LLAMA4:
-        return Needs(unquantized, reads_stacked_experts=False, fields=fields)
+        return replace(needs, reads_stacked_experts=False)
     for layers, kinds in tables["merges_experts"].items():
         if not types.isdisjoint(kinds):
             gate, up, down = layers.split()
-            return Needs(
-                unquantized, merges_experts=True, expert_layers=(gate, up, down), fields=fields
-            )
-    reads_split = types.isdisjoint(tables["stacks_experts"])
-    return Needs(unquantized, reads_split_experts=reads_split, fields=fields)
+            return replace(needs, merges_experts=True, expert_layers=(gate, up, down))
+    return replace(needs, reads_split_experts=types.isdisjoint(tables["stacks_experts"]))
+
+
+def decoding(needs: Needs) -> Needs:
+    """When it decodes as it loads, it chooses a config group without looking at a layer's name."""
+    return replace(needs, fields={"dequantize": True}, mixes_formats=False)
 
 
 TRANSFORMERS = Loader("transformers", _SCHEMES, _needs)
