@@ -17,6 +17,15 @@ from tests.support.checkpoints import config_of, convert
 FIGURES = "kl_divergence", "perplexity", "original_perplexity", "top1_agreement"
 SMALL = {"vocab_size": 256, "hidden_size": 64, "num_hidden_layers": 2, "pad_token_id": 0}
 HEADS = SMALL | {"intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 4,
+    "vocab_size_per_layer_input": 256,
+    **dict.fromkeys(("head_dim", "global_head_dim", "hidden_size_per_layer_input"), 32),
+}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 
 
 def saved(folder, kind, **fields):
@@ -44,6 +53,9 @@ def edit_config(folder, **fields):
     [
         # Sliding and full layers in turn, a tied head and a soft cap that bites.
         ("gemma2", HEADS | {"head_dim": 32, "sliding_window": 4, "final_logit_softcapping": 1.0}),
+        # Later layers reuse the keys and values of earlier ones, and each has its own embedding.
+        ("gemma4_text", HEADS | SHARING),
+        ("phi3", HEADS | {"original_max_position_embeddings": 36, "rope_parameters": LONGROPE}),
         ("mixtral", HEADS | {"num_local_experts": 4}),
         ("cohere", HEADS | {"logit_scale": 3.0}),
         ("lfm2", HEADS | {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False}),
@@ -62,6 +74,14 @@ def test_the_figures_are_those_of_whole_models(kind, fields, tmp_path, monkeypat
     assert {key: report[key] for key in FIGURES} == pytest.approx(expected, rel=1e-4)
     assert report["predicted_tokens"] == sum(len(window) - 1 for window in text)
     assert report["kl_divergence"] > 1e-4 and report["not_modelled"] == []
+
+
+def test_a_quantized_head_counts(tmp_path):
+    packed = converted(tmp_path, include="lm_head", exclude="layers")
+    convert(packed, tmp_path / "decoded", "fp32")
+    expected = of_whole_models(tmp_path / "original", tmp_path / "decoded", WINDOWS)
+    report = evaluate(packed, tmp_path / "original", WINDOWS)
+    assert report["kl_divergence"] == pytest.approx(expected["kl_divergence"], rel=1e-3)
 
 
 def test_a_model_does_not_differ_from_itself(pair):
@@ -97,7 +117,9 @@ def test_one_layer_is_in_memory_at_a_time_and_each_is_read_once(pair, monkeypatc
     monkeypatch.setattr(hollow.HollowModel, "_read", spy)
     evaluate(*pair, WINDOWS, by_layer=True)
     assert max(count for _, count in held) == 1
-    assert [name for name, _ in held].count("model.layers.1.mlp.up_proj.weight") == 2
+    names = [name for name, _ in held]
+    assert names.count("model.layers.1.mlp.up_proj.weight") == 2  # once for each model
+    assert names.count("lm_head.weight") == 1  # which both have alike
 
 
 def test_declared_inputs_and_caches_are_named_as_not_modelled(tmp_path):

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -43,5 +44,10 @@ def main() -> None:
     # The collector would walk torch's objects again as Numba loads, and both of theirs at exit,
     # which is a fifth of a small model's conversion.
     gc.freeze()
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     app(prog_name="blockscale")
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would print its uncollected objects as leaks
+        gc.freeze()

@@ -71,7 +71,7 @@ def evaluate(
     windows, is_cut = tokenizer.windows(records, context, max_tokens)
     _check_tokens(original, windows)
 
-    work = list(batches(windows, model.device))
+    work = list(batches(windows, model))
     rounds = [work[i : i + _BATCHES_AT_ONCE] for i in range(0, len(work), _BATCHES_AT_ONCE)]
     comparison = _Comparison(original, model, by_layer)
     steps = len(model.stages)
@@ -134,9 +134,9 @@ class _Comparison:
         actual.advance(outputs)
 
     def _predict(self, exact: Run, actual: Run, work: Sequence[Batch]) -> None:
-        rows = max(64, _CHUNK_ELEMENTS // _vocabulary(self._model))
+        rows = max(64, _CHUNK_ELEMENTS // self._model.vocabulary)
         states = zip(work, exact.hidden_states(), actual.hidden_states(), strict=True)
-        with exact.head() as exact_logits, actual.head() as logits:
+        with exact.head() as exact_logits, actual.head(self._original) as logits:
             for (ids, mask), *pair in states:
                 has_next = mask[:, 1:]
                 chunks = [t[has_next].split(rows) for t in (*(s[:, :-1] for s in pair), ids[:, 1:])]
@@ -181,16 +181,12 @@ def _context(model: HollowModel, asked: int | None) -> int:
     return asked or min(_CONTEXT, limit)
 
 
-def _vocabulary(model: HollowModel) -> int:
-    return int(model.module.get_output_embeddings().weight.shape[0])
-
-
 def _check_tokens(model: HollowModel, windows: Sequence[torch.Tensor]) -> None:
     if not windows:
         raise ValueError("the text is too short: a document needs at least 2 tokens")
-    if (largest := max(int(window.max()) for window in windows)) >= _vocabulary(model):
+    if (largest := max(int(window.max()) for window in windows)) >= model.vocabulary:
         raise ValueError(
-            f"the text has the token {largest}, and {model.name} predicts only {_vocabulary(model)}"
+            f"the text has the token {largest}, and {model.name} predicts only {model.vocabulary}"
         )
 
 

@@ -1,6 +1,7 @@
 """A causal language model whose large modules have their weights only while they run."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -47,7 +48,8 @@ class HollowModel:
         self.shapes = {name: slot.weight.shape for slot in slots for name in slot.names}
 
         paths = {module: path for path, module in model.named_modules()}
-        self.head: str = paths[model.get_output_embeddings()]
+        self.head: str = paths[_head(model, self.name)]
+        self.vocabulary: int = len(model.get_submodule(self.head).weight)
         self.layers = [paths[layer] for layer in _layers(model)]
         tables = [path for module, path in paths.items() if isinstance(module, torch.nn.Embedding)]
         outer = {self.head, *self.layers}
@@ -65,14 +67,22 @@ class HollowModel:
             self._set(name, tensor.to(device))
 
     @contextlib.contextmanager
-    def loaded(self, stage: str) -> Iterator[None]:
-        parameters = [p for p in self.module.get_submodule(stage).parameters() if p in self._absent]
+    def loaded(self, stage: str, twin: "HollowModel | None" = None) -> Iterator[None]:
+        """`twin` has the stage loaded already, and lends the weights that are the same in both."""
+        named = self.module.get_submodule(stage).named_parameters(prefix=stage)
+        parameters = {name: parameter for name, parameter in named if parameter in self._absent}
         try:
-            for parameter in parameters:
-                parameter.data = self._read(self._absent[parameter])
+            for name, parameter in parameters.items():
+                slot = self._absent[parameter]
+                if twin and all(
+                    itertools.starmap(torch.equal, _slabs(slot, twin.module.get_parameter(name)))
+                ):
+                    parameter.data = twin.module.get_parameter(name).data
+                else:
+                    parameter.data = self._read(slot)
             yield
         finally:
-            for parameter in parameters:
+            for parameter in parameters.values():
                 parameter.data = self._nothing(parameter)
 
     def _place(self, slot: Slot, is_in_stage: bool) -> None:
@@ -93,13 +103,18 @@ class HollowModel:
         return torch.full((), math.nan, dtype=like.dtype, device=self.device).expand(like.shape)
 
     def _read(self, slot: Slot) -> torch.Tensor:
-        """Slab by slab, so that no second copy is made."""
         values = torch.empty(slot.weight.shape, dtype=slot.tensor.dtype, device=self.device)
-        filled = 0
-        for run in decoded(slot.weight, values.dtype, self.device):
-            values.view(-1)[filled : filled + run.numel()] = run.flatten()
-            filled += run.numel()
+        for slab, place in _slabs(slot, values):
+            place.copy_(slab)
         return values
+
+
+def _slabs(slot: Slot, tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each slab of the stored weight, and its place in `tensor`. No whole copy is made."""
+    first = 0
+    for slab in decoded(slot.weight, tensor.dtype, tensor.device):
+        yield slab.flatten().to(tensor.device), tensor.view(-1)[first : first + slab.numel()]
+        first += slab.numel()
 
 
 def _build(checkpoint: Model, trust: bool) -> Any:
@@ -123,9 +138,17 @@ def _build(checkpoint: Model, trust: bool) -> Any:
 
     with init_empty_weights(include_buffers=False):
         model = kind._from_config(config, dtype=torch.float32).eval()
-    if config.is_encoder_decoder or not model.can_generate() or not model.get_output_embeddings():
+    if config.is_encoder_decoder or not model.can_generate():
         raise CheckpointError(f"{name} is a {kind.__name__}, and no causal language model")
     return model
+
+
+def _head(model: Any, name: str) -> Any:
+    named = (module for path, module in model.named_modules() if leaf_of(path) == "lm_head")
+    head = model.get_output_embeddings() or next(named, None)
+    if not hasattr(head, "weight"):
+        raise CheckpointError(f"{name} cannot be run layer by layer: it has no output head")
+    return head
 
 
 def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:

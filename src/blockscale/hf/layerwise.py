@@ -69,10 +69,12 @@ class Run:
         return list(map(self._head_input, self.calls, self._batches))
 
     @contextlib.contextmanager
-    def head(self) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
+    def head(
+        self, twin: HollowModel | None = None
+    ) -> Iterator[Callable[[torch.Tensor], torch.Tensor]]:
         """A function from any rows of `hidden_states` to their logits, scaled and capped."""
         call = self._calls[0]
-        with self._model.loaded(self.stage):
+        with self._model.loaded(self.stage, twin):
             with refusing(self._failure):
                 whole = self._forwards[0].resume(self._call(call)).logits
             self._check(whole, self._logits(self._head_input(call, self._probe).flatten(0, 1)))

@@ -2,15 +2,17 @@
 
 import fnmatch
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 from ..checkpoint import CheckpointError
 from ..checkpoint.model import Model
-from .hollow import refusing
+from .hollow import HollowModel, refusing
 from .texts import Document
 
 _VOCABULARIES = "tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken"
@@ -96,13 +98,16 @@ def _matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:
     return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
 
-def batches(windows: Sequence[torch.Tensor], device: torch.device) -> Iterator[Batch]:
+def batches(windows: Sequence[torch.Tensor], model: HollowModel) -> Iterator[Batch]:
     """Windows of like length go together. A causal model's tokens do not see padding after them."""
-    rest = sorted(windows, key=len)
-    while rest:
-        count = max(1, _BATCH_TOKENS // len(rest[-1]))
-        rows = rest[: -count - 1 : -1]
-        del rest[-count:]
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(device)
-        mask = ids >= 0
-        yield Batch(ids.where(mask, ids[:, :1]), mask)  # token 0 might stand for an image
+    # Past this length, LongRoPE changes the rotary tables of a whole batch.
+    rope = getattr(model.module.config.get_text_config(), "rope_parameters", None) or {}
+    switch = rope.get("original_max_position_embeddings") or 0
+    ordered = sorted(windows, key=len, reverse=True)
+    for is_long in (True, False):
+        rest = iter([window for window in ordered if (len(window) > switch) == is_long])
+        for longest in rest:
+            rows = [longest, *itertools.islice(rest, max(0, _BATCH_TOKENS // len(longest) - 1))]
+            ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(model.device)
+            mask = ids >= 0
+            yield Batch(ids.where(mask, ids[:, :1]), mask)  # token 0 might stand for an image
