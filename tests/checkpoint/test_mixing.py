@@ -6,7 +6,16 @@ import torch
 import blockscale as bs
 from blockscale.checkpoint import CheckpointError
 from blockscale.checkpoint.dialects.patterns import matcher
-from tests.support.checkpoints import config_of, contents, convert, llama, read, weight, write
+from tests.support.checkpoints import (
+    SAMPLES,
+    config_of,
+    contents,
+    convert,
+    llama,
+    read,
+    weight,
+    write,
+)
 from tests.support.cli import fails, report, run
 
 ATTENTION = {f"self_attn.{x}_proj" for x in "qkvo"}
@@ -98,6 +107,17 @@ def test_a_quantized_source_moves_what_has_its_format_already(dense, tmp_path):
         ("fp8_row", "move"),
         ("nvfp4", "requantize"),
     }
+
+
+def test_calibrated_scales_are_kept_by_each_format_that_has_them(tmp_path):
+    source, output = SAMPLES / "ct-nvfp4", tmp_path / "mix"
+    with pytest.raises(CheckpointError, match=r"cannot keep \d+ calibrated input scales"):
+        convert(source, output, "nvfp4", formats="down_proj=fp8_row")
+    convert(source, output, "nvfp4", formats="down_proj=fp8")
+    scales = {name.partition("layers.0.")[2] for name in read(output) if ".input_" in name}
+    assert {"mlp.down_proj.input_scale", "mlp.up_proj.input_global_scale"} <= scales
+    groups = config_of(output)["quantization_config"]["config_groups"].values()
+    assert [group["input_activations"]["dynamic"] for group in groups] == ["local", False]
 
 
 @pytest.mark.parametrize(

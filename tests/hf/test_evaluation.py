@@ -192,7 +192,7 @@ def test_a_nan_is_refused(tmp_path):
         ([[5, 256]], {}, "has the token 256"),
         (WINDOWS, {"context": 4096}, "takes at most 2048"),
         (WINDOWS, {"max_tokens": 0}, "max_tokens must be at least 2"),
-        (None, {}, "has a tokenizer"),
+        (None, {}, "there is no tokenizer"),
     ],
 )
 def test_bad_arguments_are_named(text, options, message, pair):

@@ -41,6 +41,7 @@ def test_windows_start_with_one_bos_and_span_no_documents(source):
     assert spelled(source, ["abcdefg", "", "h"], length=4) == ["^abc", "^def", "^g", "^h"]
     assert spelled(source, [CHAT, {"messages": CHAT}], length=9) == ["^u:hi a:y", "^es "] * 2
     assert spelled(source, torch.tensor([[4, 5, 6]]), length=2) == ["ab"]
+    assert spelled(source, [4, 5]) + spelled(source, CHAT) == ["ab", "^u:hi a:yes "]
 
 
 def test_the_limit_is_exact_and_tells_whether_text_is_left(source):
@@ -75,6 +76,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(name, content, expected, sou
         ("a.jsonl", b'"a"\n\n{"text": ', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}', "line 1 needs \"text\".* and has 'body'"),
         ("a.jsonl", b'{"messages": [{"from": "a"}]}', 'messages with "role"'),
+        ("a.txt", b'{"id": 1, "text": "a"}\n', "starts like a JSON record"),
+        ("a.jsonl", b'{"input_ids": [4, 0], "attention_mask": [1, 0]}', "is padded"),
         ("a.json", b'"a"\n"b"', "is named .jsonl"),
     ],
 )

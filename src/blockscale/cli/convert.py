@@ -130,7 +130,7 @@ def _print(report: dict[str, Any], seconds: float) -> None:
         ]
         common.print_table(["tensor", "shape", "action", "reason", "MB", "new MB"], rows, 4)
 
-    formats = " and ".join(report["formats"]) or report["format"]
+    formats = " + ".join(report["formats"]) or report["format"]
     what = ", ".join(filter(None, (formats, report["dialect"])))
     if report["dialect"] and report["loaders"]:
         what += f", for {' and '.join(report['loaders'])}"

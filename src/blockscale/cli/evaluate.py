@@ -79,7 +79,7 @@ def _print(report: dict[str, Any], by_layer: bool) -> None:
             for e in report["layers"]
         ]
         common.print_table(["layer", "added error", "accumulated"], rows, text_columns=1)
-    formats = " and ".join(report["formats"]) or "unquantized"
+    formats = " + ".join(report["formats"]) or "unquantized"
     tokens = f"{'the first ' * report['truncated']}{report['tokens']:,} tokens"
     ours, theirs = report["perplexity"], report["original_perplexity"]
     lines = [

@@ -195,7 +195,12 @@ def _not_modelled(checkpoint: Model) -> list[str]:
     name, lines = checkpoint.source.name, []
     if count := sum(weight.activations != "none" for weight in checkpoint.weights.values()):
         lines.append(f"the quantized inputs of {count} weights in {name}")
-    declared = checkpoint.quantization_config.get("kv_cache_scheme")
-    if checkpoint.fp8_cache or checkpoint.cache_scales or declared:
+    config = checkpoint.quantization_config
+    config = config | config.get("quantization", {})  # as ModelOpt nests it
+    groups = (config.get("config_groups") or {}).values()
+    if any(g.get("output_activations") or not g.get("weights") for g in groups):
+        lines.append(f"the quantized outputs or attention of {name}")
+    has_cache = any(value for key, value in config.items() if key.startswith("kv_cache"))
+    if has_cache or checkpoint.fp8_cache or checkpoint.cache_scales:
         lines.append(f"the quantized KV cache of {name}")
     return lines

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ..checkpoint.files.source import PathLike
 MAX_BYTES = 1 << 28
 _JSON_LINES = ".jsonl", ".ndjson"
 _FIELDS = "messages", "text", "input_ids"
+_RECORD = re.compile(rf'(\[\s*)?{{\s*[^\n]{{0,1000}}"({"|".join(_FIELDS)})"\s*:')
 
 Text = PathLike | Iterable[Any]
 
@@ -28,9 +30,11 @@ def documents(text: Text) -> Iterator[Document]:
     """Of a file, whose suffix tells plain text from JSON, or of records like a JSON file's."""
     if isinstance(text, (str, os.PathLike)):
         return _of_file(Path(text))
-    if isinstance(text, Mapping) or getattr(text, "ndim", 2) != 2:
-        text = [text]
-    return (_document(f"text[{index}]", record) for index, record in enumerate(text))
+    if isinstance(text, Mapping):
+        raise TypeError("text takes a file or a list of records, and got one dict")
+    is_one = _is_record(text) if isinstance(text, list) else getattr(text, "ndim", 2) == 1
+    records = [text] if is_one else text
+    return (_document(f"text[{index}]", record) for index, record in enumerate(records))
 
 
 def _of_file(path: Path) -> Iterator[Document]:
@@ -41,9 +45,14 @@ def _of_file(path: Path) -> Iterator[Document]:
         return (_document(place, _parse(place, line)) for place, line in places)
     if suffix == ".json":
         value = _parse(str(path), content, "; a file with a record on each line is named .jsonl")
-        records = value if isinstance(value, list) and not _is_chat(value) else [value]
+        records = value if isinstance(value, list) and not _is_record(value) else [value]
         return (_document(f"{path}, record {n}", record) for n, record in enumerate(records, 1))
-    return iter([Document(str(path), content.strip())])
+    content = content.strip()
+    if _RECORD.match(content):
+        raise ValueError(
+            f"{path} starts like a JSON record; name it .jsonl or .json, if it is such"
+        )
+    return iter([Document(str(path), content)])
 
 
 def _read(path: Path) -> str:
@@ -76,12 +85,15 @@ def _document(place: str, record: Any) -> Document:
             raise ValueError(
                 f'{place} needs "text", "messages" or "input_ids", and has {has or "no value"}'
             )
+        mask = record.get("attention_mask") if field == "input_ids" else None
+        if isinstance(mask, Iterable) and 0 in list(mask):
+            raise ValueError(f"{place} is padded; give only the tokens under its attention_mask")
         record = record[field]
     if hasattr(record, "tolist"):
         record = record.tolist()
     if isinstance(record, str):
         return Document(place, record)
-    if isinstance(record, list) and all(type(t) is int and 0 <= t < 2**63 for t in record):
+    if isinstance(record, list) and _is_tokens(record):
         return Document(place, torch.tensor(record, dtype=torch.int64, device="cpu"))
     if isinstance(record, list) and _is_chat(record):
         return Document(place, record)
@@ -89,6 +101,15 @@ def _document(place: str, record: Any) -> Document:
         f'{place} must be a string, a list of token ids, or a list of messages with "role" and '
         '"content"'
     )
+
+
+def _is_record(items: list[Any]) -> bool:
+    """Whether a list is one record, and not a list of them."""
+    return _is_tokens(items) or _is_chat(items)
+
+
+def _is_tokens(items: list[Any]) -> bool:
+    return all(type(item) is int and 0 <= item < 2**63 for item in items)
 
 
 def _is_chat(items: list[Any]) -> bool:

@@ -90,8 +90,8 @@ class Tokenizer:
                     return transformers.AutoTokenizer.from_pretrained(
                         folder.path, trust_remote_code=self._trust
                     )
-        names = " nor ".join(checkpoint.source.name for checkpoint in self._checkpoints)
-        raise CheckpointError(f"neither {names} has a tokenizer")
+        names = " or ".join(dict.fromkeys(each.source.name for each in self._checkpoints))
+        raise CheckpointError(f"there is no tokenizer in {names}")
 
 
 def _matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:

@@ -107,6 +107,6 @@ def check_mix(
             used = formats(name for name, kind in chosen.items() if reader.part(name, kind) == part)
             if len(used) > 1:
                 raise Misread(
-                    f"{reader.name} reads this model with one format for all experts and one for "
-                    f"all other layers, and the {part} would be in {' and '.join(used)}"
+                    f"{reader.name} decodes all of this model's {part} in one format, and those "
+                    f"{part} would be in {' and '.join(used)}"
                 )
