@@ -73,15 +73,16 @@ def test_the_config_names_each_layer_of_the_smaller_groups_and_no_other(dense, t
     rules = {"layers.1.self_attn": "mxfp8", "down_proj,lm_head": "fp8_row"}
     result = convert(dense, tmp_path / "mix", "nvfp4", formats=rules)
     config = config_of(tmp_path / "mix")["quantization_config"]
-    usual, *others = config["config_groups"].values()
+    *others, usual = config["config_groups"].values()
     assert (config["format"], usual["targets"]) == ("mixed-precision", ["Linear"])
     formats = {e["name"].removesuffix(".weight"): e["format"] for e in result["tensors"]}
     for group in others:
         format = {"mxfp8-quantized": "mxfp8", "float-quantized": "fp8_row"}[group["format"]]
-        by_pattern = matcher([t for t in group["targets"] if t.startswith("re:")], False)
+        is_target = matcher(group["targets"], wildcards=False)
         for module in filter(formats.get, formats):
-            assert (module in group["targets"]) == (formats[module] == format)
-            assert by_pattern(f"language_model.{module}") == (formats[module] == format)
+            fused = module.replace("q_proj", "qkv_proj")
+            for name in (module, f"language_model.{module}", fused):
+                assert is_target(name) == (formats[module] == format)
     assert "lm_head" in modules_in(result, "fp8_row")
 
 
@@ -89,9 +90,9 @@ def test_experts_go_together_and_have_their_own_inputs(mixture, tmp_path):
     rules = "layers.1.mlp.experts.1.down_proj=fp8_row"
     result = convert(mixture, tmp_path / "mix", "mxfp4", formats=rules, loaders="vllm")
     assert len(modules_in(result, "fp8_row")) == 6
-    usual, experts = config_of(tmp_path / "mix")["quantization_config"]["config_groups"].values()
+    experts, usual = config_of(tmp_path / "mix")["quantization_config"]["config_groups"].values()
     assert usual["input_activations"] is None and experts["input_activations"]["dynamic"]
-    assert experts["targets"][-1] == r"re:(.*\.)?layers\.1\.mlp\.experts(\.|$)"
+    assert experts["targets"] == [r"re:(.*\.)?(layers\.1\.mlp\.experts)(\.|$)"]
 
 
 def test_a_broad_pattern_leaves_routers_and_excluded_layers(mixture, tmp_path):
@@ -115,9 +116,9 @@ def test_calibrated_scales_are_kept_by_each_format_that_has_them(tmp_path):
         convert(source, output, "nvfp4", formats="down_proj=fp8_row")
     convert(source, output, "nvfp4", formats="down_proj=fp8")
     scales = {name.partition("layers.0.")[2] for name in read(output) if ".input_" in name}
-    assert {"mlp.down_proj.input_scale", "mlp.up_proj.input_global_scale"} <= scales
+    assert {"mlp.down_proj.input_scale", "self_attn.k_proj.input_global_scale"} <= scales
     groups = config_of(output)["quantization_config"]["config_groups"].values()
-    assert [group["input_activations"]["dynamic"] for group in groups] == ["local", False]
+    assert [group["input_activations"]["dynamic"] for group in groups] == [False, "local"]
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,8 @@ _NARROW = (
 _FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 _STATIC = {"symmetric": True, "dynamic": False}
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+#: Parts that loaders may put into any name.
+_ANYWHERE = {"model", "language_model"}
 #: Names that transformers turns into one another as it loads.
 _SYNONYMS = (
     {"gate", "router"},
@@ -160,10 +162,6 @@ def _runs(module: str) -> Iterator[str]:
                 yield ".".join(parts[first : first + length])
 
 
-def _patterns(runs: Iterable[str]) -> list[str]:
-    return [rf"re:(.*\.)?{re.escape(run)}(\.|$)" for run in sorted(runs)]
-
-
 def _without_later_experts(modules: Iterable[str]) -> list[str]:
     return [module for module in modules if not _LATER_EXPERT.search(module)]
 
@@ -185,26 +183,35 @@ def _ignore(outcome: Outcome) -> list[str]:
     if not any(map(is_expert, ignored)):  # then their numbers do not matter, and they are many
         quantized = _without_later_experts(quantized)
     # A module is known by the fewest parts of its name that no quantized one has.
-    taken = {"model", "language_model"}.union(*map(_runs, quantized))
+    taken = _ANYWHERE.union(*map(_runs, quantized))
     runs = {next((run for run in _runs(module) if run not in taken), "") for module in ignored}
     parts = {part for module in ignored for part in module.split(".")} - taken
     runs = runs.union(outcome.loaded_as, *(names for names in _SYNONYMS if names & parts))
     runs -= taken | {""}
-    return outcome.with_fused_names(outcome.ignored) + patterns + _patterns(runs)
+    patterns += (rf"re:(.*\.)?{re.escape(run)}(\.|$)" for run in sorted(runs))
+    return outcome.with_fused_names(outcome.ignored) + patterns
 
 
 def _targets(group: Group, outcome: Outcome) -> list[str]:
-    """Names, which vLLM maps to its own, and patterns, which hold under any prefix.
+    """One pattern, which holds under any prefix, and the names that it cannot tell apart.
 
-    A pattern for experts says "experts", as transformers finds their group by that word.
+    compressed-tensors warns of each target that is no module's first match. For experts the
+    pattern says "experts", as transformers finds their group by that word.
     """
-    others = (module for each in outcome.groups if each is not group for module in each.modules)
-    taken = {"model", "language_model"}.union(*map(_runs, _without_later_experts(others)))
-    modules, runs = _without_later_experts(group.modules), set()
-    for module in modules:
-        free = (run for run in _runs(module) if run not in taken)
-        runs.add(next((r for r in free if leaf_of(r) == "experts" or not is_expert(module)), ""))
-    return outcome.with_fused_names(modules) + _patterns(runs - {""})
+
+    def names(each: Group) -> list[str]:
+        return outcome.with_fused_names(_without_later_experts(each.modules))
+
+    others = (name for each in outcome.groups if each is not group for name in names(each))
+    taken = _ANYWHERE.union(*map(_runs, others))
+    runs, exact = set(), []
+    for name in names(group):
+        free = (run for run in _runs(name) if run not in taken)
+        if run := next((r for r in free if leaf_of(r) == "experts" or not is_expert(name)), None):
+            runs.add(re.escape(run))
+        else:
+            exact.append(name)
+    return exact + [rf"re:(.*\.)?({'|'.join(sorted(runs))})(\.|$)"] * bool(runs)
 
 
 def _config_group(group: Group, targets: list[str]) -> Json:
@@ -227,8 +234,8 @@ def _config_group(group: Group, targets: list[str]) -> Json:
 def _write(outcome: Outcome) -> tuple[Json, dict[str, Json]]:
     # Loaders try names before classes, so the group with the most layers needs to name none.
     usual, *others = sorted(outcome.groups, key=lambda g: -sum(not is_expert(m) for m in g.modules))
-    groups = [_config_group(usual, ["Linear"])]
-    groups += (_config_group(group, _targets(group, outcome)) for group in others)
+    groups = [_config_group(group, _targets(group, outcome)) for group in others]
+    groups.append(_config_group(usual, ["Linear"]))
     return {
         "format": "mixed-precision" if others else usual.storage.label,
         "quantization_status": "compressed",
