@@ -168,6 +168,19 @@ def test_a_model_that_would_be_misjudged_is_refused(kind, fields, message, tmp_p
     assert not [t for t in set(threading.enumerate()) - threads if "_run" in t.name]
 
 
+def test_a_weight_that_is_read_outside_its_layer_is_noticed(pair, monkeypatch):
+    forward = transformers.LlamaModel.forward
+
+    def reading(self, **inputs):
+        outputs = forward(self, **inputs)
+        outputs.last_hidden_state += self.layers[0].input_layernorm.weight
+        return outputs
+
+    monkeypatch.setattr(transformers.LlamaModel, "forward", reading)
+    with pytest.raises(CheckpointError, match="from outside that layer"):
+        evaluate(*pair, WINDOWS)
+
+
 def test_other_models_are_refused(pair, tmp_path):
     with pytest.raises(CheckpointError, match=r"was not made from .*\[256, 64\] in the first"):
         evaluate(pair[0], original(tmp_path), WINDOWS)

@@ -303,7 +303,7 @@ model.save_pretrained(sys.argv[1])
 
 def test_swapped_layers_that_no_checkpoint_holds_leave_the_folder_as_it_was(tmp_path):
     folder = original(tmp_path)
-    model = swapped(swapped(auto().from_pretrained(folder), "nvfp4", "o_proj"), "mxfp8", "up_proj")
+    model = swapped(swapped(auto().from_pretrained(folder), "nvfp4", "q_proj"), "mxfp8", "k_proj")
     files = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(Refused, match="would have to be cast anew"):
         model.save_pretrained(folder)

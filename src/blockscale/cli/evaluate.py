@@ -50,8 +50,8 @@ def command(
             plot.check(picture)
         try:
             from ..hf import evaluate
-        except ModuleNotFoundError as error:
-            raise ValueError(f"evaluate needs {error.name}: pip install 'blockscale[hf]'") from None
+        except ImportError as error:  # transformers is missing, or too old
+            raise ValueError(f"evaluate needs pip install 'blockscale[hf]' ({error})") from None
         report = evaluate(
             quantized,
             against,
