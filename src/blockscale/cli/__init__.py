@@ -2,13 +2,14 @@
 
 import atexit
 import gc
+import sys
 from typing import Annotated
 
 import typer
 from typer import Option
 
 from .. import __version__
-from . import bench, convert, inspect, selftest
+from . import bench, convert, evaluate, inspect, selftest
 
 app = typer.Typer(
     help="Block-scaled casts for PyTorch.",
@@ -19,6 +20,7 @@ app = typer.Typer(
 )
 app.command("inspect")(inspect.command)
 app.command("convert")(convert.command)
+app.command("evaluate")(evaluate.command)
 app.command("bench")(bench.command)
 app.command("selftest")(selftest.command)
 
@@ -42,5 +44,10 @@ def main() -> None:
     # The collector would walk torch's objects again as Numba loads, and both of theirs at exit,
     # which is a fifth of a small model's conversion.
     gc.freeze()
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     app(prog_name="blockscale")
+
+
+def _skip_last_collection() -> None:
+    if "triton" not in sys.modules:  # which would print its uncollected objects as leaks
+        gc.freeze()

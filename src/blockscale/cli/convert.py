@@ -1,19 +1,15 @@
 """`blockscale convert`: a checkpoint in another format or dialect."""
 
 import collections
-import contextlib
 import time
 import warnings
-from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
 from rich import progress
-from rich.console import Console
 from typer import Option
 
 from ..checkpoint import ConversionWarning, convert
-from ..checkpoint.conversion.output import Progress
 from ..checkpoint.dialects import WRITTEN
 from ..checkpoint.loaders import LOADERS
 from . import common
@@ -51,6 +47,14 @@ def command(
     ] = None,
     include: Annotated[list[str] | None, _repeated("Also quantize these, as in lm_head.")] = None,
     exclude: Annotated[list[str] | None, _repeated("Leave these alone, as in 'layers.0'.")] = None,
+    formats: Annotated[
+        list[str] | None,
+        Option(
+            "--set",
+            metavar="PATTERN=FORMAT",
+            help="Another format for these, as in down_proj=fp8_row. May be repeated.",
+        ),
+    ] = None,
     fuse: Annotated[
         list[str] | None, _repeated("More layers that share a scale, as in wq,wk,wv.", "NAMES")
     ] = None,
@@ -79,7 +83,9 @@ def command(
 ) -> None:
     """Quantize a checkpoint, decode it, or write it in another dialect."""
     start = time.perf_counter()
-    with common.user_errors(), _bar() as advance, warnings.catch_warnings():
+    columns = progress.DownloadColumn, progress.TransferSpeedColumn, progress.TimeRemainingColumn
+    bar = common.bar("Converting", *(column() for column in columns))
+    with common.user_errors(), bar as advance, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConversionWarning)  # the report has them
         report = convert(
             source,
@@ -89,6 +95,7 @@ def command(
             loaders=loaders,
             include=include or (),
             exclude=exclude or (),
+            formats=formats or (),
             fuse=fuse or (),
             scale_rule=scale_rule,
             activations=activations,
@@ -109,45 +116,22 @@ def command(
         common.remark("warning", note)
 
 
-@contextlib.contextmanager
-def _bar() -> Iterator[Progress]:
-    """It appears with the first tensor, and a log gets only its last state, if all went well."""
-    console = Console(stderr=True)
-    bar = progress.Progress(
-        "Converting",
-        progress.BarColumn(),
-        progress.DownloadColumn(),
-        progress.TransferSpeedColumn(),
-        progress.TimeRemainingColumn(),
-        console=console,
-    )
-    task = bar.add_task("")
-
-    def advance(done: int, total: int) -> None:
-        bar.update(task, completed=done, total=total)
-        if console.is_terminal:
-            bar.start()
-
-    try:
-        yield advance
-    finally:
-        bar.live.stop()
-    if not console.is_terminal and bar.tasks[0].completed:
-        console.print(bar)
-
-
 def _print(report: dict[str, Any], seconds: float) -> None:
     entries, total = report["tensors"], report["total"]
+    is_mixed = len(report["formats"]) > 1
     if report["dry_run"]:
         rows = [
-            [e["name"], "x".join(map(str, e["shape"])), e["action"], e["reason"] or ""]
+            [e["name"], "x".join(map(str, e["shape"]))]
+            + [e["action"] + (f" ({e['format']})" if is_mixed and e["format"] else "")]
+            + [e["reason"] or ""]
             + [f"{e[key] / 1e6:.2f}" for key in ("source_bytes", "bytes")]
             for e in entries
             if len(e["shape"]) > 1
         ]
         common.print_table(["tensor", "shape", "action", "reason", "MB", "new MB"], rows, 4)
 
-    what = ", ".join(filter(None, (report["format"], report["dialect"])))
+    formats = " + ".join(report["formats"]) or report["format"]
+    what = ", ".join(filter(None, (formats, report["dialect"])))
     if report["dialect"] and report["loaders"]:
         what += f", for {' and '.join(report['loaders'])}"
     verb, took = ("Would write", "") if report["dry_run"] else ("Wrote", f" in {seconds:.1f} s")
@@ -156,6 +140,8 @@ def _print(report: dict[str, Any], seconds: float) -> None:
         f"{verb} {report['destination']} ({what}){took}",
         "Tensors: " + ", ".join(f"{actions[a]} {done}" for a, done in _DONE.items() if actions[a]),
     ]
+    if is_mixed:
+        lines.append("Formats: " + ", ".join(f"{n} in {f}" for f, n in report["formats"].items()))
     if reasons := collections.Counter(entry["reason"] for entry in entries if entry["reason"]):
         lines.append("Left alone: " + "; ".join(f"{n} ({text})" for text, n in reasons.items()))
     lines.append(
