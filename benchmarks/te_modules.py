@@ -92,10 +92,12 @@ def twins(sizes, name):
     yield "LayerNormMLP", stepper(mlp, shape, name), stepper(gated, shape)
 
     splits = [sizes.tokens // sizes.experts] * sizes.experts
-    features = sizes.experts, sizes.hidden, sizes.hidden
-    grouped = stepper(te.GroupedLinear(*features, **ours), shape, name, splits)
-    twin, on_device = bs.nn.GroupedLinear(*features, **theirs), torch.tensor(splits, device=DEVICE)
-    yield "GroupedLinear", grouped, stepper(twin, shape, None, on_device)
+    on_device = torch.tensor(splits, device=DEVICE)
+    for width in sizes.hidden, sizes.ffn:  # a slow host bounds the first
+        features = sizes.experts, sizes.hidden, width
+        grouped = stepper(te.GroupedLinear(*features, **ours), shape, name, splits)
+        twin = stepper(bs.nn.GroupedLinear(*features, **theirs), shape, None, on_device)
+        yield f"GroupedLinear to {width}", grouped, twin
 
 
 def modules(sizes, recipes, calls=6):

@@ -60,24 +60,30 @@ def move_together(weights: Sequence[Tensor]) -> None:
 
 
 def are_neighbours(weights: Sequence[Tensor]) -> bool:
-    if not all(map(is_eager, weights)):
-        return False
     first = weights[0]
+    if not (is_eager(first) and PLAIN_TYPES.issuperset(map(type, weights))):
+        return False
     end, storage = first.data_ptr(), first.untyped_storage()
+    dtype, depth = first.dtype, first.shape[1]
     for weight in weights:
-        is_alike = weight.dtype == first.dtype and weight.shape[1:] == first.shape[1:]
+        is_alike = weight.dtype is dtype and weight.shape[1] == depth
         if not (is_alike and weight.data_ptr() == end and weight.is_contiguous()):
             return False
         end += weight.nbytes
     return end <= storage.data_ptr() + storage.nbytes()
 
 
+def _spanning(neighbours: Sequence[Tensor]) -> Tensor:
+    rows, depth = sum([weight.shape[0] for weight in neighbours]), neighbours[0].shape[1]
+    return alias(neighbours[0], (rows, depth), (depth, 1), 0)
+
+
 class _InPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
         ctx.weights, ctx.versions = weights, versions(weights)
-        ctx.sizes, depth = [len(weight) for weight in weights], weights[0].shape[1]
-        return alias(weights[0], (sum(ctx.sizes), depth), (depth, 1), 0)
+        ctx.sizes = [weight.shape[0] for weight in weights]
+        return _spanning(weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
@@ -89,7 +95,7 @@ def as_one(weights: Sequence[Tensor]) -> Tensor:
     """The rows of all. It is a copy only if they no longer lie side by side."""
     if len(weights) == 1:
         return weights[0]
-    if are_neighbours(weights):
-        whole: Tensor = _InPlace.apply(*weights)
-        return whole
-    return torch.cat(list(weights))
+    if not are_neighbours(weights):
+        return torch.cat(list(weights))
+    whole: Tensor = _InPlace.apply(*weights) if torch.is_grad_enabled() else _spanning(weights)
+    return whole
