@@ -86,7 +86,8 @@ def tokens_kernel(
         b_tile = b_base + piece.group.to(tl.int64) * expert_stride
         b_tile += place.to(tl.int64) * TILE.columns * line_stride
         along = tl.arange(0, DEPTH)[None, :]
-        sums = tl.full((TILE.rows, TILE.columns), 0, tl.float32)
+        # Zero, or NaN. To set a constant zero, ptxas would take twice the instructions.
+        sums = tl.full((TILE.rows, TILE.columns), agreement - 1, tl.float32)
         for step in tl.range(0, steps, num_stages=TILE.stages):
             passed = tl.cast(step, tl.int64)
             a_starts = row[:, None] * depth if tokens_ptr is None else a_line[:, None] * pitch
@@ -119,7 +120,7 @@ def tokens_kernel(
         source = piece.first_row + last_row
         if tokens_ptr is not None:
             source = tl.load(tokens_ptr + source)
-        a_factors = operands.of_lines(a_scales, source, group) * agreement
+        a_factors = operands.of_lines(a_scales, source, group)
         b_factors = operands.of_lines(b_scales, group * expert_lines + last_column, group)
         sums = sums * a_factors[:, None] * b_factors[None, :]
         if bias_ptr is not None:
