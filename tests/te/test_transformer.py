@@ -174,3 +174,14 @@ def _run_in_parallel(rank, store):
 @pytest.mark.slow
 def test_two_ranks_match_one(tmp_path):
     torch.multiprocessing.spawn(_run_in_parallel, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.parametrize("kind", ["L2Normalization", "RMSNorm", "LayerNorm"])
+def test_the_norms_of_heads_load_with_and_without_an_extra_state(kind):
+    saved, x = layer(qk_norm_type=kind), torch.randn(8, 2, WIDTH)
+    state, keys = saved.state_dict(), {f"self_attention.{n}_norm._extra_state" for n in "qk"}
+    assert keys <= state.keys()
+    for given in (state, {name: state[name] for name in state.keys() - keys}):
+        loaded = layer(qk_norm_type=kind)
+        loaded.load_state_dict(given)
+        assert torch.equal(loaded(x), saved(x))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..distributed import checkpoint
 from ..dtypes import refuse
+from ..modules.extra_state import Stateless
 from ..quantization import FP8GlobalStateManager
 from . import masks
 from .layouts import LAYOUTS, check_choice, heads_first, in_layout
@@ -40,7 +41,7 @@ def _refuse_fp8_attention() -> None:
                 raise refuse(f"FP8 attention ({name}=True)")
 
 
-class DotProductAttention(torch.nn.Module):
+class DotProductAttention(Stateless):
     """`softmax(q k^T * softmax_scale + bias) v` in the inputs' precision, also under `autocast`.
 
     Args:
@@ -125,16 +126,9 @@ class DotProductAttention(torch.nn.Module):
             raise refuse("context parallelism (cp_group)")
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
 
-    def get_extra_state(self) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Any) -> None:
-        """Transformer Engine saves the scales of FP8 attention there, which has no use here."""
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Transformer Engine's older checkpoints lack the key, or have it in a submodule."""
+        """Transformer Engine's older checkpoints have the `_extra_state` in a submodule."""
         state_dict.pop(f"{prefix}fused_attention._extra_state", None)
-        state_dict.setdefault(f"{prefix}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..dtypes import refuse
 from ..modules import LayerNorm, LayerNormLinear, Linear, RMSNorm
+from ..modules.extra_state import Stateless
 from . import rope
 from .dot_product import DotProductAttention, Mask, size_of
 from .layouts import check_choice
@@ -18,7 +19,7 @@ Angles = Tensor | tuple[Tensor, Tensor]
 NORMS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
 
-class L2Normalization(torch.nn.Module):
+class L2Normalization(Stateless):
     def __init__(self, eps: float) -> None:
         super().__init__()
         self.eps = eps

@@ -7,6 +7,7 @@ import json
 import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy
 import torch
@@ -17,6 +18,22 @@ from .gemms import Gemm
 #: Megatron unpickles the loaded state of grouped experts. It stops after the first two bytes, which
 #: are the pickle of `None`, and so leaves the state alone.
 _MAGIC = b"N.blockscale 1\n"
+
+
+class Stateless(torch.nn.Module):
+    """A module with nothing to save, whose key Transformer Engine's state dicts have anyway."""
+
+    def get_extra_state(self) -> torch.Tensor:
+        """An empty tensor."""
+        return encode(())
+
+    def set_extra_state(self, state: Any) -> None:
+        """There is nothing to restore."""
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        # Older releases of Transformer Engine, and torch's own modules, lack the key.
+        state.setdefault(f"{prefix}_extra_state", None)
+        super()._load_from_state_dict(state, prefix, *others)
 
 
 def encode(gemms: Sequence[Gemm]) -> torch.Tensor:

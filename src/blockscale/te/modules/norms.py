@@ -1,7 +1,7 @@
 """Transformer Engine's `LayerNorm` and `RMSNorm`."""
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -9,12 +9,13 @@ from torch import Tensor
 from ...checks import check_input
 from ...nn.stacks import result_dtype
 from ...torch_private import disable_dynamo
+from .extra_state import Stateless
 from .normalize import gain, normalize
 from .parameters import MODULE_NAME, Device, device_or_default, materialized, norm_init
 from .quantized_weights import decoded
 
 
-class _Norm(torch.nn.Module):
+class _Norm(Stateless):
     _HAS_BIAS: ClassVar[bool]
     weight: Tensor
     bias: Tensor
@@ -74,18 +75,6 @@ class _Norm(torch.nn.Module):
             return normalize(x, weight, bias, self.eps)
         bias = None if bias is None else bias.flatten()
         return normalize(x.flatten(-axes), weight.flatten(), bias, self.eps).view(x.shape)
-
-    def get_extra_state(self) -> Tensor:
-        """Empty. Transformer Engine's state dicts have the key."""
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Any) -> None:
-        """A norm has no state to restore."""
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
-        # Older releases of Transformer Engine, and torch's own norms, lack the key.
-        state.setdefault(f"{prefix}_extra_state", None)
-        super()._load_from_state_dict(state, prefix, *others)
 
     def extra_repr(self) -> str:
         return f"{tuple(self.weight.shape)}, eps={self.eps}"
