@@ -244,3 +244,14 @@ def test_the_rotary_embedding(native, layout, interleaved, in_torch):
         return te.apply_rotary_pos_emb(arrange(x), freqs, layout, **options)
 
     assert_follows(run, arrange(expected), [x], native)
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float32], ids=str)
+@pytest.mark.parametrize(("options", "band"), BANDS, ids=str)
+def test_in_fp32_a_mask_joins_a_causal_mask_or_a_window(options, band, mask_dtype):
+    inputs, hidden = random_heads((1, 8), (1, 8)), torch.arange(8) % 3 == 1
+    expected = formula(*(x[0] for x in inputs), **band, hidden=hidden if band else None)[None]
+    module, mask = attention(**options), hidden.view(1, 1, 1, 8).to(mask_dtype)
+    assert_follows(lambda *heads: module(*heads, mask), expected, inputs, "cpu")
+    halves = [x.bfloat16() for x in inputs]
+    assert torch.equal(module(*halves, mask), module(*halves))

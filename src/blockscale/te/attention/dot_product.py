@@ -168,9 +168,10 @@ class DotProductAttention(Stateless):
         """The result has the queries' layout, with the heads merged into its last axis.
 
         Args:
-            attention_mask: is True where it hides. Only these mask types read it: those with
-                padding take `[batch, 1, 1, tokens]`, or a pair of them for cross-attention, and
-                `"arbitrary"` takes any shape that broadcasts to `[batch, heads, queries, keys]`.
+            attention_mask: is True where it hides. The mask types with padding take
+                `[batch, 1, 1, tokens]`, or a pair of them for cross-attention. `"arbitrary"` takes
+                any shape that broadcasts to `[batch, heads, queries, keys]`, and in fp32 so do a
+                causal type and a window. Otherwise it is not read.
             cu_seqlens_q, cu_seqlens_kv: the cumulative lengths, in place of a padding mask.
             cu_seqlens_q_padded, cu_seqlens_kv_padded: where the sequences of `"thd"` start.
             core_attention_bias_type: `"no_bias"`, `"pre_scale_bias"`, `"post_scale_bias"` or
@@ -217,6 +218,10 @@ class DotProductAttention(Stateless):
             padding = self._padding(q, k, attention_mask, cu_seqlens_q, cu_seqlens_kv)
         elif mask_type == "arbitrary" and attention_mask is not None:
             hidden = masks.checked_boolean(attention_mask)
+        elif q.dtype == torch.float32 and band.after is not None and attention_mask is not None:
+            # In fp32 Transformer Engine has only its unfused path, which joins the two masks.
+            is_tensor = isinstance(attention_mask, Tensor)
+            hidden = masks.checked_boolean(attention_mask != 0 if is_tensor else attention_mask)
         if core_attention_bias_type == "alibi":
             bias = masks.alibi(q, k, band, padding, alibi_slopes)
         elif core_attention_bias_type == "pre_scale_bias" and bias is not None:
