@@ -106,3 +106,14 @@ def test_the_tracker_refuses_a_repeat_and_an_unknown_name():
         pass
     with pytest.raises(NotImplementedError, match="distribute_saved_activations"):
         te.checkpoint(abs, torch.ones(1), distribute_saved_activations=True)
+
+
+def test_the_options_may_precede_the_arguments():
+    module, tracker = te.Linear(WIDTH, WIDTH, **CPU), te.CudaRNGStatesTracker()
+    x = torch.randn(4, WIDTH, requires_grad=True)
+    y = te.checkpoint(module, False, lambda: tracker, None, x)
+    y.sum().backward()
+    assert torch.equal(y, module(x))
+    torch.testing.assert_close(x.grad, module.weight.sum(0).expand_as(x))
+    with pytest.raises(NotImplementedError, match="distribute_saved_activations"):
+        te.checkpoint(module, True, lambda: tracker, None, x)

@@ -55,6 +55,10 @@ def _rewound(tracker: Any, states: dict[str, Any]) -> Iterator[None]:
         tracker.set_states(newest)
 
 
+def _is_group(value: object) -> bool:
+    return value is None or isinstance(value, torch.distributed.ProcessGroup)
+
+
 @disable_dynamo
 def checkpoint(
     function: Callable[..., Any],
@@ -71,8 +75,11 @@ def checkpoint(
     """torch's checkpoint of `function(*args, **kwargs)`.
 
     The second run gets the first one's `autocast`, delayed scales and states of the tracker.
-    `distribute_saved_activations` is not supported, and so `tp_group` has no effect.
+    `distribute_saved_activations` is not supported, and so `tp_group` has no effect. In the
+    deprecated form, those two and the tracker's getter between them precede the arguments.
     """
+    if len(args) > 3 and isinstance(args[0], bool) and callable(args[1]) and _is_group(args[2]):
+        distribute_saved_activations, get_rng_state_tracker, args = args[0], args[1], args[3:]
     if distribute_saved_activations:
         raise refuse("distribute_saved_activations=True")
     settings, tracker = state.settings, get_rng_state_tracker and get_rng_state_tracker()
