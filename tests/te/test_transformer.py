@@ -1,5 +1,7 @@
 """`MultiheadAttention` and `TransformerLayer`, against torch's own layers with the same weights."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -185,3 +187,17 @@ def test_the_norms_of_heads_load_with_and_without_an_extra_state(kind):
         loaded = layer(qk_norm_type=kind)
         loaded.load_state_dict(given)
         assert torch.equal(loaded(x), saved(x))
+
+
+def test_a_reset_forgets_the_scales_of_a_warm_up():
+    warmed, x = layer(), torch.randn(8, 2, WIDTH)
+    fresh = copy.deepcopy(warmed)
+    with te.autocast(recipe=te.DelayedScaling()):
+        warmed(torch.randn_like(x)).sum().backward()
+        assert not torch.equal(warmed(x), expected := fresh(x))
+        warmed.reset_fp8_meta_tensors()
+        assert torch.equal(warmed(x), expected)
+    with pytest.raises(NotImplementedError, match="get_fp8_meta_tensors"):
+        warmed.layernorm_mlp.get_fp8_meta_tensors()
+    with pytest.raises(NotImplementedError, match="fp8_meta_tensors"):
+        warmed.layernorm_mlp.reset_fp8_meta_tensors({})

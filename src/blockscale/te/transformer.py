@@ -13,6 +13,7 @@ from .attention.masks import Window
 from .attention.multihead import NORMS, Angles, MultiheadAttention, pass_group_on
 from .dtypes import refuse
 from .modules import LayerNormMLP
+from .modules.base import TransformerEngineBaseModule
 
 __all__ = ["TransformerLayer"]
 
@@ -182,6 +183,12 @@ class TransformerLayer(torch.nn.Module):
     def set_context_parallel_group(self, *arguments: Any, **options: Any) -> None:
         """Raises for a group of several ranks."""
         self.self_attention.set_context_parallel_group(*arguments, **options)
+
+    def reset_fp8_meta_tensors(self) -> None:
+        """Start delayed scaling anew in all linear layers."""
+        for module in self.modules():
+            if isinstance(module, TransformerEngineBaseModule):
+                module.reset_fp8_meta_tensors()
 
     def forward(
         self,

@@ -241,6 +241,17 @@ class TransformerEngineBaseModule(torch.nn.Module):
         """Restore them. Transformer Engine's own state is a pickle, and only gives a warning."""
         extra_state.restore(self._gemms, state)
 
+    def reset_fp8_meta_tensors(self, fp8_meta_tensors: Any = None) -> None:
+        """Start delayed scaling anew, as after a warm-up. Given tensors are refused."""
+        if fp8_meta_tensors is not None:
+            raise refuse("fp8_meta_tensors; set_extra_state restores the delayed scales")
+        for gemm in self._gemms:
+            gemm.forget_weights()
+
+    def get_fp8_meta_tensors(self) -> None:
+        """Not supported."""
+        raise refuse("get_fp8_meta_tensors; get_extra_state gives the delayed scales")
+
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         for gemm in self._gemms:
             gemm.forget_weights()
