@@ -201,3 +201,10 @@ def test_a_reset_forgets_the_scales_of_a_warm_up():
         warmed.layernorm_mlp.get_fp8_meta_tensors()
     with pytest.raises(NotImplementedError, match="fp8_meta_tensors"):
         warmed.layernorm_mlp.reset_fp8_meta_tensors({})
+
+
+def test_errors_name_what_the_caller_can_change():
+    with pytest.raises(ValueError, match=f"the input must have {WIDTH} features"):
+        layer()(torch.randn(8, 2, WIDTH // 2))
+    with te.quantized_model_init(), pytest.raises(NotImplementedError, match="fuse_qkv_params"):
+        layer()

@@ -36,6 +36,10 @@ class Normed(TransformerEngineBaseModule):
     def _normalized(self, x: Tensor) -> tuple[Tensor, Norm | None]:
         """The norm of x. Or x itself and the norm, where the step can compute it in its cast."""
         weight, bias = self._tensors(_NAMES)
+        if x.shape[-1:] != weight.shape:
+            raise ValueError(
+                f"the input must have {len(weight)} features, got shape {tuple(x.shape)}"
+            )
         weight = gain(weight, self.zero_centered_gamma)
         # Between ranks the norm's result is exchanged, and an `eps` keeps rows of padding zero.
         can_fuse = self.fp8 and bias is None and self.tp_size == 1 and self.eps > 0

@@ -38,7 +38,9 @@ class Projection(Sharded):
         ranks = self.tp_size if self.parallel_mode == "column" else 1
         parts = _sizes_by_prefix(split, self.out_features * ranks)
         if len(parts) > 1 and self.primary_weights_in_fp8:
-            raise refuse("parameters_split under quantized_model_init")
+            raise refuse(
+                "parameters_split under quantized_model_init (attention needs fuse_qkv_params=True)"
+            )
         self.weight_names = [f"{prefix}weight" for prefix in parts]
         self.bias_names = [f"{prefix}bias" for prefix in parts]
         sizes = [parallel.shard_size("a part's size", size, ranks) for size in parts.values()]
