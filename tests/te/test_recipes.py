@@ -121,3 +121,9 @@ def test_every_recipe_is_available():
     assert te.is_nvfp4_available() is True
     assert te.is_mxfp8_available(return_reason=True) == te.check_fp8_support() == (True, "")
     assert (te.get_device_compute_capability() > (0, 0)) == torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("context", [te.autocast, te.quantized_model_init])
+def test_a_recipe_in_place_of_enabled_is_an_error(context):
+    with pytest.raises(TypeError, match="pass the recipe by"), context(te.NVFP4BlockScaling()):
+        pass

@@ -61,6 +61,12 @@ def under(settings: Settings) -> Iterator[None]:
         state.settings = outer
 
 
+def _check_switch(enabled: object) -> None:
+    """A recipe in the first place would count as true, and the default one would run."""
+    if isinstance(enabled, Recipe):
+        raise TypeError("the first argument is `enabled`; pass the recipe by its keyword")
+
+
 class autocast(contextlib.ContextDecorator):
     """Within it, the modules of `te` run their GEMMs in a recipe's formats, and so does the
     backward pass of those calls. An inner context replaces all settings of an outer one.
@@ -81,6 +87,7 @@ class autocast(contextlib.ContextDecorator):
         amax_reduction_group: Any = None,
         _graph: bool = False,
     ) -> None:
+        _check_switch(enabled)
         self._enabled, self._calibrating, self._recipe = enabled, calibrating, recipe
         self._group = amax_reduction_group
         self._outer: Settings | None = None
@@ -135,6 +142,7 @@ def quantized_model_init(
     weight's `get_high_precision_init_val()` gives a CPU copy of its values from before the cast,
     until `clear_high_precision_init_val()`.
     """
+    _check_switch(enabled)
     formats = None
     if enabled:
         recipe = availability.get_default_recipe() if recipe is None else recipe
