@@ -1,5 +1,7 @@
 """`MultiheadAttention` and `TransformerLayer`, against torch's own layers with the same weights."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -174,3 +176,35 @@ def _run_in_parallel(rank, store):
 @pytest.mark.slow
 def test_two_ranks_match_one(tmp_path):
     torch.multiprocessing.spawn(_run_in_parallel, (tmp_path / "store",), nprocs=2)
+
+
+@pytest.mark.parametrize("kind", ["L2Normalization", "RMSNorm", "LayerNorm"])
+def test_the_norms_of_heads_load_with_and_without_an_extra_state(kind):
+    saved, x = layer(qk_norm_type=kind), torch.randn(8, 2, WIDTH)
+    state, keys = saved.state_dict(), {f"self_attention.{n}_norm._extra_state" for n in "qk"}
+    assert keys <= state.keys()
+    for given in (state, {name: state[name] for name in state.keys() - keys}):
+        loaded = layer(qk_norm_type=kind)
+        loaded.load_state_dict(given)
+        assert torch.equal(loaded(x), saved(x))
+
+
+def test_a_reset_forgets_the_scales_of_a_warm_up():
+    warmed, x = layer(), torch.randn(8, 2, WIDTH)
+    fresh = copy.deepcopy(warmed)
+    with te.autocast(recipe=te.DelayedScaling()):
+        warmed(torch.randn_like(x)).sum().backward()
+        assert not torch.equal(warmed(x), expected := fresh(x))
+        warmed.reset_fp8_meta_tensors()
+        assert torch.equal(warmed(x), expected)
+    with pytest.raises(NotImplementedError, match="get_fp8_meta_tensors"):
+        warmed.layernorm_mlp.get_fp8_meta_tensors()
+    with pytest.raises(NotImplementedError, match="fp8_meta_tensors"):
+        warmed.layernorm_mlp.reset_fp8_meta_tensors({})
+
+
+def test_errors_name_what_the_caller_can_change():
+    with pytest.raises(ValueError, match=f"the input must have {WIDTH} features"):
+        layer()(torch.randn(8, 2, WIDTH // 2))
+    with te.quantized_model_init(), pytest.raises(NotImplementedError, match="fuse_qkv_params"):
+        layer()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..distributed import checkpoint
 from ..dtypes import refuse
+from ..modules.extra_state import Stateless
 from ..quantization import FP8GlobalStateManager
 from . import masks
 from .layouts import LAYOUTS, check_choice, heads_first, in_layout
@@ -40,7 +41,7 @@ def _refuse_fp8_attention() -> None:
                 raise refuse(f"FP8 attention ({name}=True)")
 
 
-class DotProductAttention(torch.nn.Module):
+class DotProductAttention(Stateless):
     """`softmax(q k^T * softmax_scale + bias) v` in the inputs' precision, also under `autocast`.
 
     Args:
@@ -125,16 +126,9 @@ class DotProductAttention(torch.nn.Module):
             raise refuse("context parallelism (cp_group)")
         self.cp_group, self.cp_comm_type = cp_group, cp_comm_type
 
-    def get_extra_state(self) -> Tensor:
-        return torch.empty(0, dtype=torch.uint8, device="cpu")
-
-    def set_extra_state(self, state: Any) -> None:
-        """Transformer Engine saves the scales of FP8 attention there, which has no use here."""
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Transformer Engine's older checkpoints lack the key, or have it in a submodule."""
+        """Transformer Engine's older checkpoints have the `_extra_state` in a submodule."""
         state_dict.pop(f"{prefix}fused_attention._extra_state", None)
-        state_dict.setdefault(f"{prefix}_extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def forward(
@@ -174,9 +168,10 @@ class DotProductAttention(torch.nn.Module):
         """The result has the queries' layout, with the heads merged into its last axis.
 
         Args:
-            attention_mask: is True where it hides. Only these mask types read it: those with
-                padding take `[batch, 1, 1, tokens]`, or a pair of them for cross-attention, and
-                `"arbitrary"` takes any shape that broadcasts to `[batch, heads, queries, keys]`.
+            attention_mask: is True where it hides. The mask types with padding take
+                `[batch, 1, 1, tokens]`, or a pair of them for cross-attention. `"arbitrary"` takes
+                any shape that broadcasts to `[batch, heads, queries, keys]`, and in fp32 so do a
+                causal type and a window. Otherwise it is not read.
             cu_seqlens_q, cu_seqlens_kv: the cumulative lengths, in place of a padding mask.
             cu_seqlens_q_padded, cu_seqlens_kv_padded: where the sequences of `"thd"` start.
             core_attention_bias_type: `"no_bias"`, `"pre_scale_bias"`, `"post_scale_bias"` or
@@ -223,6 +218,10 @@ class DotProductAttention(torch.nn.Module):
             padding = self._padding(q, k, attention_mask, cu_seqlens_q, cu_seqlens_kv)
         elif mask_type == "arbitrary" and attention_mask is not None:
             hidden = masks.checked_boolean(attention_mask)
+        elif q.dtype == torch.float32 and band.after is not None and attention_mask is not None:
+            # In fp32 Transformer Engine has only its unfused path, which joins the two masks.
+            is_tensor = isinstance(attention_mask, Tensor)
+            hidden = masks.checked_boolean(attention_mask != 0 if is_tensor else attention_mask)
         if core_attention_bias_type == "alibi":
             bias = masks.alibi(q, k, band, padding, alibi_slopes)
         elif core_attention_bias_type == "pre_scale_bias" and bias is not None:
