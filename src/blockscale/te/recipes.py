@@ -47,7 +47,7 @@ class Format(enum.Enum):
 
 @dataclass(frozen=True)
 class MMParams:
-    """Of one GEMM. It has no effect: no GEMM here trades the precision of its sums for speed."""
+    """Of one GEMM. It has no effect: each product has one way of accumulation."""
 
     use_split_accumulator: bool = True
 
