@@ -62,14 +62,16 @@ def architectures() -> dict[str, list[str]]:
     return {kind: list(dict.fromkeys(names)) for kind, names in sorted(found.items())}
 
 
-def build(kind: str, classes: list[str] | None = None) -> transformers.PreTrainedModel:
+def build(
+    kind: str, classes: list[str] | None = None, **sizes: int
+) -> transformers.PreTrainedModel:
     """In bf16. A config whose model also runs is preferred. It raises if none gives a model."""
     fallback, failure = None, None
     for name in classes or architectures()[kind][:2]:
         model_class = getattr(transformers, name)
         for fields in _small_configs(transformers.CONFIG_MAPPING[kind]().to_dict()):
             try:
-                config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+                config = transformers.CONFIG_MAPPING[kind].from_dict(fields | sizes)
                 model = _instantiate(model_class, config)
             except Exception as error:  # each architecture has its own checks and errors
                 failure = failure or error
