@@ -102,6 +102,15 @@ def llama():
     return LlamaForCausalLM(config)
 
 
+def llama_step(model, optimizer, backward, tokens, rate):
+    loss = next_byte_loss(model(tokens[:, :-1]).logits, tokens)
+    backward(loss)
+    set_rate(optimizer, rate)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+
 def accelerate(quantized):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
@@ -114,16 +123,7 @@ def accelerate(quantized):
     )
     model = llama().train()
     model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
-
-    def step(tokens, rate):
-        loss = next_byte_loss(model(tokens[:, :-1]).logits, tokens)
-        accelerator.backward(loss)
-        set_rate(optimizer, rate)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return step
+    return functools.partial(llama_step, model, optimizer, accelerator.backward)
 
 
 def lightning(quantized):
@@ -139,16 +139,7 @@ def lightning(quantized):
     model = fabric.setup_module(llama().to(torch.bfloat16).train())
     optimizer = te.optimizers.FusedAdam(model.parameters(), master_weights=True)
     optimizer = fabric.setup_optimizers(optimizer)
-
-    def step(tokens, rate):
-        loss = next_byte_loss(model(tokens[:, :-1]).logits, tokens)
-        fabric.backward(loss)
-        set_rate(optimizer, rate)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return step
+    return functools.partial(llama_step, model, optimizer, fabric.backward)
 
 
 def megatron(quantized, recipe="delayed", experts=None, quantized_weights=False):
