@@ -1,8 +1,9 @@
 """te's modules, forward and backward in eager: beside `blockscale.nn`, and in a whole layer.
 
-python benchmarks/te_modules.py [modules] [layer] [host] [profile] [--tiny] [--recipes NAME ...]
+python benchmarks/te_modules.py [modules] [layer] [host] [profile] [--sizes S] [--recipes R ...]
 
-With no section it runs `modules` and `layer`. `--tiny` takes sizes that a CPU can run.
+With no section it runs `modules` and `layer`. The sizes `llama-8b` have the grouped queries and the
+sequences of that model in `models.py`, and a CPU can run `tiny`.
 """
 
 import argparse
@@ -37,13 +38,15 @@ class Sizes(NamedTuple):
     ffn: int = 14336
     heads: int = 32
     experts: int = 8
+    key_heads: int = 32
 
     @property
     def tokens(self):
         return self.sequence * self.batch
 
 
-TINY = Sizes(32, 2, 128, 256, 4, 2)
+TINY = Sizes(32, 2, 128, 256, 4, 2, key_heads=4)
+SIZES = {"default": Sizes(), "llama-8b": Sizes(sequence=4096, batch=2, key_heads=8), "tiny": TINY}
 
 
 def stepper(module, shape, name=None, *arguments, **options):
@@ -121,6 +124,7 @@ def layer_steps(sizes, recipes, normalization, activation):
         sizes.hidden,
         sizes.ffn,
         sizes.heads,
+        sizes.key_heads,
         hidden_dropout=0,
         attention_dropout=0,
         normalization=normalization,
@@ -155,14 +159,14 @@ def main():
     sections = {section.__name__: section for section in (modules, layer, host, profile)}
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("sections", nargs="*", default=["modules", "layer"])
-    parser.add_argument("--tiny", action="store_true")
+    parser.add_argument("--sizes", choices=SIZES, default="default")
     parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=["fp8_delayed", "fp8"])
     given = parser.parse_args()
     if unknown := set(given.sections) - sections.keys():
         parser.error(f"no section is named {min(unknown)}")
     print(torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU", "torch", torch.__version__)
     for name in given.sections:
-        sections[name](TINY if given.tiny else Sizes(), given.recipes)
+        sections[name](SIZES[given.sizes], given.recipes)
 
 
 if __name__ == "__main__":
