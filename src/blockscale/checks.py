@@ -63,8 +63,8 @@ def check_hadamard(hadamard: object, shape: Sequence[int], axis: int) -> None:
 
 
 def check_not_searched(format: Format, option: str) -> None:
-    """4over6 picks each scale by the error of rounding the input itself to nearest."""
-    check_takes(format, option, lambda other: other.scale_rule != "4over6")
+    """A search picks each scale by the error of rounding the input itself to nearest."""
+    check_takes(format, option, lambda other: not other.compares_scales)
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:

@@ -87,10 +87,19 @@ HADAMARD_POINTS, HADAMARD_SIGNS = 16, 0xD7E8
 #: Philox4x32-10, the generator of stochastic rounding.
 PHILOX_ROUNDS = 10
 PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
+#: The rule "search" clamps `importance=` to this, under which no sum of errors overflows.
+MAX_IMPORTANCE = 2.0**64
 
 _E8M0, _E4M3, _FP32 = torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float32
 _SCALE_TYPES = {_E8M0: "e8m0", _E4M3: "e4m3", _FP32: "fp32"}
-_OTHER_RULES = {_E8M0: ("up", "floor", "even"), _E4M3: (), _FP32: ("exact", "pow2")}
+_OTHER_RULES = {
+    _E8M0: ("up", "floor", "even", "search"),
+    _E4M3: ("search",),
+    _FP32: ("exact", "pow2"),
+}
+#: NVFP4's steps take a block's maximum to between about 7 and 3.5. A larger MX scale has no value
+#: in the block's range that the default lacks.
+_SEARCH_STEPS = {_E8M0: (0, -1), _E4M3: (0, -1, 1, -2, 2, 3, 4, 5, 6)}
 _DEFINITIONS = {
     "mxfp8": (E4M3, (1, 32), _E8M0, "up"),
     "mxfp8_e5m2": (E5M2, (1, 32), _E8M0, "up"),
@@ -111,11 +120,12 @@ _NAMES = {fields: name for name, fields in _DEFINITIONS.items()} | {
     (element, block, scale_dtype, rule): f"{name}:{rule}"
     for name, (element, block, scale_dtype, default) in _DEFINITIONS.items()
     for rule in _OTHER_RULES[scale_dtype]
-    if rule != default
+    if rule != default and (rule != "search" or (block[0] == 1 and default != "4over6"))
 }
 _CHOICES = (
     f"the formats are {', '.join(_DEFINITIONS)}; an MX format's scale rule may be up, floor or "
-    "even, and an fp8 format's exact or pow2, as in 'mxfp4:floor'"
+    "even, and an fp8 format's exact or pow2, as in 'mxfp4:floor'; nvfp4 and the MX formats with "
+    "blocks of one line also take search"
 )
 
 
@@ -179,11 +189,23 @@ class Format:
         return self.has_tensor_scale or self.is_one_block
 
     @property
+    def search_steps(self) -> tuple[int, ...]:
+        """What the rule "search" adds to the default rule's scale byte, in the order tried. The
+        first of least error wins. Any other rule has no steps."""
+        return _SEARCH_STEPS[self.scale_dtype] if self.scale_rule == "search" else ()
+
+    @property
+    def compares_scales(self) -> bool:
+        """Whether a cast rounds each block under several scales, and compares the errors."""
+        return self.scale_rule in ("4over6", "search")
+
+    @property
     def with_default_rule(self) -> Format:
         return FORMATS[self.name.partition(":")[0]]
 
     def scale_cap(self, dtype: torch.dtype) -> float:
-        """What replaces an fp32 encoding scale that overflows, for input of `dtype`."""
+        """For input of `dtype`: what replaces an fp32 encoding scale that overflows, and the most
+        that a search lets a block decode to."""
         return torch.finfo(_FP32 if self.block_length == WHOLE else dtype).max
 
     def replace(self, **changes: Any) -> Format:
@@ -204,17 +226,13 @@ class Format:
 #: The named formats, and those with every scale rule.
 FORMATS = {name: Format(*fields) for name, fields in _DEFINITIONS.items()}
 VARIANTS = {name: Format(*fields) for fields, name in _NAMES.items()}
-_BY_NAME = VARIANTS | {
-    f"{name}:{format.scale_rule}": format
-    for name, format in FORMATS.items()
-    if _OTHER_RULES[format.scale_dtype]
-}
+_BY_NAME = VARIANTS | {f"{name}:{format.scale_rule}": format for name, format in FORMATS.items()}
 
 
 def get_format(format: Format | str) -> Format:
     """The format of a name in docs/formats.md, such as "nvfp4". A `Format` is returned as it is.
 
-    An MX or FP8 name takes a scale rule after a colon, as in "mxfp4:floor" or "fp8:pow2".
+    A name takes a scale rule after a colon, as in "mxfp4:floor", "nvfp4:search" or "fp8:pow2".
     """
     if isinstance(format, Format):
         return format

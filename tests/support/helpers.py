@@ -102,9 +102,7 @@ def cast(call, x, format="mxfp8", layout="linear", out=None, **options):
     return bs.quantize_both(x, format, layout=layout, transposed=transposed, out=out, **options)
 
 
-def expected_of(
-    call, x, format="mxfp8", layout="linear", hadamard=False, amax=None, scale=None, seed=None
-):
+def expected_of(call, x, format="mxfp8", layout="linear", hadamard=False, amax=None, **options):
     results = results_of(call, x)
     return [
         reference_quantize(
@@ -114,9 +112,8 @@ def expected_of(
             layout=layout,
             hadamard=hadamard and number == len(results) - 1,
             amax=amax[number] if isinstance(amax, tuple) else amax,
-            scale=scale,
-            seed=seed,
             result=number,
+            **options,
         )
         for number, (source, direction) in enumerate(results)
     ]

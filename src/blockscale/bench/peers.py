@@ -26,7 +26,7 @@ def has(case: Case, results: tuple[str, ...]) -> bool:
     has_options = case.delayed or case.hadamard or case.stochastic
     if has_options or case.dtype == torch.float16 or not installed():
         return False
-    if format.scale_rule == "4over6" or (format.has_byte_scales and format.block_lines > 1):
+    if format.compares_scales or (format.has_byte_scales and format.block_lines > 1):
         return False
     if case.decodes and (format.scale_type != "e8m0" or results != ("rowwise",)):
         return False

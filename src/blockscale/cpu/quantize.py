@@ -48,6 +48,7 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         target = buffers.in_tensors(
             format, first, view.place, view.matrix, axis, result.layout, job.scale_strides[number]
         )
+    arrays = cast.table_arrays(format, is_weighted=job.options.importance is not None)
     program.add(
         cast.cast,
         *(format, view.dtype, axis),
@@ -57,8 +58,9 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         noise=seed and _add_noise(program, view, seed, number, job.noise_start),
         amax=_address(job.amax_place(number)),
         scale=_address(job.places.scale),
+        importance=_address(job.places.importance),
         cap=codec.bits_of(format.scale_cap(job.dtype)),
-        table=Table.reserve(program, view.panel, axis, cast.table_arrays(format)),
+        table=Table.reserve(program, view.panel, axis, arrays),
         **target._asdict(),
     )
     if result.layout is None:
@@ -82,7 +84,7 @@ def plan_quantize(job: QuantizeJob) -> Kernel:
         _add_result(program, job, number, view)
     if amax_out := _address(job.places.amax_out):
         add_amax(program, plain, amax_out)
-    run, skip = program.finish(), job.places.skip
+    run, skip = program.finish(cost=len(job.format.search_steps) or 1), job.places.skip
     padded = [2 + job.buffer_count * i for i, r in enumerate(job.results) if _has_padding(job, r)]
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:

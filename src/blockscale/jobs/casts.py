@@ -26,8 +26,11 @@ class Options(NamedTuple, Generic[_T]):
     amax_out: _T | None = None
     #: For stochastic rounding.
     seed: _T | None = None
-    #: A flag that leaves the results as they were, and the rows of each group of a `GroupedJob`.
+    #: A flag that leaves the results as they were.
     skip: _T | None = None
+    #: For a search: the weight of the error at each position along the blocks.
+    importance: _T | None = None
+    #: The rows of each group of a `GroupedJob`.
     group_sizes: _T | None = None
     #: Of the tensor or of each line. The second result has the first one's, unless it has its own.
     amax: _T | None = None

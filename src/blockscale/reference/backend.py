@@ -42,6 +42,7 @@ def _result(
         amax=options.second_amax if number and options.second_amax is not None else options.amax,
         scale=options.scale,
         noise=noise,
+        importance=options.importance,
     )
     if result.layout is None:
         return [dequantize(parts, job.format, axis, job.dtype, result.hadamard)]

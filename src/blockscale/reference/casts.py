@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ..formats import E4M3, WHOLE, Format
-from . import codec, hadamard, scaling
+from . import codec, hadamard, scaling, search
 
 #: Codes, scales and, if the format has one, the tensor scale.
 Parts = tuple[torch.Tensor, ...]
@@ -41,11 +41,13 @@ def quantize(
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
     noise: torch.Tensor | None = None,
+    importance: torch.Tensor | None = None,
 ) -> Parts:
     """The parts for blocks along `axis`, after the Hadamard `transform` if asked.
 
     `amax` is the tensor's, or each line's where a line is a block. `scale` is an encoding scale in
-    its place. With `noise`, 16 random bits for each element, rounding is stochastic.
+    its place. With `noise`, 16 random bits for each element, rounding is stochastic. A search
+    weighs the errors along `axis` by their `importance`.
     """
     blocks = _blocks(_lines(matrix, axis, transform), format)
     noise = None if noise is None else _blocks(noise.movedim(axis, 1), format)
@@ -56,13 +58,14 @@ def quantize(
     def encode(values: torch.Tensor) -> torch.Tensor:
         return codec.encode(values, format.element, noise)
 
-    tensor_scale = []
-    if format.scale_type == "e8m0":
+    if format.search_steps:
+        weights = None if importance is None else _blocks(importance.detach()[None], format)
+        codes, scales = search.by_least_error(blocks, format, amax, weights, matrix.dtype)
+    elif format.scale_type == "e8m0":
         codes, scales = scaling.by_power_of_two(blocks, format, encode)
     elif format.has_tensor_scale:
         assert amax is not None
         codes, scales = scaling.by_e4m3(blocks, format, encode, amax)
-        tensor_scale.append(scaling.tensor_scale(amax).view(()))
     else:
         if amax is None:
             amax = scaling.block_maxima(scaling.finite_magnitudes(blocks), format)
@@ -71,6 +74,9 @@ def quantize(
         codes, scales = scaling.by_fp32(blocks, encode, scale.detach().reshape(amax.shape))
         scales = scales[:: format.block_lines or 1]
 
+    tensor_scale = []
+    if format.has_tensor_scale and amax is not None:
+        tensor_scale.append(scaling.tensor_scale(amax).view(()))
     matrices = codes.flatten(1)[:, : matrix.shape[axis]], scales[:, :, 0]
     return *(part.movedim(1, axis).contiguous() for part in matrices), *tensor_scale
 

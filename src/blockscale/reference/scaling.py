@@ -60,17 +60,26 @@ def tensor_scale(amax: torch.Tensor) -> torch.Tensor:
     return codec.narrow(quotient, torch.float32)
 
 
+def tensor_encoding(amax: torch.Tensor) -> torch.Tensor:
+    """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
+    return torch.where(amax == 0, 1.0, divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
+
+
+def e4m3_factor(scales: torch.Tensor, encoding: torch.Tensor) -> torch.Tensor:
+    """What multiplies the elements under these scale bytes."""
+    return divide(1.0, codec.decode(scales, E4M3) * divide(1.0, encoding)).clamp(max=_FMAX)
+
+
 def by_e4m3(
     blocks: torch.Tensor, format: Format, encode: Encode, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`amax` is the tensor's."""
     element, block_amax = format.element, block_maxima(blocks.abs(), format)
-    encoding = torch.where(amax == 0, 1.0, divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
+    encoding = tensor_encoding(amax)
 
     def under(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = codec.encode(scale, E4M3)
-        factor = divide(1.0, codec.decode(scales, E4M3) * divide(1.0, encoding))
-        return encode(blocks * factor.clamp(max=_FMAX)), scales
+        return encode(blocks * e4m3_factor(scales, encoding)), scales
 
     def error(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         values = codec.decode(codes, element) * codec.decode(scales, E4M3) * amax

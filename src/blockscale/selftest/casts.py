@@ -25,6 +25,8 @@ _PLAIN_CASTS = 28
 _RULES = (
     ("floor", "rowwise", "mxfp4"),
     ("even", "columnwise", "mxfp6_e3m2"),
+    ("search", "rowwise", "nvfp4"),
+    ("search", "columnwise", "mxfp4"),
     ("pow2", "rowwise", "fp8_row"),
     ("exact", "both", "fp8_1x128"),
 )
@@ -94,7 +96,7 @@ def _choose(able: list[Format], preferred: tuple[str, ...]) -> list[Format]:
 
 def _takes(format: Format, option: str) -> bool:
     limited = {"amax": format.takes_amax, "delayed": format.is_one_block}
-    return limited.get(option, format.scale_rule != "4over6")
+    return limited.get(option, not format.compares_scales)
 
 
 def _sample(shape: tuple[int, int], dtype: torch.dtype, bounded: bool) -> torch.Tensor:

@@ -50,6 +50,7 @@ def reference_quantize(
     hadamard: bool = False,
     seed: torch.Tensor | None = None,
     result: int = 0,
+    importance: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     """What `quantize` must return, in plain torch on x's device and with none of its planning.
 
@@ -67,6 +68,7 @@ def reference_quantize(
         amax=None if amax is None else amax.to(x.device),
         scale=None if scale is None else scale.to(x.device),
         noise=None if seed is None else philox.noise(seed.to(x.device), *shape, result),
+        importance=None if importance is None else importance.to(x.device),
     )
     if layout == "swizzled":
         scales = reference.swizzle(scales, axis)

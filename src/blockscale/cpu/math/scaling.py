@@ -16,8 +16,8 @@ _FMAX = torch.finfo(torch.float32).max
 _SMALLEST_POWER = 0x00400000  # 2^-127, an fp32 subnormal
 _NAN_BYTE = 255
 
-#: Calls its argument with each element of the blocks in turn, in fp32.
-Elements = Callable[[Callable[[Value], None]], None]
+#: Calls its argument with each element of the blocks in turn, and its importance if any.
+Elements = Callable[[Callable[[Value, Value | None], None]], None]
 
 
 class Ranking(NamedTuple):
@@ -59,7 +59,7 @@ class Scaling(NamedTuple):
     factor: Value
 
 
-def _power_of_two(byte: Value) -> Value:
+def power_of_two(byte: Value) -> Value:
     """2^(byte - 127), for bytes up to 254."""
     return (byte << 23).maximum(_SMALLEST_POWER).as_float()
 
@@ -74,7 +74,7 @@ def by_power_of_two(amax: Value, format: Format) -> Scaling:
         exponent = ((bits + half_step) >> 23).maximum(element.max_exponent)
         byte = (exponent - element.max_exponent).where(bits >= INF, 254)
     is_nan = amax.is_nan()
-    factor = codec.nan_where(is_nan, _power_of_two(254 - byte))
+    factor = codec.nan_where(is_nan, power_of_two(254 - byte))
     return Scaling(byte.where(is_nan, _NAN_BYTE).resize(8), factor)
 
 
@@ -82,13 +82,21 @@ def tensor_scale(amax: Value) -> Value:
     return codec.nan_where(codec.is_special(amax), amax / TENSOR_RANGE)
 
 
+def tensor_encoding(amax: Value) -> Value:
+    """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
+    return (TENSOR_RANGE / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
+
+
+def e4m3_factor(scale: Value, encoding: Value) -> Value:
+    return (1.0 / (scale * (1.0 / encoding))).minimum(_FMAX)
+
+
 def by_e4m3(block_amax: Value, format: Format, amax: Value, elements: Elements) -> Scaling:
     """`amax` is the tensor's maximum. Only 4over6, which tries two scales, reads `elements`."""
-    element = format.element
-    encoding = (TENSOR_RANGE / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
+    element, encoding = format.element, tensor_encoding(amax)
 
     def factor(scale: Value) -> Value:
-        return (1.0 / (scale * (1.0 / encoding))).minimum(_FMAX)
+        return e4m3_factor(scale, encoding)
 
     if format.scale_rule == "4over6":
         base = block_amax / element.max * encoding
@@ -108,7 +116,7 @@ def _errors(
     """The absolute error under each scale and its factor, summed in the order of the index."""
     sums = [Variable(scale.like(0.0)) for scale, _ in candidates]
 
-    def add(values: Value) -> None:
+    def add(values: Value, _: Value | None) -> None:
         exact = codec.magnitude(values)
         for total, (scale, factor) in zip(sums, candidates, strict=True):
             decoded = codec.nearest_magnitude(exact * factor, element) * scale * amax / TENSOR_RANGE
@@ -134,7 +142,7 @@ def by_fp32(scale: Value) -> Scaling:
 def decoding_factor(stored: Value, scale_type: str, tensor_scale: Value | None) -> Value:
     if scale_type == "e8m0":
         byte = stored.resize(32)
-        return codec.nan_where(byte.equals(_NAN_BYTE), _power_of_two(byte))
+        return codec.nan_where(byte.equals(_NAN_BYTE), power_of_two(byte))
     if tensor_scale is not None:
         return weights.decode(stored, E4M3) * tensor_scale
     return stored.as_float()

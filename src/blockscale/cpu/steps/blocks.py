@@ -96,7 +96,7 @@ class Blocks(ABC):
 
     @abstractmethod
     def copy_to_lanes(self, load: Load, spare: Array) -> Value:
-        """Copy blocks of half a vector so that a lane is a block, and return their length.
+        """Copy blocks of up to a vector so that a lane is a block, and return their length.
 
         Element i of the vector of entries from e on is at `length * e + LANES * i` of `spare`.
         """

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 
 from ...formats import WHOLE, Format
-from ..math import codec, scaling, shortcut
+from ..math import codec, scaling, search, shortcut
 from ..math.scaling import Ranking, Scaling
 from ..runtime.operands import Panel, Rows
 from ..simd import memory
@@ -20,9 +20,10 @@ from .blocks import Array, Blocks, Table, for_bands
 from .scale_index import Scales
 
 
-def table_arrays(format: Format) -> int:
-    """How many arrays `cast` needs. 4over6 also keeps a copy of each block's elements."""
-    return 5 + format.block_length * (format.scale_rule == "4over6")
+def table_arrays(format: Format, is_weighted: bool) -> int:
+    """How many arrays `cast` needs. To compare scales, it also keeps a copy of each block's
+    elements, and of their importance."""
+    return 5 + format.block_length * (format.compares_scales + is_weighted)
 
 
 def cast(
@@ -36,15 +37,17 @@ def cast(
     noise: Rows | None,
     amax: Value | None,
     scale: Value | None,
+    importance: Value | None,
     cap: Value,
     table: Table,
     data: Rows,
     scales: Scales,
     tensor_scale: Value | None,
 ) -> None:
-    """`amax`, `scale` and `tensor_scale` are addresses, and `cap` is the bits of `scale_cap`."""
+    """`cap` is the bits of `scale_cap`, and the other values are addresses."""
     element, bits, size = format.element, codec.width(dtype), format.scale_dtype.itemsize
     largest, stored, factors, *shifts, spare = table.arrays(bits, 8 * size, 32, bits, bits, bits)
+    weights = Array(spare.address + table.array_bytes * format.block_length, 32)
     ranking = Ranking.for_blocks(format, dtype)
     finds_maxima = format.block_length != WHOLE or (amax is None and scale is None)
     takes_shortcut = shortcut.applies(format) and noise is None
@@ -52,6 +55,12 @@ def cast(
 
     def load(row: Value, column: Value, count: Count) -> Value:
         return source.load(row, column, bits, count)
+
+    def load_importance(row: Value, column: Value, count: Count) -> Value:
+        assert importance is not None
+        if axis == 0:
+            return memory.load_scalar(importance + (panel.row + row) * 4, 32).spread()
+        return memory.load(importance + (panel.column + column) * 4, 32, count)
 
     def load_amax() -> Value:
         assert amax is not None
@@ -67,14 +76,20 @@ def cast(
         return codec.magnitude(memory.load(amax + line * 4, 32, count).as_float())
 
     def scaling_of(entry: Value, count: Count, length: Value | None) -> Scaling:
-        def elements(body: Callable[[Value], None]) -> None:
+        def elements(body: Callable[[Value, Value | None], None]) -> None:
+            def each(index: Value) -> None:
+                at = entry * format.block_length + index * LANES
+                body(codec.widen(spare.load(at), dtype), importance and weights.load(at).as_float())
+
             assert length is not None
-            start = entry * format.block_length
-            repeat(length, lambda i: body(codec.widen(spare.load(start + i * LANES), dtype)))
+            repeat(length, each)
 
         if scale is not None:
             return scaling.by_fp32(memory.load_scalar(scale, 32).as_float().spread())
         maxima = block_amax(entry, count)
+        if format.search_steps:
+            whole = load_amax() if format.has_tensor_scale else None
+            return search.by_least_error(maxima, format, whole, elements, cap.resize(32).as_float())
         if format.scale_type == "e8m0":
             return scaling.by_power_of_two(maxima, format)
         if format.has_tensor_scale:
@@ -91,7 +106,9 @@ def cast(
                 for array, part in zip(shifts, shift, strict=True):
                     array.store(entry, part)
 
-        length = blocks.copy_to_lanes(load, spare) if format.scale_rule == "4over6" else None
+        length = blocks.copy_to_lanes(load, spare) if format.compares_scales else None
+        if importance is not None:
+            blocks.copy_to_lanes(load_importance, weights)
         if finds_maxima:
             blocks.for_entries(fill)
         else:

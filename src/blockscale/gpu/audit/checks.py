@@ -138,7 +138,7 @@ def options(variant: Variant) -> dict[str, Hashable]:
             found[name], found["scale rule"] = detail.name, detail.scale_rule
             found["element"], found["block length"] = detail.element.name, detail.block_length
             found["block lines"] = min(2, detail.block_lines)
-            found["searches scales"] = detail.scale_rule == "4over6"
+            found["searches scales"] = detail.compares_scales
         elif dataclasses.is_dataclass(detail):
             found |= {f"{name}.{field}": value for field, value in vars(detail).items()}
         else:

@@ -75,7 +75,7 @@ def of_list_and_groups(
 ) -> Iterator[Launch]:
     """The same cast of a list, and of groups, as far as they take its options."""
     first, format = job.results[0], job.format
-    if first.layout is None:
+    if first.layout is None or job.options.importance:
         return
     if format.is_one_block_a_line:
         job = replace(job, options=job.options._replace(amax=None, second_amax=None))
@@ -108,7 +108,7 @@ def _matrix(draw: random.Random) -> tuple[int, int, int, int]:
 def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJob:
     """With any format, results and options that fit the matrix and each other."""
     format, plain = draw.choice(_FORMATS), draw.choice((True, False))
-    plain |= format.scale_rule == "4over6"
+    plain |= format.compares_scales
     layout, axis = draw.choice((*_layouts(format), None)), draw.choice((0, 1))
     results = [Blocking(axis, layout)]
     if layout and draw.choice(_FLAGS):
@@ -125,6 +125,8 @@ def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJ
     options = draw.choice(maxima)._replace(skip=flag)
     if not plain and draw.choice(_FLAGS):
         options = options._replace(seed=torch.int64)
+    if format.search_steps and len(results) == 1 and draw.choice(_FLAGS):
+        options = options._replace(importance=fp32)
     strides = ((0, 0),) * len(results)
     return QuantizeJob(draw.choice(FLOAT_DTYPES), *matrix, tuple(results), format, strides, options)
 

@@ -18,7 +18,7 @@ _AHEAD_ELEMENTS = 7 << 17
 def fits_one_kernel(job: FusedJob) -> bool:
     """The other casts are bound by instructions, or fill the registers alone."""
     format = job.format
-    fills_registers = format.scale_rule == "4over6" or format.block == (128, 128)
+    fills_registers = format.compares_scales or format.block == (128, 128)
     if format.is_one_block_a_line and job.lacks_maxima and job.tiles_may_hold_rows:
         fills_registers |= job.columns > LONGEST_BLOCK // 2
     return not (job.has_noise_or_hadamard or fills_registers or job.options.skip)

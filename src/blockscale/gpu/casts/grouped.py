@@ -178,7 +178,7 @@ def grouped_dequantize_kernel(
 def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
     """As short as is fast on an H100, since each group may end early in a tile."""
     format, tile = job.format, tile_rules.choose(job, arch, aligned)
-    has_short_blocks = format.scale_rule != "4over6" and 0 < format.block_length < 128
+    has_short_blocks = not format.compares_scales and 0 < format.block_length < 128
     fits_64 = tile_rules.fits_64_elements(job, arch, aligned)
     if arch >= 100 and format.block == (128, 128) and job.stochastic and not fits_64:
         return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)  # 8 warps would spill

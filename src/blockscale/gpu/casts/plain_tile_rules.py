@@ -41,7 +41,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
 def _along_rows(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
     """With few rows the time is that of one thread, so each gets fewer elements."""
     format = job.format
-    if format.scale_rule == "4over6":
+    if format.compares_scales:
         return replace(usual, rows=32, depth=1)
     if job.columns <= 2048 or usual.rows == 1:
         return usual

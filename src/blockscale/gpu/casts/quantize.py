@@ -15,7 +15,7 @@ import triton.language as tl
 from ...jobs import Kernel
 from ...jobs.casts import AmaxJob, Blocking, QuantizeJob
 from .. import ptx
-from ..math import codec, hadamard, philox, scaling
+from ..math import codec, hadamard, philox, scaling, search
 from ..math.codec import Noise
 from ..memory import packing, scale_index, tiles
 from ..memory.tiles import Place, Stack
@@ -64,6 +64,18 @@ def _noise(
 
 
 @triton.jit
+def _importance(
+    importance_ptr: tl.tensor, place: Place, AXIS: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """That of each element, read like a matrix whose lines are all the same vector."""
+    row, column = tiles.indices(place, TILE.rows, TILE.columns)
+    position, length = (column, place.columns) if AXIS else (row, place.rows)
+    return tl.broadcast_to(
+        tiles.load(importance_ptr + position, position < length, TILE), TILE.size
+    )
+
+
+@triton.jit
 def _store_data(
     data_ptr: tl.tensor,
     data: tl.tensor,
@@ -99,6 +111,7 @@ def write_result(
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
     first_row: tl.tensor = None,  # of a group, since random bits go by the row in the whole result
+    importance_ptr: tl.tensor = None,
 ) -> None:
     """Cast an fp32 tile of `DTYPE` values, which is zero outside the matrix, and store it."""
     AXIS: tl.constexpr = RESULT.axis
@@ -108,7 +121,13 @@ def write_result(
     maximum = None
     if out.amax_ptr is not None:
         maximum = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
-    scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, ARCH)
+    if FORMAT.scale_rule == "search":
+        importance = (
+            None if importance_ptr is None else _importance(importance_ptr, place, AXIS, TILE)
+        )
+        scaled, scales = search.scale_tile(tile, maximum, importance, AXIS, FORMAT, CAP, ARCH)
+    else:
+        scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, ARCH)
     noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
     codes = codec.encode(scaled, noise, ELEMENT, ARCH)
 
@@ -164,6 +183,7 @@ def quantize_kernel(
     amax_out_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     skip_ptr: tl.tensor,
+    importance_ptr: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -194,7 +214,9 @@ def quantize_kernel(
         first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
         first_tensor_scale_ptr, first_amax_ptr,
     )  # fmt: skip
-    write_result(tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH)
+    write_result(
+        tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH, None, importance_ptr
+    )
     if SECOND is not None:
         second = Buffers(
             second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
@@ -238,6 +260,7 @@ def _describe(job: QuantizeJob, numbers: Numbers, arch: int, aligned: bool) -> L
     assert not any(start % tile.rows for start in job.starts), "a tile must lie in one matrix"
     arguments |= tiles.stack_arguments(job, job.options_end, aligned)
     arguments |= option_arguments(job) | {"prefetch_rows": tile_rules.prefetch_rows(part, tile)}
+    arguments["importance_ptr"] = optional(job.places.importance)
     return tile.launch(quantize_kernel, grid, arch, arguments)
 
 
@@ -251,11 +274,12 @@ def option_arguments(job: QuantizeJob) -> dict[str, Any]:
 
 def result_arguments(job: QuantizeJob, numbers: Numbers, aligned: bool) -> dict[str, Any]:
     """What a kernel needs to call `write_result` for the results of these `numbers`."""
+    has_cap = job.format.search_steps or not job.format.has_byte_scales
     arguments: dict[str, Any] = {
         "scale_ptr": optional(job.places.scale),
         "amax_out_ptr": optional(job.places.amax_out, torch.int32),
         "FORMAT": job.format,
-        "CAP": None if job.format.has_byte_scales else job.format.scale_cap(job.dtype),
+        "CAP": job.format.scale_cap(job.dtype) if has_cap else None,
     }
     for name, number in zip(("first", "second"), numbers, strict=False):
         result = job.results[number]

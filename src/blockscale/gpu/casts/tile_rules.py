@@ -46,12 +46,14 @@ def results_by_launch(job: QuantizeJob, arch: int, aligned: bool) -> list[Number
         together = fits_64_elements(job, arch, aligned) and format.element.bits < 8
     else:
         together = fits_64_elements(job, arch, aligned) or format.block_length != 128
-    return [numbers] if together and format.scale_rule != "4over6" else [(n,) for n in numbers]
+    return [numbers] if together and not format.compares_scales else [(n,) for n in numbers]
 
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
-    if job.format.scale_rule == "4over6":  # a thread holds one block, and adds its errors in order
-        return Tile(16, 128, 4, run=16 if job.results[0].axis else 1).reading(job, aligned, True)
+    if job.format.compares_scales:  # a thread holds one block, and adds its errors in order
+        length = job.format.block_length
+        run = length if job.results[0].axis else 1
+        return Tile(length, 128, 4, run=run).reading(job, aligned, deep=True)
     if _is_round_trip_of_128x128(job) and not has_wide_accesses(job, aligned):
         return Tile(128, 128, 32, run=8).reading(job, aligned, deep=True)  # fewer warps spill
     fits_64 = fits_64_elements(job, arch, aligned)

@@ -26,7 +26,7 @@ def within(length: int, side: int) -> int:
 
 
 @triton.jit
-def _as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
+def as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.tensor:
     """Split `AXIS` of a tile in two, so that each block lies along axis `AXIS + 1`."""
     SIDE: tl.constexpr = within(LENGTH, tile.shape[AXIS])
     if AXIS == 0:
@@ -37,7 +37,7 @@ def _as_blocks(tile: tl.tensor, AXIS: tl.constexpr, LENGTH: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _spread(factors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def spread(factors: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """Each block's factor, in a shape that meets its elements."""
     return tl.expand_dims(factors, AXIS + 1) if len(factors.shape) else factors
 
@@ -65,7 +65,7 @@ def largest(
 
 
 @triton.jit
-def _block_amax(
+def block_maxima(
     blocks: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """A NaN wins unless the element type can hold it."""
@@ -76,7 +76,7 @@ def _block_amax(
         blocks = largest(halves, 3, FORMAT.element.has_nan, ARCH)
     amax = largest(blocks, AXIS + 1, FORMAT.element.has_nan, ARCH)
     if FORMAT.block_lines > 1:
-        lines = _as_blocks(bits_of(amax) & MAGNITUDE, 1 - AXIS, FORMAT.block_lines)
+        lines = as_blocks(bits_of(amax) & MAGNITUDE, 1 - AXIS, FORMAT.block_lines)
         squares = tl.broadcast_to(tl.max(lines, 2 - AXIS, keep_dims=True), lines.shape)
         amax = float_of(tl.reshape(squares, amax.shape))
     return amax
@@ -94,13 +94,13 @@ def _nan_where(condition: tl.tensor, values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _power_of_two(byte: tl.tensor) -> tl.tensor:
+def power_of_two(byte: tl.tensor) -> tl.tensor:
     """2^(byte - 127), for bytes up to 254."""
     return float_of(tl.maximum(byte << 23, _SMALLEST_SCALE))
 
 
 @triton.jit
-def _by_e8m0(
+def by_e8m0(
     amax: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     ELEMENT: tl.constexpr = FORMAT.element
@@ -113,7 +113,7 @@ def _by_e8m0(
     else:
         ratio = bits_of(amax * (1.0 / ELEMENT.max))
         byte = tl.where(ratio <= _SMALLEST_SCALE, 0, tl.minimum((ratio + 0x7FFFFF) >> 23, 254))
-    factors = _power_of_two(254 - byte)
+    factors = power_of_two(254 - byte)
     if not ELEMENT.has_nan:  # so the scale says it, and a NaN factor makes every code zero
         lost = codec.is_nan(amax)
         factors, byte = _nan_where(lost, factors), tl.where(lost, 255, byte)
@@ -126,10 +126,29 @@ def tensor_scale(amax: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _e4m3_value(scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def e4m3_value(scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     SCALE: tl.constexpr = _E4M3.value
     values = ptx.decode_scale(scales) if ARCH >= 89 else codec.decode(scales, SCALE, ARCH)
     return values.to(tl.float32)
+
+
+@triton.jit
+def tensor_encoding(amax: tl.tensor) -> tl.tensor:
+    """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
+    encoding = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_TENSOR_RANGE, amax), _FMAX))
+    return _nan_where(~codec.is_finite(amax), encoding)
+
+
+@triton.jit
+def e4m3_factors(scales: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    steps = e4m3_value(scales, ARCH) * decoding
+    if ARCH >= 89:
+        # This takes every subnormal whose reciprocal is finite into the normal range.
+        lift = tl.where(decoding < 1, 4.0, 1.0)
+        factors = tl.minimum(ptx.reciprocal(steps * lift) * lift, _FMAX)  # drops a NaN
+    else:
+        factors = tl.minimum(tl.div_rn(1.0, steps), _FMAX)
+    return tl.fma(steps, 0.0, factors)  # NaN where the scale is
 
 
 @triton.jit
@@ -138,25 +157,18 @@ def _nearest_e4m3(
 ) -> tuple[tl.tensor, tl.tensor]:
     SCALE: tl.constexpr = _E4M3.value
     scales = ptx.encode_scale(wanted) if ARCH >= 89 else codec.encode(wanted, None, SCALE, ARCH)
-    steps = _e4m3_value(scales, ARCH) * decoding
-    if ARCH >= 89:
-        # This takes every subnormal whose reciprocal is finite into the normal range.
-        lift = tl.where(decoding < 1, 4.0, 1.0)
-        factors = tl.minimum(ptx.reciprocal(steps * lift) * lift, _FMAX)  # drops a NaN
-    else:
-        factors = tl.minimum(tl.div_rn(1.0, steps), _FMAX)
-    return tl.fma(steps, 0.0, factors), scales  # NaN where the scale is
+    return e4m3_factors(scales, decoding, ARCH), scales
 
 
 @triton.jit
-def _add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
+def add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
     """`terms` are `[rows, columns, n]`."""
     if terms.shape[2] == 1:
         total += tl.reshape(terms, total.shape)
     else:
         halves = tl.reshape(terms, (terms.shape[0], terms.shape[1], 2, terms.shape[2] // 2))
         first, second = tl.split(tl.permute(halves, (0, 1, 3, 2)))
-        total = _add_in_order(_add_in_order(total, first), second)
+        total = add_in_order(add_in_order(total, first), second)
     return total
 
 
@@ -171,8 +183,8 @@ def _error(
     ARCH: tl.constexpr,
 ) -> tl.tensor:
     """Each block's sum of absolute errors, with every rounding where Transformer Engine has it."""
-    values = codec.nearest_value(tl.abs(blocks) * _spread(factors, AXIS), ELEMENT)
-    values = codec.product(values * _spread(_e4m3_value(scales, ARCH), AXIS), amax, ARCH)
+    values = codec.nearest_value(tl.abs(blocks) * spread(factors, AXIS), ELEMENT)
+    values = codec.product(values * spread(e4m3_value(scales, ARCH), AXIS), amax, ARCH)
     if ARCH >= 89:
         quotients = ptx.divide(values, _TENSOR_RANGE)
     else:  # a division of zero would take the slow path, and hold up its whole warp
@@ -181,19 +193,18 @@ def _error(
     errors = tl.abs(quotients - tl.abs(blocks))
     if AXIS == 0:
         errors = tl.permute(errors, (0, 2, 1))
-    total = _add_in_order(tl.full(scales.shape, 0, tl.float32), errors)
+    total = add_in_order(tl.full(scales.shape, 0, tl.float32), errors)
     return tl.minimum(total, float("inf"))  # an overflow must lose, where it gave a NaN too
 
 
 @triton.jit
-def _by_e4m3(
+def by_e4m3(
     blocks: tl.tensor, amax: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     ELEMENT: tl.constexpr = FORMAT.element
     # An Inf in the block or in `amax` goes the way of a NaN: into the scale, with zeros for codes.
-    block_amax = inf_to_nan(_block_amax(blocks, AXIS, FORMAT, ARCH))
-    encoding = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_TENSOR_RANGE, amax), _FMAX))
-    encoding = _nan_where(~codec.is_finite(amax), encoding)
+    block_amax = inf_to_nan(block_maxima(blocks, AXIS, FORMAT, ARCH))
+    encoding = tensor_encoding(amax)
     decoding = tl.div_rn(1.0, encoding)
     if FORMAT.scale_rule == "4over6":
         wanted = tl.div_rn(block_amax, ELEMENT.max) * encoding
@@ -219,7 +230,7 @@ def by_fp32(
         MANTISSA: tl.constexpr = (ELEMENT.max_code << (23 - ELEMENT.mantissa_bits)) & 0x7FFFFF
         byte = ((bits_of(amax) + (0x7FFFFF - MANTISSA)) >> 23) - ELEMENT.max_exponent
         byte = tl.where(amax == 0, 127, tl.maximum(byte, 0))
-        factors, scales = float_of((254 - byte) << 23), _power_of_two(byte)
+        factors, scales = float_of((254 - byte) << 23), power_of_two(byte)
     else:
         factors = tl.where(amax == 0, 1.0, tl.div_rn(ELEMENT.max, amax))
         factors = tl.where(bits_of(factors) == INF, CAP, factors)
@@ -245,20 +256,20 @@ def scale_tile(
     The `amax` of the tensor or of each line, and an encoding `scale` in its place, may be `None`.
     `CAP` is the format's `scale_cap`.
     """
-    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
+    blocks = as_blocks(tile, AXIS, FORMAT.block_length)
     if FORMAT.scale_type == "e8m0":
-        factors, scales = _by_e8m0(_block_amax(blocks, AXIS, FORMAT, ARCH), FORMAT, ARCH)
+        factors, scales = by_e8m0(block_maxima(blocks, AXIS, FORMAT, ARCH), FORMAT, ARCH)
     elif FORMAT.scale_type == "e4m3":
-        factors, scales = _by_e4m3(blocks, amax, AXIS, FORMAT, ARCH)
+        factors, scales = by_e4m3(blocks, amax, AXIS, FORMAT, ARCH)
     else:
         blocks = inf_to_nan(blocks)
         if scale is not None:
             factors, scales = scale, _nan_where(codec.is_nan(scale), tl.div_rn(1.0, scale))
         else:
             if amax is None:
-                amax = _block_amax(blocks, AXIS, FORMAT, ARCH)
+                amax = block_maxima(blocks, AXIS, FORMAT, ARCH)
             factors, scales = by_fp32(amax, FORMAT, CAP)
-    return tl.reshape(blocks * _spread(factors, AXIS), tile.shape), scales
+    return tl.reshape(blocks * spread(factors, AXIS), tile.shape), scales
 
 
 @triton.jit
@@ -273,8 +284,8 @@ def unscale_tile(
     """The inverse of `scale_tile`, with the `tensor_scale` or `None`."""
     if FORMAT.scale_type == "e8m0":
         byte = scales.to(tl.int32)
-        scales = _nan_where(byte == 255, _power_of_two(byte))
+        scales = _nan_where(byte == 255, power_of_two(byte))
     elif FORMAT.scale_type == "e4m3":
-        scales = _e4m3_value(scales, ARCH) * whole_scale
-    blocks = _as_blocks(tile, AXIS, FORMAT.block_length)
-    return tl.reshape(codec.product(blocks, _spread(scales, AXIS), ARCH), tile.shape)
+        scales = e4m3_value(scales, ARCH) * whole_scale
+    blocks = as_blocks(tile, AXIS, FORMAT.block_length)
+    return tl.reshape(codec.product(blocks, spread(scales, AXIS), ARCH), tile.shape)

@@ -30,12 +30,13 @@ def fake_quantize(
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
+    importance: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`dequantize(quantize(x, format, ...))` with no codes in memory, and with a straight-through
     gradient. The options are those of `quantize`."""
     check_input(x)
     request = Request(format, "linear", (block_axis(direction),), False, hadamard)
-    options = gather(x, amax, scale, amax_out, rounding, seed, generator)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, None, importance)
     result = torch.empty_like(x, memory_format=torch.contiguous_format)
     if plans.is_eager(x):
         _run(x, request, options, result)

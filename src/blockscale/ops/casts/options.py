@@ -49,20 +49,23 @@ def gather(
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     skip: torch.Tensor | None = None,
+    importance: torch.Tensor | None = None,
     seed_shape: tuple[int, ...] = (),
 ) -> TensorOptions:
     """The keywords as a record, with a new seed if one is needed. `check` looks at the tensors."""
     if rounding != "nearest" or seed is not None or generator is not None:
         seed = _seed(x, rounding, seed, generator, seed_shape)
-    elif amax is None and scale is None and amax_out is None and skip is None:
+    elif (
+        amax is None and scale is None and amax_out is None and skip is None and importance is None
+    ):
         return NO_OPTIONS
     if amax is None or isinstance(amax, torch.Tensor) or not isinstance(amax, SEQUENCES):
-        return Options(scale, amax_out, seed, skip, amax=amax)  # type: ignore[arg-type]
+        return Options(scale, amax_out, seed, skip, importance, amax=amax)  # type: ignore[arg-type]
     if len(amax) != 2:
         raise TypeError(f"amax must be a tensor or a pair of them, got {len(amax)} items")
     check_dense("amax", amax[0])
     check_dense("amax[1]", amax[1])
-    return Options(scale, amax_out, seed, skip, amax=amax[0], second_amax=amax[1])
+    return Options(scale, amax_out, seed, skip, importance, amax=amax[0], second_amax=amax[1])
 
 
 def _seed(
@@ -168,10 +171,31 @@ def check(
         check_not_negated("seed", options.seed)
     if options.skip is not None:
         check_flag("skip", options.skip, device)
+    if options.importance is not None:
+        _check_importance(options.importance, encodings[0], shape, device, count is not None)
     if options.maxima_out is not None:
         maxima = results if hadamard else 1
         _check_vector("maxima_out", options.maxima_out, maxima, "maximum", device)
         check_not_negated("maxima_out", options.maxima_out)
+
+
+def _check_importance(
+    importance: torch.Tensor,
+    encoding: Encoding,
+    shape: Sequence[int],
+    device: torch.device,
+    has_parts: bool,
+) -> None:
+    if not encoding.format.search_steps:
+        raise ValueError(
+            f"importance= does not apply to {encoding.format.name}; it needs the scale rule "
+            "search, as in 'nvfp4:search'"
+        )
+    if has_parts:
+        raise ValueError("importance= does not apply to a list; cast each tensor by itself")
+    length, part = matrix_shape(shape)[encoding.axis], ("row", "column")[encoding.axis]
+    _check_vector("importance", importance, length, part, device)
+    check_not_negated("importance", importance)
 
 
 def _check_vector(

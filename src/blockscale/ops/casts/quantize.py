@@ -33,6 +33,7 @@ def quantize(
     direction: Direction = ...,
     layout: Layout = ...,
     out: QuantizedTensor | None = ...,
+    importance: torch.Tensor | None = ...,
     **options: Unpack[OptionKeywords],
 ) -> QuantizedTensor: ...
 @overload
@@ -60,6 +61,7 @@ def quantize(  # type: ignore[misc]
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
+    importance: torch.Tensor | None = None,
 ) -> Any:
     """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
 
@@ -82,12 +84,14 @@ def quantize(  # type: ignore[misc]
         hadamard: applies a 16-point random Hadamard transform along the blocks first.
         rounding: of the elements, to "nearest" or "stochastic".
         seed: int64, for stochastic rounding. Without it one is drawn, from `generator` if given.
+        importance: fp32, for the scale rule "search", and not for a list. It has an entry for each
+            column, or each row if columnwise, which multiplies the errors of its elements.
     """
     request = Request(format, layout, (block_axis(direction),), False, hadamard)
     if type(x) is not torch.Tensor and isinstance(x, SEQUENCES):  # the first test is quicker
-        keywords = amax, scale, amax_out, rounding, seed, generator, skip
+        keywords = amax, scale, amax_out, rounding, seed, generator, skip, importance
         return lists.cast(x, request, out, keywords)
-    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip, importance)
     run = _run if plans.is_eager(x) else _run_traced
     return run(x, request, None if out is None else (out,), options)[0]
 
