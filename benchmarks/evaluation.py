@@ -23,13 +23,13 @@ import transformers
 import blockscale as bs
 import blockscale.hf
 
-_VOCABULARY = 8192
+VOCABULARY = 8192
 
 
 def write(folder: Path, layers: int) -> int:
     """Returns the bytes of the model in fp32."""
     sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
-    config = transformers.LlamaConfig(vocab_size=_VOCABULARY, num_hidden_layers=layers, **sizes)
+    config = transformers.LlamaConfig(vocab_size=VOCABULARY, num_hidden_layers=layers, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder / "original")
     bs.checkpoint.convert(folder / "original", folder / "packed", "nvfp4")
@@ -40,7 +40,7 @@ def measure(folder: Path, tokens: int, device: str) -> str:
     pair = folder / "packed", folder / "original"
     blockscale.hf.evaluate(*pair, [[1, 2]], device=device)
     start, cpu_start = time.perf_counter(), time.process_time()
-    blockscale.hf.evaluate(*pair, torch.randint(_VOCABULARY, (1, tokens)), device=device)
+    blockscale.hf.evaluate(*pair, torch.randint(VOCABULARY, (1, tokens)), device=device)
     line = f"{time.perf_counter() - start:.1f} s, {time.process_time() - cpu_start:.1f} s of CPU"
     line += f", peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:.0f} MB"
     if device != "cpu":

@@ -50,6 +50,7 @@ def _find(path: str) -> Any:
 # Tracing
 
 dispatch_mode_count: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")
+TorchDispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode")
 #: A context within which no dispatch mode is active.
 without_dispatch_modes: Callable[[], Any] = _find(
     "torch.utils._python_dispatch:_disable_current_modes"

@@ -77,7 +77,7 @@ def test_a_file_from_windows_reads_like_a_clean_one(name, content, expected, sou
         ("a.jsonl", b'{"body": "a"}', "line 1 needs \"text\".* and has 'body'"),
         ("a.jsonl", b'{"messages": [{"from": "a"}]}', 'messages with "role"'),
         ("a.txt", b'{"id": 1, "text": "a"}\n', "starts like a JSON record"),
-        ("a.jsonl", b'{"input_ids": [4, 0], "attention_mask": [1, 0]}', "is padded"),
+        ("a.jsonl", b'{"input_ids": [4, 0], "attention_mask": [1]}', "a 0 or a 1 for each"),
         ("a.json", b'"a"\n"b"', "is named .jsonl"),
     ],
 )

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 
 import torch
 
-from ..formats import FORMATS, WHOLE, Format
+from ..formats import E4M3, FORMATS, TENSOR_RANGE, WHOLE, Format
 from ..layouts import SWIZZLE_INNER, SWIZZLE_OUTER, cdiv, packed_length, scale_extents
 from ..names import leaf_of
 from ..ops import unswizzle_scales
@@ -19,6 +19,11 @@ Part = Literal["data", "scales", "tensor_scale", "input_scale", "denominator"]
 Shape = tuple[int, ...]
 #: From a companion and its weight's shape: why the weight cannot be decoded, if it cannot.
 Objection = Callable[[StoredTensor, Shape], str | None]
+
+
+def input_range(format: Format) -> float:
+    """Beside such weights, the largest input under a scale of 1. Such inputs are NVFP4 or FP8."""
+    return TENSOR_RANGE if format.has_tensor_scale else E4M3.max
 
 
 class Companion(NamedTuple):

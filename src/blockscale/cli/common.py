@@ -1,6 +1,7 @@
 """Options, errors and output that all commands share."""
 
 import contextlib
+import importlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -29,6 +30,12 @@ DeviceOption = Annotated[
     str | None, Option("--device", help="cpu, cuda or cuda:N. Default: cuda if there is one.")
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+ContextOption = Annotated[
+    int | None, Option(metavar="N", min=2, help="Tokens in a window of the text. Default: 1024.")
+]
+TrustOption = Annotated[
+    bool, Option("--trust-remote-code", help="Let code that comes with a model run.")
+]
 FormatsOption = Annotated[
     list[str] | None,
     Option(
@@ -64,6 +71,19 @@ def parse_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises all three
         cause = str(error).splitlines()[0]
         raise ValueError(f"--device {name} cannot be used: {cause}") from None
+
+
+def import_hf(needed_by: str) -> Any:
+    try:
+        return importlib.import_module("..hf", __package__)
+    except ImportError as error:  # transformers is missing, or too old
+        raise ValueError(f"{needed_by} needs pip install 'blockscale[hf]' ({error})") from None
+
+
+def text_used(report: dict[str, Any]) -> str:
+    tokens = f"{'the first ' * report['truncated']}{report['tokens']:,} tokens"
+    text = report["text"] or "the built-in sample"
+    return f"{tokens} of {text}, in windows of up to {report['context']}"
 
 
 def printable(text: str) -> str:

@@ -3,6 +3,7 @@
 import collections
 import time
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -61,9 +62,29 @@ def command(
     scale_rule: Annotated[
         str | None, Option(metavar="RULE", help="up, floor, even; exact, pow2; 4over6.")
     ] = None,
+    calibrate: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Round for the model's inputs on this text: plain, or .jsonl or .json with texts "
+            "or chats.",
+        ),
+    ] = None,
+    max_tokens: Annotated[
+        int | None, Option(metavar="N", min=2, help="How much of that to use. Default: 65536.")
+    ] = None,
+    context: common.ContextOption = None,
     activations: Annotated[
-        bool, Option("--activations", help="Declare that inputs are quantized at run time.")
+        bool,
+        Option(
+            "--activations",
+            help="Declare that inputs are quantized at run time; nvfp4 needs --calibrate for it.",
+        ),
     ] = False,
+    kv_cache: Annotated[
+        bool, Option("--kv-cache", help="With --calibrate: store the scales of an FP8 KV cache.")
+    ] = False,
+    trust_remote_code: common.TrustOption = False,
     requantize: Annotated[
         bool, Option("--requantize", help="Cast anew what could be moved untouched.")
     ] = False,
@@ -85,8 +106,14 @@ def command(
     start = time.perf_counter()
     columns = progress.DownloadColumn, progress.TransferSpeedColumn, progress.TimeRemainingColumn
     bar = common.bar("Converting", *(column() for column in columns))
+    if calibrate:
+        bar = common.bar(
+            "Calibrating", progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
+        )
     with common.user_errors(), bar as advance, warnings.catch_warnings():
         warnings.simplefilter("ignore", ConversionWarning)  # the report has them
+        if calibrate:
+            common.import_hf("--calibrate")
         report = convert(
             source,
             destination,
@@ -98,7 +125,12 @@ def command(
             formats=formats or (),
             fuse=fuse or (),
             scale_rule=scale_rule,
+            calibrate=calibrate,
+            max_tokens=max_tokens,
+            context=context,
             activations=activations,
+            kv_cache=kv_cache,
+            trust_remote_code=trust_remote_code,
             requantize=requantize,
             allow_drop=allow_drop,
             revision=revision,
@@ -142,6 +174,11 @@ def _print(report: dict[str, Any], seconds: float) -> None:
     ]
     if is_mixed:
         lines.append("Formats: " + ", ".join(f"{n} in {f}" for f, n in report["formats"].items()))
+    if used := report["calibration"]:
+        scales = [
+            f"{n} {kind} scales" for kind in ("input", "cache") if (n := used[f"{kind}_scales"])
+        ]
+        lines.append("; ".join([f"Calibration: {common.text_used(used)}", *scales]))
     if reasons := collections.Counter(entry["reason"] for entry in entries if entry["reason"]):
         lines.append("Left alone: " + "; ".join(f"{n} ({text})" for text, n in reasons.items()))
     lines.append(

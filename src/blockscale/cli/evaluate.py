@@ -24,9 +24,7 @@ def command(
             help="Plain text, or .jsonl or .json with texts or chats. Default: a built-in sample.",
         ),
     ] = None,
-    context: Annotated[
-        int | None, Option(metavar="N", min=2, help="Tokens in a window. Default: 1024.")
-    ] = None,
+    context: common.ContextOption = None,
     max_tokens: Annotated[
         int, Option(metavar="N", min=2, help="How much of the text to use.")
     ] = 16384,
@@ -36,9 +34,7 @@ def command(
     picture: Annotated[
         Path | None, Option("--plot", metavar="FILE", help="Draw the error by layer.")
     ] = None,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let code that comes with the models run.")
-    ] = False,
+    trust_remote_code: common.TrustOption = False,
     device: common.DeviceOption = None,
     as_json: common.JsonOption = False,
 ) -> None:
@@ -48,11 +44,7 @@ def command(
         where = common.parse_device(device)
         if picture:
             plot.check(picture)
-        try:
-            from ..hf import evaluate
-        except ImportError as error:  # transformers is missing, or too old
-            raise ValueError(f"evaluate needs pip install 'blockscale[hf]' ({error})") from None
-        report = evaluate(
+        report = common.import_hf("evaluate").evaluate(
             quantized,
             against,
             text,
@@ -80,19 +72,17 @@ def _print(report: dict[str, Any], by_layer: bool) -> None:
         ]
         common.print_table(["layer", "added error", "accumulated"], rows, text_columns=1)
     formats = " + ".join(report["formats"]) or "unquantized"
-    tokens = f"{'the first ' * report['truncated']}{report['tokens']:,} tokens"
     ours, theirs = report["perplexity"], report["original_perplexity"]
     lines = [
         f"{report['quantized']} ({formats}) against {report['original']}",
-        f"Text: {tokens} of {report['text'] or 'the built-in sample'}, in windows of up to "
-        f"{report['context']}",
+        f"Text: {common.text_used(report)}",
         f"KL divergence: {report['kl_divergence']:.4g} nats per token",
         f"Perplexity: {ours:.5g} against {theirs:.5g} ({ours / theirs - 1:+.2%})",
         f"Top-1 agreement: {report['top1_agreement']:.2%}",
     ]
+    if modelled := report["modelled"]:
+        lines.append(f"Modelled besides the weights: {'; '.join(modelled)}")
     if left_out := report["not_modelled"]:
-        lines.append(
-            f"These figures are for the weights alone. Not modelled: {'; '.join(left_out)}"
-        )
+        lines.append(f"Not modelled, so an engine may lose more: {'; '.join(left_out)}")
     for line in lines:
         typer.echo(common.printable(line))

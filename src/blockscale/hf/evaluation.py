@@ -17,10 +17,10 @@ from ..checkpoint.model import Model, open_model
 from .divergence import Predictions, RelativeError
 from .hollow import HollowModel
 from .layerwise import Run, running
+from .static_casts import StaticCasts
 from .texts import Text, documents
-from .windows import Batch, Tokenizer, batches
+from .windows import Batch, Tokenizer, batches, check_counts, check_tokens, context_of
 
-_CONTEXT = 1024
 #: The batches that go through a layer while it is loaded. More text reads the weights again.
 _BATCHES_AT_ONCE = 16
 #: Of the logits that exist at a time, for each model.
@@ -42,15 +42,17 @@ def evaluate(
     """Compare two checkpoints of a causal language model on text, and return a report.
 
     It has "kl_divergence" in nats for a token, "perplexity", "original_perplexity" and
-    "top1_agreement". Both models run in fp32 with one layer in memory at a time. Only their weights
-    are quantized, and "not_modelled" lists what else they declare, such as quantized inputs.
+    "top1_agreement". Both models run in fp32 with one layer in memory at a time. Inputs and caches
+    with stored scales are quantized too, and listed in "modelled". "not_modelled" lists what else
+    the checkpoints declare, such as inputs whose scales an engine finds at run time.
 
     Args:
         quantized: a model folder, or a Hugging Face id or URL, in any dialect.
         against: the original, likewise. It may be quantized too.
         text: a file of plain text, a ".jsonl" or ".json" file of records, or a list of records. A
             record is a string, a list of chat messages or of token ids, or a dict with one of those
-            under "text", "messages" or "input_ids". By default it is a built-in sample.
+            under "text", "messages" or "input_ids". Token ids may be a batch, and have an
+            "attention_mask" beside them. By default it is a built-in sample.
         context: the tokens of a window. By default 1024, or the model's limit if that is less.
         max_tokens: how much of the text is used, from its start.
         by_layer: also reports "layers", with the error that each adds. It takes half as long again.
@@ -58,22 +60,21 @@ def evaluate(
         trust_remote_code: lets code that comes with the checkpoints run.
         progress: called with the steps that are done, and with their total.
     """
-    for name, count in (("context", context), ("max_tokens", max_tokens)):
-        if count is not None and count < 2:
-            raise ValueError(f"{name} must be at least 2, got {count}")
+    check_counts(context, max_tokens)
     sample = resources.files(__package__).joinpath("sample.txt")
     records = documents([sample.read_text("utf-8").strip()] if text is None else text)
     checkpoints = [_open(source) for source in (against, quantized)]
     original, model = (HollowModel(c, torch.device(device), trust_remote_code) for c in checkpoints)
     _check_alike(original, model)
-    context = _context(original, context)
+    context = context_of(original, context)
     tokenizer = Tokenizer(checkpoints, trust_remote_code)
     windows, is_cut = tokenizer.windows(records, context, max_tokens)
-    _check_tokens(original, windows)
+    check_tokens(original, windows)
 
     work = list(batches(windows, model))
     rounds = [work[i : i + _BATCHES_AT_ONCE] for i in range(0, len(work), _BATCHES_AT_ONCE)]
-    comparison = _Comparison(original, model, by_layer)
+    casts = [StaticCasts(*pair) for pair in zip(checkpoints, (original, model), strict=True)]
+    comparison = _Comparison(*casts, by_layer=by_layer)
     steps = len(model.stages)
 
     def tell(rounds_done: int, stages_done: int) -> None:
@@ -93,16 +94,18 @@ def evaluate(
         "context": context,
         "truncated": is_cut,
         **comparison.report(),
-        "not_modelled": [line for checkpoint in checkpoints for line in _not_modelled(checkpoint)],
+        "modelled": [line for each in casts for line in each.modelled],
+        "not_modelled": [line for each in casts for line in each.not_modelled],
     }
 
 
 class _Comparison:
     """The two models go through each layer in turn, so that no layer's outputs are kept."""
 
-    def __init__(self, original: HollowModel, model: HollowModel, by_layer: bool) -> None:
-        self._original, self._model = original, model
-        self._measured = set(model.layers if by_layer else ())
+    def __init__(self, original: StaticCasts, quantized: StaticCasts, *, by_layer: bool) -> None:
+        self._original, self._model = original.model, quantized.model
+        self._casts = original.applied, quantized.applied
+        self._measured = set(self._model.layers if by_layer else ())
         self._predictions = Predictions()
         self._added: dict[str, RelativeError] = collections.defaultdict(RelativeError)
         self._accumulated: dict[str, RelativeError] = collections.defaultdict(RelativeError)
@@ -110,7 +113,10 @@ class _Comparison:
     def run(self, work: Sequence[Batch], tell: Callable[[int], None]) -> None:
         """`tell` gets the number of stages that are done."""
         ids, done = [batch.ids for batch in work], set[str]()
-        with running(self._original, ids) as exact, running(self._model, ids) as actual:
+        with (
+            running(self._original, ids, self._casts[0]) as exact,
+            running(self._model, ids, self._casts[1]) as actual,
+        ):
             while exact.stage == actual.stage != self._model.head:
                 tell(len(done))
                 done.add(exact.stage)
@@ -170,37 +176,3 @@ def _check_alike(original: HollowModel, model: HollowModel) -> None:
                 f"{model.name} was not made from {original.name}: {name!r} is {one} in the first, "
                 f"and {other} in the second"
             )
-
-
-def _context(model: HollowModel, asked: int | None) -> int:
-    limit = getattr(model.module.config.get_text_config(), "max_position_embeddings", None)
-    if not (isinstance(limit, int) and limit > 1):
-        return asked or _CONTEXT
-    if asked and asked > limit:
-        raise ValueError(f"the context is {asked} tokens, and {model.name} takes at most {limit}")
-    return asked or min(_CONTEXT, limit)
-
-
-def _check_tokens(model: HollowModel, windows: Sequence[torch.Tensor]) -> None:
-    if not windows:
-        raise ValueError("the text is too short: a document needs at least 2 tokens")
-    if (largest := max(int(window.max()) for window in windows)) >= model.vocabulary:
-        raise ValueError(
-            f"the text has the token {largest}, and {model.name} predicts only {model.vocabulary}"
-        )
-
-
-def _not_modelled(checkpoint: Model) -> list[str]:
-    """What an engine quantizes besides the weights."""
-    name, lines = checkpoint.source.name, []
-    if count := sum(weight.activations != "none" for weight in checkpoint.weights.values()):
-        lines.append(f"the quantized inputs of {count} weights in {name}")
-    config = checkpoint.quantization_config
-    config = config | config.get("quantization", {})  # as ModelOpt nests it
-    groups = (config.get("config_groups") or {}).values()
-    if any(g.get("output_activations") or not g.get("weights") for g in groups):
-        lines.append(f"the quantized outputs or attention of {name}")
-    has_cache = any(value for key, value in config.items() if key.startswith("kv_cache"))
-    if has_cache or checkpoint.fp8_cache or checkpoint.cache_scales:
-        lines.append(f"the quantized KV cache of {name}")
-    return lines

@@ -44,7 +44,7 @@ class HollowModel:
         with refusing(f"transformers cannot build {self.name}"):
             self.module = model = _build(checkpoint, trust_remote_code)
         stored = to_model(model, checkpoint.weights, get_model_conversion_mapping(model))
-        slots, _ = match(model, stored, may_lack(model, head=False))
+        self.slots = slots = match(model, stored, may_lack(model, head=False))[0]
         self.shapes = {name: slot.weight.shape for slot in slots for name in slot.names}
 
         paths = {module: path for path, module in model.named_modules()}
@@ -57,6 +57,8 @@ class HollowModel:
         self.stages = [*self.layers, *(t for t in tables if not _within(t, outer)), self.head]
 
         self._absent: dict[torch.Tensor, Slot] = {}
+        #: By the address of their values.
+        self._present: dict[int, Slot] = {}
         stages = set(self.stages)
         for slot in slots:
             self._place(slot, all(_within(name, stages) for name in slot.names))
@@ -80,10 +82,16 @@ class HollowModel:
                     parameter.data = twin.module.get_parameter(name).data
                 else:
                     parameter.data = self._read(slot)
+                self._present[parameter.data_ptr()] = slot
             yield
         finally:
             for parameter in parameters.values():
+                self._present.pop(parameter.data_ptr(), None)
                 parameter.data = self._nothing(parameter)
+
+    def slot_of(self, tensor: torch.Tensor) -> Slot | None:
+        """The one that has its values now, if `tensor` is a view of any."""
+        return self._present.get(tensor.untyped_storage().data_ptr())
 
     def _place(self, slot: Slot, is_in_stage: bool) -> None:
         is_parameter = isinstance(slot.tensor, torch.nn.Parameter)
@@ -93,6 +101,8 @@ class HollowModel:
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         if is_absent:
             self._absent[tensor] = slot
+        elif tensor.numel():
+            self._present[tensor.data_ptr()] = slot
         for name in slot.names:
             self._set(name, tensor)
 
@@ -137,7 +147,10 @@ def _build(checkpoint: Model, trust: bool) -> Any:
     from accelerate import init_empty_weights  # loading a packed model does without it
 
     with init_empty_weights(include_buffers=False):
-        model = kind._from_config(config, dtype=torch.float32).eval()
+        # A loop over the experts is made of plain products, which a tap can see.
+        model = kind._from_config(
+            config, dtype=torch.float32, experts_implementation="eager"
+        ).eval()
     if config.is_encoder_decoder or not model.can_generate():
         raise CheckpointError(f"{name} is a {kind.__name__}, and no causal language model")
     return model

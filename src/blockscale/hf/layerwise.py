@@ -16,6 +16,8 @@ from .hollow import HollowModel, refusing
 from .suspended import Suspended
 
 _PROBE_TOKENS = 8
+#: Gives a context for each call of a stage.
+Around = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Call(NamedTuple):
@@ -33,8 +35,8 @@ class Run:
     its recorded outputs let `head` reach the end of `forward` again without any layer.
     """
 
-    def __init__(self, model: HollowModel, batches: Sequence[torch.Tensor]) -> None:
-        self._model, self._batches = model, batches
+    def __init__(self, model: HollowModel, batches: Sequence[torch.Tensor], around: Around) -> None:
+        self._model, self._batches, self._around = model, batches, around
         self._probe = batches[0][:1, :_PROBE_TOKENS].repeat(2, 1)
         self._probe[1, -1] = (self._probe[1, -1] - 1).abs()
         self._recorded: list[Any] = []
@@ -106,7 +108,8 @@ class Run:
         return output
 
     def _call(self, call: Call) -> Any:
-        return self._model.module.get_submodule(call.stage).forward(*call.args, **call.kwargs)
+        with self._around():
+            return self._model.module.get_submodule(call.stage).forward(*call.args, **call.kwargs)
 
     def _resume(self, outputs: Sequence[Any]) -> None:
         with refusing(self._failure):
@@ -148,10 +151,10 @@ class Run:
 
 
 @contextlib.contextmanager
-def running(model: HollowModel, batches: Sequence[torch.Tensor]) -> Iterator[Run]:
+def running(model: HollowModel, batches: Sequence[torch.Tensor], around: Around) -> Iterator[Run]:
     """Each batch is `[windows, tokens]` on the model's device, and any padding is on the right."""
     with contextlib.ExitStack() as stack, torch.no_grad():
-        run = Run(model, batches)
+        run = Run(model, batches, around)
         run._start(stack)
         yield run
 

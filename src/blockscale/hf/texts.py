@@ -1,5 +1,6 @@
 """The user's text as documents: plain text, chats, or tokens."""
 
+import itertools
 import json
 import os
 import re
@@ -30,11 +31,11 @@ def documents(text: Text) -> Iterator[Document]:
     """Of a file, whose suffix tells plain text from JSON, or of records like a JSON file's."""
     if isinstance(text, (str, os.PathLike)):
         return _of_file(Path(text))
-    if isinstance(text, Mapping):
-        raise TypeError("text takes a file or a list of records, and got one dict")
+    if not isinstance(text, Iterable):
+        raise TypeError(f"the text must be a file or a list of records, got {type(text).__name__}")
     is_one = _is_record(text) if isinstance(text, list) else getattr(text, "ndim", 2) == 1
-    records = [text] if is_one else text
-    return (_document(f"text[{index}]", record) for index, record in enumerate(records))
+    records = [text] if is_one or isinstance(text, Mapping) else text
+    return (d for index, record in enumerate(records) for d in _of_record(f"text[{index}]", record))
 
 
 def _of_file(path: Path) -> Iterator[Document]:
@@ -42,11 +43,12 @@ def _of_file(path: Path) -> Iterator[Document]:
     if suffix in _JSON_LINES:
         lines = enumerate(content.split("\n"), 1)  # `splitlines` would cut at U+2028 in a string
         places = ((f"{path}, line {number}", line) for number, line in lines if line.strip())
-        return (_document(place, _parse(place, line)) for place, line in places)
+        return (d for place, line in places for d in _of_record(place, _parse(place, line)))
     if suffix == ".json":
         value = _parse(str(path), content, "; a file with a record on each line is named .jsonl")
         records = value if isinstance(value, list) and not _is_record(value) else [value]
-        return (_document(f"{path}, record {n}", record) for n, record in enumerate(records, 1))
+        numbered = enumerate(records, 1)
+        return (d for n, record in numbered for d in _of_record(f"{path}, record {n}", record))
     content = content.strip()
     if _RECORD.match(content):
         raise ValueError(
@@ -77,7 +79,9 @@ def _parse(place: str, source: str, advice: str = "") -> Any:
         raise ValueError(f"{place} is not valid JSON: {error}{advice}") from None
 
 
-def _document(place: str, record: Any) -> Document:
+def _of_record(place: str, record: Any) -> list[Document]:
+    """One, or one for each row of a batch of tokens."""
+    mask = None
     if isinstance(record, Mapping):
         field = next((field for field in _FIELDS if record.get(field) is not None), None)
         if field is None:
@@ -86,21 +90,31 @@ def _document(place: str, record: Any) -> Document:
                 f'{place} needs "text", "messages" or "input_ids", and has {has or "no value"}'
             )
         mask = record.get("attention_mask") if field == "input_ids" else None
-        if isinstance(mask, Iterable) and 0 in list(mask):
-            raise ValueError(f"{place} is padded; give only the tokens under its attention_mask")
         record = record[field]
-    if hasattr(record, "tolist"):
-        record = record.tolist()
-    if isinstance(record, str):
-        return Document(place, record)
+    record, mask = (x.tolist() if hasattr(x, "tolist") else x for x in (record, mask))
     if isinstance(record, list) and _is_tokens(record):
-        return Document(place, torch.tensor(record, dtype=torch.int64, device="cpu"))
-    if isinstance(record, list) and _is_chat(record):
-        return Document(place, record)
+        return [Document(place, _unpadded(place, record, mask))]
+    if isinstance(record, str) or (isinstance(record, list) and _is_chat(record)):
+        return [Document(place, record)]
+    if isinstance(record, list) and all(isinstance(r, list) and _is_tokens(r) for r in record):
+        masks = (
+            mask if isinstance(mask, list) and len(mask) == len(record) else [mask] * len(record)
+        )
+        return [Document(place, _unpadded(place, *row)) for row in zip(record, masks, strict=True)]
     raise ValueError(
         f'{place} must be a string, a list of token ids, or a list of messages with "role" and '
         '"content"'
     )
+
+
+def _unpadded(place: str, tokens: list[int], mask: Any) -> torch.Tensor:
+    if mask is not None:
+        if not (
+            isinstance(mask, list) and len(mask) == len(tokens) and all(m in (0, 1) for m in mask)
+        ):
+            raise ValueError(f"the attention_mask of {place} must have a 0 or a 1 for each token")
+        tokens = list(itertools.compress(tokens, mask))
+    return torch.tensor(tokens, dtype=torch.int64, device="cpu")
 
 
 def _is_record(items: list[Any]) -> bool:

@@ -2,13 +2,11 @@
 
 import fnmatch
 import functools
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import transformers
-from torch.nn.utils.rnn import pad_sequence
 
 from ..checkpoint import CheckpointError
 from ..checkpoint.model import Model
@@ -17,8 +15,11 @@ from .texts import Document
 
 _VOCABULARIES = "tokenizer.json", "tekken.json", "vocab.*", "*.model", "*.tiktoken"
 _BESIDE_THEM = "*token*.json", "merges.txt", "chat_template.*"
+_CONTEXT = 1024
 #: Of a batch. Products are at full speed with this many, and a layer's temporaries stay small.
 _BATCH_TOKENS = 2048
+#: A window is at least this share of the longest in its batch.
+_LIKE_LENGTH = 0.8
 
 
 class Batch(NamedTuple):
@@ -98,16 +99,51 @@ def _matching(names: Sequence[str], patterns: Iterable[str]) -> list[str]:
     return [name for pattern in patterns for name in fnmatch.filter(names, pattern)]
 
 
-def batches(windows: Sequence[torch.Tensor], model: HollowModel) -> Iterator[Batch]:
-    """Windows of like length go together. A causal model's tokens do not see padding after them."""
+def check_counts(context: int | None, max_tokens: int) -> None:
+    for name, count in (("context", context), ("max_tokens", max_tokens)):
+        if count is not None and count < 2:
+            raise ValueError(f"{name} must be at least 2, got {count}")
+
+
+def context_of(model: HollowModel, asked: int | None) -> int:
+    limit = getattr(model.module.config.get_text_config(), "max_position_embeddings", None)
+    if not (isinstance(limit, int) and limit > 1):
+        return asked or _CONTEXT
+    if asked and asked > limit:
+        raise ValueError(f"the context is {asked} tokens, and {model.name} takes at most {limit}")
+    return asked or min(_CONTEXT, limit)
+
+
+def check_tokens(model: HollowModel, windows: Sequence[torch.Tensor]) -> None:
+    if not windows:
+        raise ValueError("the text is too short: a document needs at least 2 tokens")
+    if (largest := max(int(window.max()) for window in windows)) >= model.vocabulary:
+        raise ValueError(
+            f"the text has the token {largest}, and {model.name} predicts only {model.vocabulary}"
+        )
+
+
+def batches(
+    windows: Sequence[torch.Tensor], model: HollowModel, tokens: int = 0
+) -> Iterator[Batch]:
+    """Windows of like length go together, in batches of `tokens` if that is more than usual.
+
+    A window is padded with its own start. A causal model's tokens do not see padding after them,
+    and to a calibration it is more of the same text.
+    """
     # Past this length, LongRoPE changes the rotary tables of a whole batch.
     rope = getattr(model.module.config.get_text_config(), "rope_parameters", None) or {}
     switch = rope.get("original_max_position_embeddings") or 0
-    ordered = sorted(windows, key=len, reverse=True)
-    for is_long in (True, False):
-        rest = iter([window for window in ordered if (len(window) > switch) == is_long])
-        for longest in rest:
-            rows = [longest, *itertools.islice(rest, max(0, _BATCH_TOKENS // len(longest) - 1))]
-            ids = pad_sequence(rows, batch_first=True, padding_value=-1).to(model.device)
-            mask = ids >= 0
-            yield Batch(ids.where(mask, ids[:, :1]), mask)  # token 0 might stand for an image
+    groups: list[list[torch.Tensor]] = []
+    for window in sorted(windows, key=len, reverse=True):
+        longest = len(groups[-1][0]) if groups else 0
+        is_like = len(window) >= _LIKE_LENGTH * longest and not len(window) <= switch < longest
+        if groups and is_like and (len(groups[-1]) + 1) * longest <= max(tokens, _BATCH_TOKENS):
+            groups[-1].append(window)
+        else:
+            groups.append([window])
+    for rows in groups:
+        places = torch.arange(len(rows[0]), device="cpu")
+        ids = torch.stack([row[places % len(row)] for row in rows])
+        mask = torch.stack([places < len(row) for row in rows])
+        yield Batch(ids.to(model.device), mask.to(model.device))

@@ -61,6 +61,10 @@ def declare(
     # An FP8 cache without scales is known to mean the same only within one dialect.
     is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
     fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
+    if request.calibration and request.calibration.kv_cache:
+        if not target.dialect.cache_scale:
+            raise CheckpointError(f"--kv-cache: {target.dialect.name} has no scales for a cache")
+        fp8_cache = True
     lost = losses(model, [(s.weights, inputs[s.target.name]) for s in shares], fp8_cache)
     # This field makes the scales of weights and inputs powers of two, as those of MX always are.
     if source.get("scale_fmt") == "ue8m0":
@@ -101,10 +105,14 @@ def _has_quantized_inputs(weights: Sequence[Weight]) -> bool:
     return any(weight.activations != "none" for weight in weights)
 
 
-def _obstacle(
-    mode: Activations, weights: Sequence[Weight], target: Target, storage: Storage
-) -> str | None:
+def _has_input_scales(weights: Sequence[Weight]) -> bool:
+    """A source may hold input scales that its config does not use, and that are placeholders."""
+    return all("input_scale" in w.parts and w.activations == "static" for w in weights)
+
+
+def _obstacle(mode: Activations, share: Share, calibrates: bool) -> str | None:
     """Why the dialect cannot declare such inputs for these weights."""
+    target, storage, weights, _ = share
     format, dialect = target.format, target.dialect.name
     is_dynamic = dialect == "deepseek" or (dialect == "modelopt" and format.name.startswith("mx"))
     if is_dynamic:
@@ -114,13 +122,10 @@ def _obstacle(
     if dialect == "gpt-oss" or storage.label == "FP8_PB_WO":
         return "is for weights only"
     if mode == "static":
-        # A source may hold input scales that its config does not use, and that are placeholders.
-        is_calibrated = storage.input_scale and all(
-            "input_scale" in w.parts and w.activations == "static" for w in weights
-        )
+        is_calibrated = storage.input_scale and (calibrates or _has_input_scales(weights))
         return None if is_calibrated else "has no calibrated input scales"
     if format.has_tensor_scale or dialect == "modelopt":
-        return "needs calibrated input scales, and the source has none"
+        return "needs calibrated input scales, and the source has none; --calibrate finds them"
     if format.block_length and any(w.shape[-1] % format.block_length for w in weights):
         return f"needs inputs whose width is a multiple of {format.block_length}"
     return None
@@ -132,8 +137,8 @@ def _inputs(share: Share, request: Request) -> tuple[Activations, list[str]]:
     what = f"{storage.format_name} in {target.dialect.name}"
     order: list[Activations] = ["static", "dynamic", "none"]
     if not (request.activations or _has_quantized_inputs(weights)):
-        order = ["static", "none", "dynamic"]
-    obstacles = {mode: _obstacle(mode, weights, target, storage) for mode in order}
+        order.reverse()
+    obstacles = {mode: _obstacle(mode, share, request.calibration is not None) for mode in order}
     possible = [mode for mode in order if not obstacles[mode]]
     if request.activations:
         possible = [mode for mode in possible if mode != "none"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...formats import Format
 from ...names import as_strings, experts_of
@@ -12,6 +12,17 @@ from ..loaders import LOADERS, USUAL_LOADERS
 from ..loaders.base import Loader, Needs, Scheme
 from ..model import Model
 from .target import Target, decodes_as, spelled_as
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """As in `convert`."""
+
+    text: Any
+    max_tokens: int
+    context: int | None
+    kv_cache: bool
+    trust_remote_code: bool
 
 
 @dataclass(frozen=True)
@@ -28,6 +39,7 @@ class Request:
     allow_drop: bool = False
     #: Patterns, each with the format that it takes in place of the target's.
     formats: Sequence[tuple[str, Format | str]] = ()
+    calibration: Calibration | None = None
     #: Whether each quantized weight keeps its format instead.
     keeps_formats: bool = False
 

@@ -5,23 +5,18 @@ from collections.abc import Iterator
 
 import torch
 
-from ...formats import E4M3, TENSOR_RANGE, Format
 from ...ops import dequantize, quantize
 from ...tensor import QuantizedTensor
 from ..files.container import DTYPES, FLOATS, CheckpointError
 from ..snr import Snr, energy
-from ..storage import Part
+from ..storage import Part, input_range
 from ..weights import Scalar, Weight, decoded
+from .measured import Measured
 from .plan import Plan, Step
 
 Slabs = Iterator[tuple[Part, torch.Tensor]]
 #: Under a smaller maximum a global scale has no finite reciprocal.
 _LEAST_AMAX = 1e-30
-
-
-def _input_range(format: Format) -> float:
-    """The largest input under a scale of 1. Calibrated inputs are NVFP4 or FP8."""
-    return TENSOR_RANGE if format.has_tensor_scale else E4M3.max
 
 
 def _not_finite(weight: Weight) -> CheckpointError:
@@ -30,8 +25,8 @@ def _not_finite(weight: Weight) -> CheckpointError:
 
 
 class Transfer:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self._plan, self._device = plan, device
+    def __init__(self, plan: Plan, device: torch.device, measured: Measured | None = None) -> None:
+        self.plan, self.device, self._measured = plan, device, measured
         self._groups = {name: group for group in plan.groups for name in group}
         self._maxima: dict[str, torch.Tensor] = {}
         #: What each step added, against the source's decoded values.
@@ -69,7 +64,7 @@ class Transfer:
     def _plain(self, step: Step) -> Slabs:
         weight, spec = step.weight, step.specs["data"]
         dtype, error = DTYPES[spec.dtype], Snr()
-        for values in decoded(weight, weight.dtype or torch.float32, self._device):
+        for values in decoded(weight, weight.dtype or torch.float32, self.device):
             # An Inf may be a mask. A sum is the quickest test, and is NaN for both Infs too.
             if spec.dtype in FLOATS and values.sum().isnan() and values.isnan().any():
                 raise _not_finite(weight)
@@ -85,7 +80,7 @@ class Transfer:
             yield "data", result
 
     def _moved(self, step: Step, whole: bool) -> Iterator[QuantizedTensor]:
-        for q in step.weight.slabs(self._device, whole):
+        for q in step.weight.slabs(self.device, whole):
             assert isinstance(q, QuantizedTensor)
             if not math.isfinite(energy(dequantize(q, torch.float32))):
                 raise _not_finite(step.weight)
@@ -94,32 +89,40 @@ class Transfer:
     def _cast(self, step: Step, whole: bool) -> Iterator[QuantizedTensor]:
         format, weight = step.format, step.weight
         assert format is not None
-        maximum = self._maximum(weight.name) if format.takes_amax else None
-        error = self.errors[weight.name] = Snr()
-        for values in weight.values(self._device, step.transposed, whole):
-            q = quantize(values, format, amax=maximum)
+        maximum, error = self.maximum(step), Snr()
+        self.errors[weight.name] = error
+        measured = self._measured if self._measured and self._measured.has(weight.name) else None
+        slabs = weight.values(self.device, step.transposed, whole or measured is not None)
+        for number, values in enumerate(slabs):
+            q = measured.rounded(weight.name, number, self.device) if measured else None
+            q = quantize(values, format, amax=maximum) if q is None else q
             error.add(values, dequantize(q, torch.float32))
             if not error.is_finite:
                 raise _not_finite(weight)
             yield q
 
-    def _maximum(self, name: str) -> torch.Tensor:
-        """That of the weight's whole fused group, in whichever shards it lies."""
-        if name not in self._maxima:
-            group, weights = self._groups.get(name, [name]), self._plan.model.weights
-            found = torch.stack([weights[member].amax(self._device) for member in group]).max()
+    def maximum(self, step: Step) -> torch.Tensor | None:
+        """That of the weight's whole fused group in whichever shards, if its format needs one."""
+        if not (step.format and step.format.takes_amax):
+            return None
+        if (name := step.weight.name) not in self._maxima:
+            group, weights = self._groups.get(name, [name]), self.plan.model.weights
+            found = torch.stack([weights[member].amax(self.device) for member in group]).max()
             self._maxima |= dict.fromkeys(group, found.clamp(min=_LEAST_AMAX))
-        return self._maxima.pop(name)
+        return self._maxima[name]
 
     def _input_scale(self, step: Step) -> torch.Tensor:
         """An input scale stands for a calibrated maximum, so it carries over to another format."""
         weight, storage = step.weight, step.storage
+        assert storage is not None
+        if self._measured and (amax := self._measured.input_amax(weight.name)) is not None:
+            return Scalar(amax / input_range(storage.format)).in_sense(storage.divides)
         scalar = weight.scalar("input_scale")
-        assert scalar is not None and weight.format is not None and storage is not None
+        assert scalar is not None and weight.format is not None
         if not (scalar.value.isfinite() & (scalar.value > 0)).all():
             name = weight.parts["input_scale"].name
             raise CheckpointError(f"{name!r} must be positive and finite")
-        ratio = _input_range(weight.format) / _input_range(storage.format)
+        ratio = input_range(weight.format) / input_range(storage.format)
         if ratio != 1 or len(scalar.value) > 1:
             scalar = Scalar(scalar.in_sense(divides=False).max() * ratio)
         return scalar.in_sense(storage.divides)
