@@ -28,8 +28,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRIALS = {
     "mxfp8": ("MXFP8A16", ("up", "even", "floor")),
     "mxfp6": (None, ("up", "even", "floor")),
-    "mxfp4": ("MXFP4A16", ("up", "even", "floor")),
-    "nvfp4": ("NVFP4A16", ("nearest", "4over6")),
+    "mxfp4": ("MXFP4A16", ("up", "even", "floor", "search")),
+    "nvfp4": ("NVFP4A16", ("nearest", "4over6", "search")),
     "fp8_128x128": (None, ("pow2", "exact")),
     "fp8_row": (None, ("exact", "pow2")),
 }

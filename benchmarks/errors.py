@@ -15,6 +15,7 @@ from blockscale.formats import FORMATS, VARIANTS
 MARKERS = {
     "floor": ("v", "C1"),
     "even": ("D", "C2"),
+    "search": ("o", "C6"),
     "exact": ("s", "C4"),
     "pow2": ("P", "C5"),
     "hadamard": ("x", "C3"),
@@ -24,7 +25,7 @@ MARKERS = {
 def trials(name):
     yield "default", name, False
     yield from ((rule, f"{name}:{rule}", False) for rule in MARKERS if f"{name}:{rule}" in VARIANTS)
-    if FORMATS[name].scale_rule != "4over6":
+    if not FORMATS[name].compares_scales:
         yield "hadamard", name, True
 
 

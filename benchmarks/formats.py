@@ -21,7 +21,7 @@ from blockscale.bench.cases import Case
 from blockscale.cli import common
 from blockscale.formats import FORMATS
 
-SHAPE = (4096, 7168)
+SHAPE, WEIGHT_SHAPE = (4096, 7168), (8192, 4096)
 
 
 class Row(NamedTuple):
@@ -38,6 +38,12 @@ def case(format: str, operation: str = "rowwise", **options: bool) -> Case:
     """A cast is given its amax wherever it takes one, unless the options say otherwise."""
     has_amax = bs.get_format(format).takes_amax and not operation.startswith(("dequantize", "amax"))
     return Case(operation, SHAPE, bs.get_format(format), **({"amax_given": has_amax} | options))
+
+
+def search_rows() -> list[Row]:
+    """A search is for weights, so these have a weight's shape, and find their own amax."""
+    formats = map(bs.get_format, ("nvfp4:search", "mxfp4:search"))
+    return [Row(Case("rowwise", WEIGHT_SHAPE, format)) for format in formats]
 
 
 def gpu_rows() -> list[Row]:
@@ -59,6 +65,7 @@ def gpu_rows() -> list[Row]:
         Row(case("nvfp4", hadamard=True)),
         Row(case("fp8", amax_given=False, delayed=True), host=True),
         Row(case("mxfp4:floor")),
+        *search_rows(),
         Row(case("fp8_1x128:exact"), peer=True),
         Row(case("nvfp4", "amax"), host=True),
         Row(case("nvfp4", "amax-columnwise", hadamard=True)),
@@ -71,6 +78,7 @@ def cpu_rows() -> list[Row]:
         *(Row(case(format), peer=format in ("mxfp4", "nvfp4")) for format in FORMATS),
         Row(case("nvfp4", amax_given=False)),
         Row(case("fp8", amax_given=False)),
+        *search_rows(),
         Row(case("nvfp4", "amax")),
     ]
 

@@ -234,7 +234,10 @@ def test_names_of_scale_rules():
     assert floor == bs.get_format("mxfp4:floor") and floor.name == "mxfp4:floor"
     assert bs.get_format("mxfp4:up").name == "mxfp4"
     rules = {"mx": 3, "nv": 1, "fp": 2}
-    assert len(VARIANTS) == sum(rules[name[:2]] for name in bs.formats.FORMATS)
+    searched = [name.partition(":")[0] for name in VARIANTS if name.endswith(":search")]
+    assert searched == ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "nvfp4"]
+    assert len(VARIANTS) == sum(rules[name[:2]] for name in bs.formats.FORMATS) + len(searched)
+    assert bs.get_format("nvfp4:nearest").name == "nvfp4"
     assert all(pickle.loads(pickle.dumps(format)) == format for format in VARIANTS.values())
     for name in ("nvfp4:floor", "mxfp4:pow2", "fp8:even"):
         with pytest.raises(ValueError, match=f"unknown format '{name}'.* up, floor or even"):

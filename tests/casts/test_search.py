@@ -160,6 +160,37 @@ def test_lists_and_groups_search_too(device, format):
     assert_same_bytes(bs.dequantize(grouped), torch.cat([*map(reference_dequantize, expected)]))
 
 
+def test_a_fused_cast_searches_too(device):
+    x = weights((64, 128)).to(device)
+    q, values = bs.fused.silu(x, "mxfp4:search", return_output=True)
+    assert_same_bytes(q, reference_quantize(values.cpu(), "mxfp4:search"))
+
+
+@pytest.mark.parametrize("format", FOUR_BITS)
+def test_products_see_only_the_bytes(native, format):
+    x, w = torch.randn(2, 128, 128, dtype=BF16, device=native)
+    searched = bs.quantize(w, format)
+    plain = bs.QuantizedTensor.from_buffers(
+        searched.data,
+        searched.scales,
+        searched.format.with_default_rule,
+        tensor_scale=searched.tensor_scale,
+    )
+    for first in (x[:2], x, bs.quantize(x, plain.format)):
+        assert_same_bytes(bs.matmul(first, searched), bs.matmul(first, plain))
+
+
+def test_a_recipe_may_search_its_weights(native):
+    recipe = bs.nn.get_recipe("nvfp4").replace(weight="nvfp4:search")
+    layer = bs.nn.Linear(128, 64, bias=False, device=native, recipe=recipe)
+    x = torch.randn(32, 128, device=native, requires_grad=True)
+    expected = bs.matmul(bs.quantize(x, "nvfp4"), bs.quantize(layer.weight, "nvfp4:search"))
+    y = layer(x)
+    torch.testing.assert_close(y, expected.to(y.dtype), rtol=1e-2, atol=1e-2)
+    y.sum().backward()
+    assert x.grad.isfinite().all() and x.grad.any()
+
+
 def test_importance_is_traced():
     x, importance = weights((32, 64)), importance_of(64)
 

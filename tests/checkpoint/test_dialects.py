@@ -33,12 +33,10 @@ from tests.support.helpers import as_bytes
 CT, OURS = "compressed-tensors", ["blockscale"]
 DEEPSEEK = config_of(SAMPLES / "deepseek-fp8block")
 WRITTEN = [
-    *(
-        (CT, f)
-        for f in ("mxfp8", "mxfp6:up", "mxfp4:even", "nvfp4", "fp8", "fp8_row", "fp8_128x128")
-    ),
+    *((CT, f) for f in ("mxfp8", "mxfp6:up", "mxfp4:even", "fp8", "fp8_row", "fp8_128x128")),
+    *((CT, f) for f in ("nvfp4:nearest", "nvfp4:search", "mxfp4:search")),
     *((CT, f) for f in ("mxfp8_32x32", "nvfp4_16x16", "nvfp4_4over6", "fp8_128x128:exact")),
-    *(("modelopt", f) for f in ("mxfp8", "mxfp4:floor", "nvfp4", "fp8", "fp8_128x128")),
+    *(("modelopt", f) for f in ("mxfp8", "mxfp4:floor", "nvfp4:search", "fp8", "fp8_128x128")),
     ("deepseek", "fp8_128x128"),
 ]
 

@@ -106,7 +106,7 @@ def test_a_quantized_source_moves_what_has_its_format_already(dense, tmp_path):
     result = convert(tmp_path / "fp8", tmp_path / "mix", "nvfp4", formats="self_attn=fp8_row")
     assert {(e["format"], e["action"]) for e in result["tensors"] if e["format"]} == {
         ("fp8_row", "move"),
-        ("nvfp4", "requantize"),
+        ("nvfp4:search", "requantize"),
     }
 
 

@@ -130,7 +130,11 @@ def test_a_tied_head_may_be_excluded(tmp_path, pattern):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("--to NVFP4 --dialect Compressed_Tensors --for VLLM", ("nvfp4", "compressed-tensors")),
+        (
+            "--to NVFP4 --dialect Compressed_Tensors --for VLLM",
+            ("nvfp4:search", "compressed-tensors"),
+        ),
+        ("--to nvfp4 --scale-rule Nearest", ("nvfp4", "compressed-tensors")),
         ("--to fp8-row", ("fp8_row", "compressed-tensors")),
         ("--to FP8-128X128:Exact --dialect DeepSeek", ("fp8_128x128:exact", "deepseek")),
         ("--to mxfp4 --scale-rule FLOOR", ("mxfp4:floor", "compressed-tensors")),
@@ -178,7 +182,10 @@ def test_activations_are_declared_on_request_or_as_in_the_source(source, tmp_pat
         ("--to mxfp6 --dialect modelopt", "not mxfp6:even; --dialect compressed-tensors has it"),
         ("--to fp8_e5m2", "blockscale.checkpoint.save stores it"),
         ("--to mxfp4 --dialect gpt-oss", "only the experts of a gpt-oss model"),
-        ("--to nvfp4 --scale-rule floor", "has no scale rule 'floor'; it has nearest, 4over6"),
+        (
+            "--to nvfp4 --scale-rule floor",
+            "has no scale rule 'floor'; it has nearest, 4over6, search",
+        ),
         ("--to mxfp4:up --scale-rule floor", "name different rules"),
         ("--to bf16 --dialect modelopt", "takes no dialect"),
         ("--to bf16 --exclude mlp", "takes no options of a cast"),

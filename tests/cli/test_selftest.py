@@ -17,11 +17,11 @@ def test_selftest_passes(native):
 
 def test_selftest_covers_every_format_and_option_in_few_casts():
     checks = dict(cast_checks.checks(list(FORMATS.values()), torch.device("cpu")))
-    assert len(checks) <= 45
+    assert len(checks) <= 47
     words = {word for name in checks for word in name.split()}
     assert words >= {*FORMATS, "amax", "delayed", "hadamard", "stochastic", "fake_quantize"}
     rules = {VARIANTS[word].scale_rule for word in words & VARIANTS.keys() - FORMATS.keys()}
-    assert rules == {"floor", "even", "exact", "pow2"}
+    assert rules == {"floor", "even", "search", "exact", "pow2"}
     with use_backend("reference"):
         for check in checks.values():
             check()

@@ -65,6 +65,8 @@ def test_transposed_rows_that_start_inside_a_sector(check, call, rows, format, d
     [
         anywhere("rowwise", (9, 2080), "mxfp8", (16, 128)),
         anywhere("rowwise", (40, 160), "nvfp4_4over6", (32, 128)),
+        anywhere("rowwise", (40, 160), "nvfp4:search", (32, 128)),
+        on_a_gpu("both_transposed", (1032, 72), "mxfp8:search", (32, 128)),
         on_a_gpu("rowwise", (256, 4096), "mxfp8", (16, 128)),
         on_a_gpu("rowwise", (257, 4096), "mxfp8", (16, 256)),
         *(

@@ -34,6 +34,7 @@ def cast(folder, config="nvfp4", kind="llama", **options):
         ("llama", "nvfp4", {}),
         ("llama", "mxfp4", {"exclude": "layers.0", "include": "lm_head"}),
         ("llama", bs.get_format("mxfp4"), {}),
+        ("llama", bs.get_format("nvfp4"), {}),
         ("qwen2", "fp8", {}),
         ("t5", "mxfp8", {}),
         ("nomic_bert", "nvfp4", {}),

@@ -59,7 +59,8 @@ def command(
         list[str] | None, _repeated("More layers that share a scale, as in wq,wk,wv.", "NAMES")
     ] = None,
     scale_rule: Annotated[
-        str | None, Option(metavar="RULE", help="up, floor, even; exact, pow2; 4over6.")
+        str | None,
+        Option(metavar="RULE", help="search; up, floor, even; nearest, 4over6; exact, pow2."),
     ] = None,
     activations: Annotated[
         bool, Option("--activations", help="Declare that inputs are quantized at run time.")

@@ -17,8 +17,9 @@ from ..storage import Storage
 _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 #: Where another rule than the format's default gives weights less error. The perplexity of
-#: SmolLM2-135M is 18.50 against 19.40 in mxfp4, and 13.24 against 13.25 in mxfp6.
-_RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even"}
+#: SmolLM2-135M is 18.50 against 19.40 in mxfp4, and 13.24 against 13.25 in mxfp6. A search
+#: gains MX formats nothing more, unless it knows the importance of the columns.
+_RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even", "nvfp4": "search"}
 
 
 def spelled_as(text: str, names: Iterable[str]) -> str:

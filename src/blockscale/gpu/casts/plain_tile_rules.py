@@ -17,6 +17,8 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
     if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
         return usual
+    if format.compares_scales and not job.is_rowwise:  # a thread must keep its whole block
+        return usual
     is_pair = len(job.results) > 1
     if job.transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
         # Its rows start inside a sector. L2 is slow to write part of one, and taller tiles leave
