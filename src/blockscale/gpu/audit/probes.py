@@ -6,7 +6,7 @@ sends other calls through the same rules, and fails on a tile or a pair of optio
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress, product
 
@@ -28,6 +28,9 @@ from . import block_probes, fused_probes, grouped_probes, packed_probes
 _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
 _FORMATS = (*VARIANTS.values(), *FORMATS.values())
+#: Searches have few tiles and options. Drawn with the rest, they would crowd out its rare tiles.
+_SEARCHED = tuple(format for format in _FORMATS if format.search_steps)
+_UNSEARCHED = tuple(format for format in _FORMATS if not format.search_steps)
 _DRAWS = 8000
 #: Below and above each threshold: whole tiles, then multiples of 16, of 8 and of nothing.
 _SHORT_BY = (0, 16, 8, 1)
@@ -39,10 +42,11 @@ _DECODE_COLUMNS = [size - less for size in (32, 128, 512, 8192) for less in _SHO
 def launches(arch: int) -> Iterator[Launch]:
     for aligned in _FLAGS:
         cast_draw, group_draw = random.Random(aligned), random.Random(2 + aligned)
-        for _ in range(_DRAWS):
-            job = cast_of(_matrix(cast_draw), cast_draw)
-            yield from of_cast(job, arch, aligned)
-            yield from of_list_and_groups(job, arch, aligned, group_draw)
+        for formats, count in ((_UNSEARCHED, _DRAWS), (_SEARCHED, _DRAWS // 5)):
+            for _ in range(count):
+                job = cast_of(_matrix(cast_draw), cast_draw, formats)
+                yield from of_cast(job, arch, aligned)
+                yield from of_list_and_groups(job, arch, aligned, group_draw)
         for job in _stacks():
             yield from of_cast(job, arch, aligned)
         yield from (dequantize.describe(job, arch, aligned) for job in _decodes())
@@ -105,9 +109,11 @@ def _matrix(draw: random.Random) -> tuple[int, int, int, int]:
     return draw.choice(((rows, columns, down, across), (columns, rows, across, down)))
 
 
-def cast_of(matrix: tuple[int, int, int, int], draw: random.Random) -> QuantizeJob:
+def cast_of(
+    matrix: tuple[int, int, int, int], draw: random.Random, formats: Sequence[Format] = _FORMATS
+) -> QuantizeJob:
     """With any format, results and options that fit the matrix and each other."""
-    format, plain = draw.choice(_FORMATS), draw.choice((True, False))
+    format, plain = draw.choice(formats), draw.choice((True, False))
     plain |= format.compares_scales
     layout, axis = draw.choice((*_layouts(format), None)), draw.choice((0, 1))
     results = [Blocking(axis, layout)]
