@@ -141,7 +141,8 @@ def test_evaluate_quantizes_inputs_and_the_cache_as_transformers_does(to, source
         models = (auto().from_pretrained(folder) for folder in (source, tmp_path / "out"))
         p, q = (model(OTHER).logits[:, :-1].float().log_softmax(-1) for model in models)
     expected = (p.exp() * (p - q)).sum(-1).mean().item()
-    assert divergence(tmp_path / "out", source) == pytest.approx(expected, rel=0.25)
+    # It computes in bf16, which adds a little of its own.
+    assert divergence(tmp_path / "out", source) == pytest.approx(expected, rel=0.1, abs=3e-4)
 
 
 def test_scales_are_added_to_a_quantized_model_whose_codes_stay(source, tmp_path):

@@ -95,7 +95,7 @@ def test_a_matrix_makes_up_for_errors_in_its_inputs(monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["nvfp4:search", "mxfp4:search", "fp8_row"])
-@pytest.mark.parametrize("case", ["two tokens", "one repeated", "dead", "zeros", "huge", "tiny"])
+@pytest.mark.parametrize("case", ["two tokens", "one repeated", "dead", "zeros", "tiny"])
 def test_poor_inputs_do_no_harm_on_others(case, format):
     weight, x = problem()
     seen = {
@@ -103,11 +103,19 @@ def test_poor_inputs_do_no_harm_on_others(case, format):
         "one repeated": x[:1].expand(4096, -1),
         "dead": x * (torch.arange(288) % 3 == 0),
         "zeros": x * 0,
-        "huge": x * torch.where(torch.arange(288) == 5, 1e8, 1),
         "tiny": x * 1e-22,
     }[case]
     q, plain = rounded(weight, Moments.of([seen]), format), bs.quantize(weight, format)
     assert loss(q, weight, torch.eye(288)) < 3 * loss(plain, weight, torch.eye(288))
+
+
+@pytest.mark.parametrize("format", ["nvfp4:search", "mxfp4:search", "fp8_row"])
+@pytest.mark.parametrize("size", [1e2, 1e4, 1e8])
+def test_a_huge_channel_does_not_spoil_the_result(size, format):
+    weight, x = problem()
+    x[:, 5] *= size
+    q, plain = rounded(weight, Moments.of([x[:2048]]), format), bs.quantize(weight, format)
+    assert loss(q, weight, x[2048:]) < loss(plain, weight, x[2048:])
 
 
 @pytest.mark.parametrize("format", ["nvfp4:search", "mxfp4:search", "fp8_row"])

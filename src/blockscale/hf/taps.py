@@ -31,7 +31,7 @@ class Product(NamedTuple):
     expert: int | None
 
 
-class ProductTap(TorchDispatchMode):  # type: ignore[misc]
+class ProductTap(TorchDispatchMode):
     """In its thread, `multiply` computes each product that has a weight for an operand.
 
     Below the dispatcher, a Linear, a Conv1D and every form of experts are the same few operations.
@@ -52,7 +52,7 @@ class ProductTap(TorchDispatchMode):  # type: ignore[misc]
         if operand.dim() == 3 and operand.stride(0) == 0:  # one weight for all
             return self._times(inputs.flatten(0, 1), operand[0]).unflatten(0, inputs.shape[:2])
         if operand.dim() == 3:
-            return torch.stack(list(map(self._times, inputs, operand)))
+            return torch.stack([self._times(x, w) for x, w in zip(inputs, operand, strict=True)])
         slot, expert = self._model.slot_of(operand), None
         assert slot is not None
         weights = slot.sources

@@ -24,7 +24,7 @@ from .declarations import Allowed, Declared, Share, declare, losses
 from .expert_forms import Split, split_experts, stack_experts
 from .request import Misread, Reader, Request, readers_of
 from .selection import Selection, select
-from .target import Target
+from .target import Target, decodes_as
 
 Action = Literal["copy", "decode", "move", "quantize", "requantize"]
 
@@ -219,7 +219,8 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
             if declared.inputs[target.name] != "static":
                 specs.pop("input_scale", None)
         action: Action = "move" if moves else "requantize" if weight.format else "quantize"
-        return Step(weight, action, known[key], storage, transposed, format=target.format)
+        format = target.searched if request.calibration and not moves else target.format
+        return Step(weight, action, known[key], storage, transposed, format=format)
 
     model_dtype = source.dtype
     known: dict[object, dict[Part, Spec]] = {}
@@ -305,5 +306,5 @@ def _declare_bf16(config: Json, dtype: torch.dtype, target: Target) -> list[str]
         config["dtype"] = "bfloat16"
     return [
         f"the config's dtype is now bfloat16 and not {min(former - {'bfloat16'})}, since "
-        f"transformers runs {target.format.name} in no other"
+        f"transformers runs {decodes_as(target.format).name} in no other"
     ]

@@ -18,7 +18,7 @@ _FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _SYNONYMS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32"}
 #: Where another rule than the format's default gives weights less error. The perplexity of
 #: SmolLM2-135M is 18.50 against 19.40 in mxfp4, and 13.24 against 13.25 in mxfp6. A search
-#: gains MX formats nothing more, unless it knows the importance of the columns.
+#: gains MX formats nothing more, unless it is calibrated.
 _RULES_FOR_WEIGHTS = {"mxfp4": "even", "mxfp6": "even", "nvfp4": "search"}
 
 
@@ -51,6 +51,14 @@ class Target:
     @functools.cached_property
     def name(self) -> str:
         return f"{self.dialect.name} {decodes_as(self.format).name}"
+
+    @property
+    def searched(self) -> Format:
+        """With calibration, a search gains MX formats too."""
+        is_mx = self.format.scale_type == "e8m0" and self.format.block_lines == 1
+        return (
+            self.format.replace(scale_rule="search") if is_mx and not self.strict else self.format
+        )
 
     def has_buffers_of(self, format: Format | None) -> bool:
         return format is not None and decodes_as(format) == decodes_as(self.format)

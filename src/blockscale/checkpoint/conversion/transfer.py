@@ -11,6 +11,7 @@ from ..files.container import DTYPES, FLOATS, CheckpointError
 from ..snr import Snr, energy
 from ..storage import Part, input_range
 from ..weights import Scalar, Weight, decoded
+from .importance import importance
 from .measured import Measured
 from .plan import Plan, Step
 
@@ -93,9 +94,11 @@ class Transfer:
         self.errors[weight.name] = error
         measured = self._measured if self._measured and self._measured.has(weight.name) else None
         slabs = weight.values(self.device, step.transposed, whole or measured is not None)
+        is_weighted = format.search_steps and not (measured or step.transposed)
+        columns = importance(self.plan.model, weight, self.device) if is_weighted else None
         for number, values in enumerate(slabs):
             q = measured.rounded(weight.name, number, self.device) if measured else None
-            q = quantize(values, format, amax=maximum) if q is None else q
+            q = quantize(values, format, amax=maximum, importance=columns) if q is None else q
             error.add(values, dequantize(q, torch.float32))
             if not error.is_finite:
                 raise _not_finite(weight)

@@ -17,6 +17,8 @@ _TO_DIAGONAL, _TO_IDENTITY = 0.1, 0.2
 _FEW_TOKENS = 8
 #: How much of the error in its inputs a matrix makes up for. All of it fits the text too closely.
 _CORRECTED = 0.5
+#: Below this, squares have lost their digits to underflow.
+_NEGLIGIBLE = 1e-30
 #: Bands of rows, of which only the part up to the diagonal is multiplied.
 _BANDS = 4
 
@@ -76,14 +78,14 @@ class Factor(NamedTuple):
         x = solve(self.feedback.T, self.drift @ weight, upper=True, unitriangular=True)
         x = x.unflatten(0, corners.shape[:2])
         x = solve(corners, solve(corners.mT, x, upper=True), upper=False).flatten(0, 1)
-        return weight + solve(self.feedback, x, upper=False, unitriangular=True)
+        return weight.add(solve(self.feedback, x, upper=False, unitriangular=True))
 
 
 def factorize(moments: Moments, size: int) -> Factor:
     """For blocks of `size` columns. The damping keeps any Hessian far from singular."""
     padding = -len(moments.hessian) % size
     energies = F.pad(moments.hessian.diagonal(), (0, padding))
-    typical = energies.where(energies > 0, torch.nan).nanmedian().nan_to_num(1.0)
+    typical = energies.where(energies > _NEGLIGIBLE, torch.nan).nanmedian().nan_to_num(1.0)
     to_identity = _TO_IDENTITY + _FEW_TOKENS / moments.tokens
     energies = energies / typical + to_identity
     shrink = 1 / (1 + _TO_DIAGONAL + len(moments.hessian) / moments.tokens) / typical
