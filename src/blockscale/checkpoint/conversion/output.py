@@ -156,13 +156,14 @@ def _shards(plan: Plan, is_folder: bool) -> dict[str, _Shard]:
         source.index or all(n.endswith(SUFFIX) for n in source.file_names.values())
     )
     by_source: dict[Path, list[Step]] = collections.defaultdict(list)
-    for step in plan.steps.values():
-        by_source[step.weight.parts["data"].path].append(step)
+    for step in plan.steps.values():  # a model in memory has no files
+        by_source[step.weight.parts["data"].path if source.file_names else Path()].append(step)
     shards: dict[str, _Shard] = {}
     names: set[str] = set()
     for path in sorted(by_source):
-        shard = shards.setdefault(source.file_names[path] if keeps_names else SINGLE, _Shard({}))
-        shard.metadata |= _lasting(source.metadata[path])
+        file_name = source.file_names.get(path, SINGLE) if keeps_names else SINGLE
+        shard = shards.setdefault(file_name, _Shard({}))
+        shard.metadata |= _lasting(source.metadata.get(path, {}))
         shard.steps += by_source[path]
         for name, spec in (output for step in by_source[path] for output in step.outputs.values()):
             if name in names:
