@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +7,11 @@ import torch.nn.functional as F
 import blockscale as bs
 from blockscale.jobs.casts import QuantizeJob
 from blockscale.nn.layer import RecipeLayer
+from blockscale.nn.step import experts as experts_step
+from blockscale.nn.step import grouped as grouped_step
+from blockscale.nn.step.description import WEIGHT
+from blockscale.nn.step.products import Products
+from blockscale.ops.gemm import kernels
 from blockscale.ops.planning import plans
 from blockscale.testing import reference_dequantize, reference_quantize
 
@@ -116,3 +123,51 @@ def recorded_jobs(monkeypatch):
     plans.cache.clear()
     monkeypatch.setattr(plans, "Plan", Recording)
     return jobs
+
+
+def weight_only(recipe):
+    return bs.nn.get_recipe(recipe).replace(input=None, gradient=None)
+
+
+@contextlib.contextmanager
+def observed_weights(through_reciprocal=False):
+    """The list gets the decoded `[out, in]` weight of each GEMM of a forward pass, in fp32.
+
+    A global scale that is stored as its reciprocal may come back with another last bit.
+    """
+    seen, plan_y = [], Products.y
+
+    def decode(encoding, buffers):
+        buffers = [*buffers]
+        if through_reciprocal and encoding.format.has_tensor_scale:
+            buffers[2] = buffers[2].cpu().reciprocal().reciprocal().to(buffers[2].device)
+        return bs.dequantize(bs.QuantizedTensor(encoding, tuple(buffers)), torch.float32).cpu()
+
+    def y(self):
+        product, projection = plan_y(self), self.projection
+        encoding = self.encoding(WEIGHT, (sum(projection.widths), projection.depth))
+
+        def multiply(a, b, bias):
+            seen.append(decode(encoding, b))
+            return product.multiply(a, b, bias)
+
+        return product._replace(multiply=multiply)
+
+    def recording(multiply):
+        def record(a, b, *rest):
+            experts = decode(b._encoding, b._buffers)
+            seen.extend(experts if b.direction == "rowwise" else experts.mT)
+            return multiply(a, b, *rest)
+
+        return record
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Products, "y", y)
+        patch.setattr(kernels, "plan_direct", lambda *_: None)  # it only views the same bytes
+        for module in (experts_step, grouped_step):
+            patch.setattr(module, "multiply", recording(module.multiply))
+        plans.cache.clear()
+        try:
+            yield seen
+        finally:
+            plans.cache.clear()

@@ -84,7 +84,8 @@ class Group(NamedTuple):
 
     def rules(self) -> list[_Rule]:
         recipe = self.recipe
-        return [(format.name, recipe.margin, recipe.algorithm) for format in recipe.formats]
+        formats: Any = recipe.formats  # a delayed recipe has all three
+        return [(format.name, recipe.margin, recipe.algorithm) for format in formats]
 
     def update(self, seen: Sequence[torch.Tensor], ranks: str | None) -> None:
         """Called in backward, with this step's maxima. They set the next step's scales."""

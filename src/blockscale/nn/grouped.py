@@ -10,7 +10,7 @@ from .delayed import Group, Scaling
 from .layer import RecipeLayer
 from .recipes import Recipe, name_of
 from .stacks import result_dtype, weight_and_bias
-from .step.description import Needs, Projection, check_features
+from .step.description import Needs, Projection, casts_of, check_features
 from .step.grouped import GroupedStep, run_grouped_step
 from .step.recomputation import as_in_first_run
 
@@ -52,9 +52,7 @@ def projection_of(
 ) -> Projection:
     """Of one expert."""
     return Projection(
-        (recipe.input.name, recipe.weight.name, recipe.gradient.name),
-        recipe.hadamard,
-        recipe.stochastic,
+        *casts_of(recipe),
         is_delayed,
         widths=(weight.shape[1],),
         depth=weight.shape[2],

@@ -8,6 +8,7 @@ import torch
 from ..checks import is_dtensor
 from ..torch_private import FSDP_MARK
 from .delayed import Scaling
+from .peers import Peers
 from .recipes import Recipe, get_recipe
 from .stacks import Stack, run_layers
 from .step import tensor_parallel
@@ -23,6 +24,8 @@ class RecipeLayer(torch.nn.Module):
     _scaling: Scaling | None = None
     #: Within `cached_weights`.
     _cached: WeightCache | None = None
+    #: The layers with which its weight shares a tensor's scale, itself included.
+    _peers: Peers = ()
 
     @property
     def recipe(self) -> Recipe:

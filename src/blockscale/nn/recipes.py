@@ -14,9 +14,9 @@ from ..formats import FORMATS, Format, check_takes, get_format
 
 
 class _Changes(TypedDict, total=False):
-    input: Format | str
-    weight: Format | str
-    gradient: Format | str
+    input: Format | str | None
+    weight: Format | str | None
+    gradient: Format | str | None
     hadamard: bool
     stochastic: bool
     history: int
@@ -29,17 +29,19 @@ class Recipe:
     """How a layer casts its operands. Get one from `get_recipe`, and vary it with `replace`.
 
     Args:
-        input, weight, gradient: a `Format` or its name. The gradient is that of the output.
-        hadamard: gives both operands of the weight's gradient the Hadamard transform.
-        stochastic: rounds the gradient stochastically.
+        input, weight, gradient: a `Format` or its name, or `None` to leave that operand
+            unquantized. The gradient is that of the output.
+        hadamard: gives both operands of the weight's gradient the Hadamard transform, if both
+            are quantized.
+        stochastic: rounds the gradient stochastically, if it is quantized.
         history: for delayed scaling, the steps whose maxima set the scales. With 0, each scale
             comes from the tensor at hand.
         margin, algorithm: for delayed scaling, as in `multi_tensor.update_scales`.
     """
 
-    input: Format
-    weight: Format
-    gradient: Format
+    input: Format | None
+    weight: Format | None
+    gradient: Format | None
     hadamard: bool = False
     stochastic: bool = False
     history: int = 0
@@ -48,10 +50,16 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for operand in ("input", "weight", "gradient"):
-            object.__setattr__(self, operand, get_format(getattr(self, operand)))
-        if self.hadamard:
+            if (format := getattr(self, operand)) is not None:
+                object.__setattr__(self, operand, get_format(format))
+        if not any(self.formats):
+            raise ValueError(
+                "a recipe must quantize the input, the weight or the gradient; "
+                "blockscale.nn.revert gives unquantized layers"
+            )
+        if self.input and self.gradient and self.hadamard:
             check_not_searched(self.input, "hadamard=True")
-        if self.hadamard or self.stochastic:
+        if self.gradient and ((self.input and self.hadamard) or self.stochastic):
             check_not_searched(self.gradient, "hadamard=True or stochastic=True")
         if not isinstance(self.history, int) or self.history < 0:
             raise ValueError(f"history must be a number of steps, or 0, got {self.history!r}")
@@ -59,6 +67,11 @@ class Recipe:
             if self.hadamard:
                 raise ValueError("delayed scaling (history=) cannot go with hadamard=True")
             for format in self.formats:
+                if format is None:
+                    raise ValueError(
+                        "delayed scaling (history=) needs all three operands quantized; start "
+                        "from the recipe fp8"
+                    )
                 check_takes(format, "delayed scaling (history=)", lambda other: other.is_one_block)
             # An update of nothing checks the other two.
             multi_tensor.update_scales([], [], format, margin=self.margin, algorithm=self.algorithm)
@@ -66,7 +79,7 @@ class Recipe:
             raise ValueError("margin and algorithm belong to delayed scaling, and need history=")
 
     @property
-    def formats(self) -> tuple[Format, Format, Format]:
+    def formats(self) -> tuple[Format | None, Format | None, Format | None]:
         """Of the input, the weight and the gradient."""
         return self.input, self.weight, self.gradient
 
@@ -108,4 +121,8 @@ def get_recipe(recipe: Recipe | str) -> Recipe:
 
 
 def name_of(recipe: Recipe) -> str:
+    operands = dict(zip(("input", "weight", "gradient"), recipe.formats, strict=True))
+    if not all(recipe.formats):
+        casts = [f"{format.name} {operand}s" for operand, format in operands.items() if format]
+        return f"{' and '.join(casts)} only"
     return next((name for name, known in RECIPES.items() if known == recipe), repr(recipe))

@@ -15,10 +15,12 @@ from ..jobs.casts import FunctionName, present
 from ..layouts import matrix_shape
 from ..ops.casts.options import signature
 from ..ops.planning import guarded, plans
+from ..tensor import QuantizedTensor
 from ..torch_private import parameters_of
 from .delayed import Group
+from .peers import shared_amax
 from .step.casts import Cast, Casts, Results, plan_weight_cast
-from .step.description import WEIGHT, Projection, Step
+from .step.description import WEIGHT, Projection, Step, casts_of
 from .step.forward import State
 from .step.function import Call, Planned, plan_step, run_step
 from .step.products import Products
@@ -58,12 +60,10 @@ class Stack(NamedTuple):
                 biases.append(bias)
         return cls(layers, weights, biases)
 
-    def projection(self, is_delayed: bool, is_cached: bool) -> Projection:
-        recipe, first = self.layers[0]._recipe, self.weights[0]
+    def projection(self, is_delayed: bool, is_cached: bool, has_amax: bool) -> Projection:
+        first = self.weights[0]
         return Projection(
-            (recipe.input.name, recipe.weight.name, recipe.gradient.name),
-            recipe.hadamard,
-            recipe.stochastic,
+            *casts_of(self.layers[0]._recipe),
             is_delayed,
             tuple([weight.shape[0] for weight in self.weights]),
             first.shape[1],
@@ -71,6 +71,7 @@ class Stack(NamedTuple):
             self.biases[0].dtype if self.biases else None,
             self.split,
             is_cached,
+            has_amax,
         )
 
     def delayed_group(self) -> Group | None:
@@ -83,15 +84,24 @@ class Stack(NamedTuple):
 
     def cast_weights(self, stored: torch.Tensor | None, transposed: bool = True) -> Casts:
         """As one matrix, for several steps. Delayed scaling has a `stored` scale."""
-        projection = self.projection(stored is not None, True)
+        amax = shared_amax(self.layers) if stored is None else None
+        projection = self.projection(stored is not None, True, amax is not None)
         cast = _plan_kept_cast(projection, self.weights, transposed)
-        return Casts(*cast([*self.weights], stored, None)[:3])
+        return Casts(*cast([*self.weights], amax if stored is None else stored, None)[:3])
+
+    def quantized(self) -> QuantizedTensor:
+        """The weights as one matrix, as a forward pass in evaluation mode would now cast them."""
+        first = self.weights[0]
+        products = Products(self.projection(False, True, False), 0, first.device, first.dtype)
+        encoding = products.encoding(WEIGHT, (sum(map(len, self.weights)), first.shape[1]))
+        return QuantizedTensor(encoding, (*self.cast_weights(None, transposed=False).rowwise,))
 
 
 def _kept_cast(projection: Projection, weights: Sequence[torch.Tensor], transposed: bool) -> Cast:
-    products, dtype = Products(projection, 0, weights[0].device), torch.float32
-    results = Results(products.y(dtype).b, products.dx(dtype).b if transposed else ())
-    return plan_weight_cast(weights, projection.operand(WEIGHT), results)
+    products = Products(projection, 0, weights[0].device, torch.float32)
+    results = Results(products.y().b, products.dx(torch.float32).b if transposed else ())
+    operand = projection.operand(WEIGHT)
+    return plan_weight_cast(weights, operand, results, is_repeat=projection.has_amax)
 
 
 _plan_kept_cast = plans.cached(
@@ -123,10 +133,12 @@ def run_layers(
         tensors += stack.weights
         tensors += stack.biases
         first, group, state = stack.layers[0], None, _NO_STATE
-        if first._scaling is not None or first._cached is not None or stack.casts:
+        has_state = first._scaling is not None or first._cached is not None or stack.casts
+        if has_state or len(first._peers) > len(stack.layers):
             group = stack.delayed_group()
             state = _state(stack, group, tensors)
-        if first._recipe.hadamard:
+        recipe = first._recipe
+        if recipe.hadamard and recipe.input is not None and recipe.gradient is not None:
             transforms_rows |= any(weight.requires_grad for weight in stack.weights)
         states.append(state)
         groups.append(group)
@@ -159,19 +171,19 @@ def _planned(
     x, norm_weight = tensors[:2]
     if plans.is_eager(x):
         key = *facts, x.shape, norm_weight is None
-        for (layers, weights, biases, split, _), (scales, cached) in zip(
+        for (layers, weights, biases, split, _), (scales, cached, amax) in zip(
             stacks, states, strict=True
         ):
             key += id(layers[0]._recipe), weights[0].shape, len(weights), len(biases), split
-            key += scales is None, cached is None
+            key += scales is None, cached is None, amax is None
         given = present(tensors)
         if found := guarded.find(key, given):
             return found[0]  # type: ignore[no-any-return]
 
     dtype, eps, activation, padding, is_gated, _ = facts
     projections = [
-        stack.projection(state.scales is not None, state.cached is not None)
-        for stack, state in zip(stacks, states, strict=True)
+        stack.projection(scales is not None, cached is not None, amax is not None)
+        for stack, (scales, cached, amax) in zip(stacks, states, strict=True)
     ]
     norm_dtype = None if norm_weight is None else norm_weight.dtype
     step = Step(
@@ -190,7 +202,8 @@ def _state(stack: Stack, group: Group | None, upstream: Sequence[torch.Tensor | 
         scales = as_in_first_run(group.scales(), group.scalings[0].scales, trains)
     if (cache := stack.layers[0]._cached) is not None:
         cached = cache.casts_of(stack.layers, is_delayed=group is not None)
-    return State(scales, cached)
+    is_cast = scales is None and cached is None
+    return State(scales, cached, shared_amax(stack.layers) if is_cast else None)
 
 
 def result_dtype(x: torch.Tensor) -> torch.dtype:

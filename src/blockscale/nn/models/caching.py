@@ -14,6 +14,7 @@ from ...ops import quantize_both
 from ...ops.casts.delayed import choose_scale
 from ..grouped import GroupedLinear
 from ..layer import RecipeLayer
+from ..peers import peer_weights
 from ..stacks import Stack
 from ..step.casts import Casts
 from ..step.description import WEIGHT
@@ -29,11 +30,13 @@ def cached_weights(model: torch.nn.Module) -> Iterator[None]:
     The step of any optimizer ends the caching. Layers that FSDP shards are not cached, and nor are
     a `GroupedLinear` and grouped experts.
     """
-    layers, grouped = [], grouped_layers(model)
+    layers: list[Any] = []
+    grouped = grouped_layers(model)
     for name, module in model.named_modules():
         if isinstance(module, GroupedLinear) or module in grouped:
             continue
-        if isinstance(module, RecipeLayer) and module._cached is None and not module._is_sharded:
+        is_cast = isinstance(module, RecipeLayer) and module.recipe.weight is not None
+        if is_cast and module._cached is None and not module._is_sharded:
             check_float_dtype(f"the dtype of {name or 'the layer'}'s weight", module.weight.dtype)
             if not module.weight.is_meta:  # accelerate brings an offloaded one for each call
                 layers.append(module)
@@ -66,7 +69,10 @@ def _fill(layers: Iterable[RecipeLayer]) -> None:
         matrix: Any = stack.weights[0].detach()
         if is_dtensor(matrix):  # its maxima may have to come from other ranks
             _fill_stack(Stack((layer,), [matrix.to_local()], [], split_of(matrix, layer.recipe)))
+        elif layer.recipe.gradient is None or peer_weights((layer,)):
+            _fill_stack(stack)  # the cast of a list would add a transpose, or miss the peers
         else:
+            assert layer.recipe.weight is not None
             stored = _stored_scale(stack)
             alike[matrix.device, layer.recipe.weight, stored is None].append(
                 (layer, matrix, stored)
@@ -84,7 +90,7 @@ def _stored_scale(stack: Stack) -> torch.Tensor | None:
 
 def _fill_stack(stack: Stack) -> None:
     casts = stack.cast_weights(_stored_scale(stack))
-    cache = WeightCache([layer.weight for layer in stack.layers], casts)
+    cache = WeightCache([layer.weight for layer in stack.layers], casts, peer_weights(stack.layers))
     for layer in stack.layers:
         layer._cached = cache
 

@@ -22,6 +22,7 @@ from ..recipes import Recipe, get_recipe, name_of
 from .bypasses import set_fast_paths
 from .fusing import fuse_blocks, unfuse_blocks
 from .matrices import Matrix, check_model, survey
+from .sharing import share_scales, unshare_scales
 from .summaries import LEFT_BY, by_status, is_quantized, work_of
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
@@ -51,7 +52,8 @@ def convert(
             projection of experts comes as a `torch.nn.Linear` of one expert, on the meta device.
         fuse: also fuse the RMS norms, gated MLPs, projections of one input and rotary embeddings
             of each block that has a converted layer, the gate of experts, and a loop over a list of
-            them. `False` undoes any earlier fusing.
+            them. Layers that share a GEMM, here or in serving engines, then share the scale of a
+            whole weight. `False` undoes any earlier fusing.
     """
     matrices, recipe = survey(model), get_recipe(recipe)
     options = {"skip": skip, "include": include}
@@ -97,6 +99,7 @@ def convert(
         layer.recipe = recipe
     set_fast_paths(model)
     (fuse_blocks if fuse else unfuse_blocks)(model)
+    (share_scales if fuse else unshare_scales)(model)
     return model
 
 
@@ -121,6 +124,7 @@ def revert(model: _Model) -> _Model:
             classes[module] = kind
 
     unfuse_blocks(model)
+    unshare_scales(model)
     for layer, kind in classes.items():
         change_class(layer, kind)
         for attribute in RecipeLayer.__annotations__:
@@ -204,8 +208,10 @@ def _why_emulated(recipe: Recipe, chosen: Sequence[Matrix], fuse: bool) -> str |
         # Models are often converted before they are moved to the GPU.
         if device.type in ("cpu", "meta"):
             device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        for pair in ((input, weight), (gradient, weight), (gradient, input)):
-            path = matmul_path(*pair, device=device, grouped=grouped)
+        for a, b in ((input, weight), (gradient, weight), (gradient, input)):
+            if a is None or b is None:  # no GPU has such a GEMM, so there is no gain to miss
+                continue
+            path = matmul_path(a, b, device=device, grouped=grouped)
             if not path.native:
                 return (
                     f"the recipe {name_of(recipe)} is emulated on {device}"

@@ -104,7 +104,7 @@ def _plan_projection(
         evaluate: Any = plan_values(function, inputs, device)
         return lambda held, *_: (None, Gradients(db=evaluate(held)[1].to(bias_dtype)))
 
-    products = Products(projection, step.rows, device)
+    products = Products(projection, step.rows, device, step.dtype)
     dx_product = products.dx(step.dtype if number else step.x_dtype) if needs.dx else None
     dw_product = products.dw(is_traced) if needs.dw else None
     results = Results(*[product.a if product else () for product in (dx_product, dw_product)])
@@ -126,7 +126,7 @@ def _plan_projection(
             dw = dw_product.multiply(transposed, _take(kept.activations, dw_product.b), None)
             del transposed
         if dx_product:
-            found = kept.scalars.pop() if has_found else None
+            found = kept.scalars.pop() if has_found else state.amax
             weight = state.cached or cast_weight(list(tensors[weights]), found, None)
             dx = dx_product.multiply(rowwise, weight.transposed, None)
         seen: list[Any] = []

@@ -77,9 +77,15 @@ def plan_cast(
     """The cast of a function's values, or of a stack with these `starts`.
 
     It `is_repeat` if it is given what an earlier cast of these values found. Where that
-    `is_returned` by an op, it must have a storage of its own.
+    `is_returned` by an op, it must have a storage of its own, and so must unquantized values.
     """
-    format, split, is_delayed, hadamard, stochastic = operand
+    format, split, is_delayed, hadamard, stochastic, has_transpose = operand
+    if format is None:
+        return _unquantized(function, inputs, results, device, is_returned)
+    if results.transposed and not has_transpose:
+        alone = Results(results.transposed)
+        once = plan_cast(function, inputs, operand, alone, device, is_returned, is_repeat, starts)
+        return lambda held, found, seed: _for_both(once(held, found, seed))
     axes = (1,) * bool(results.rowwise) + (0,) * bool(results.transposed)
     hadamard &= 0 in axes
     is_shared = split is not None and split.cuts_scales(format, axes) and not is_delayed
@@ -112,6 +118,7 @@ def plan_cast(
     )
     new_rowwise, new_transposed = ([_like(t, device) for t in models] for models in results)
     new_output = _output_allocator(function, job, device)
+    copies = 1 + bool(options.second_amax)
 
     def cast(
         held: list[torch.Tensor], found: torch.Tensor | None, seed: torch.Tensor | None
@@ -121,7 +128,7 @@ def plan_cast(
         seen = output = None
         given: list[Any] = [seed] if stochastic else []
         if is_given:
-            given = [found]
+            given = [found] * copies
         elif choose:
             stored: Any = found
             found, seen = choose((x, *others), stored)
@@ -142,6 +149,32 @@ def plan_cast(
     return cast
 
 
+def _for_both(casts: Casts) -> Casts:
+    return casts._replace(transposed=casts.rowwise)
+
+
+def _unquantized(
+    function: Function,
+    inputs: TensorInputs,
+    results: Results,
+    device: torch.device,
+    is_returned: bool,
+) -> Cast:
+    """The values themselves are the one buffer, in the dtype of the GEMMs."""
+    evaluate = None if function == IDENTITY else plan_values(function, inputs, device)
+    dtype = (results.rowwise or results.transposed)[0].dtype
+    copies = is_returned and function == IDENTITY and bool(results.transposed)
+
+    def convert(held: list[torch.Tensor], *_: torch.Tensor | None) -> Casts:
+        values, output = evaluate(held) if evaluate else (held.pop().detach(), None)
+        if copies:
+            values = values.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        buffers = [values.to(dtype)]
+        return Casts(buffers, buffers if results.transposed else (), output=output)
+
+    return convert
+
+
 def plan_weight_cast(
     weights: Sequence[torch.Tensor],
     operand: Operand,
@@ -159,7 +192,7 @@ def plan_weight_cast(
     if not starts and not first.is_neg():
         return plan(plan_matrix(first, needs_rows=False).model)
     whole = on_meta((rows, first.shape[1]), first.dtype)
-    if _is_stack(weights):
+    if operand.format and _is_stack(weights):
         return plan(whole, *starts)
     cast = plan(whole)
     return lambda held, found, seed: cast([joined(held)], found, seed)

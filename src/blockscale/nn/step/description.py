@@ -4,7 +4,8 @@ A step is one projection, Y = X W^T, or two around an activation. An RMS norm ma
 The rows of W may be those of several layers, which then share the cast of X and each GEMM.
 
 Y reduces over K, dX = dY W over N, and dW = dY^T X over M. Blocks must run along the reduced axis,
-so each operand is cast twice: rowwise, and as its transpose.
+so each operand is cast twice: rowwise, and as its transpose. A GEMM with an unquantized operand
+has no blocks to follow, so it decodes the other's rowwise cast: the values that forward used.
 """
 
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ from ...distributed.maxima import Split
 from ...formats import Format, get_format
 from ...jobs.casts import FunctionName
 from ...layouts import matrix_shape
+from ..recipes import Recipe
 
 #: The operands, in the order of `Recipe.formats` and of the rows of a `Scaling`.
 INPUT, WEIGHT, GRADIENT = range(3)
@@ -29,17 +31,32 @@ Wanted = tuple[bool, ...]
 class Operand(NamedTuple):
     """How the input, the weight or the output's gradient is cast."""
 
-    format: Format
+    #: `None` if it is not quantized.
+    format: Format | None
     split: Split | None
     is_delayed: bool
     #: It applies to the transposed cast alone.
     hadamard: bool
     stochastic: bool
+    #: Whether both operands of its second GEMM are quantized. If not, its rowwise cast serves.
+    has_transpose: bool
+
+
+#: By name, since a name is quicker to hash.
+Formats = tuple[str | None, str | None, str | None]
+
+
+def casts_of(recipe: Recipe) -> tuple[Formats, bool, bool]:
+    """The first fields of a `Projection`."""
+    x, w, dy = recipe.input, recipe.weight, recipe.gradient
+    formats = None if x is None else x.name, None if w is None else w.name
+    if dy is None:
+        return (*formats, None), False, False
+    return (*formats, dy.name), recipe.hadamard and x is not None, recipe.stochastic
 
 
 class Projection(NamedTuple):
-    #: By name, since a name is quicker to hash.
-    formats: tuple[str, str, str]
+    formats: Formats
     hadamard: bool
     stochastic: bool
     is_delayed: bool
@@ -52,6 +69,11 @@ class Projection(NamedTuple):
     split: Split | None
     #: Whether the call brings the weight's casts.
     is_cached: bool
+    #: Whether it brings the maximum that sets the scale of the whole weight.
+    has_amax: bool = False
+
+    def quantizes(self, *operands: int) -> bool:
+        return all(self.formats[which] is not None for which in operands)
 
     def operand(self, which: int) -> Operand:
         split = self.split
@@ -61,9 +83,10 @@ class Projection(NamedTuple):
             split = Split(1, split.group) if is_divided else None
         hadamard = self.hadamard and which != WEIGHT
         stochastic = self.stochastic and which == GRADIENT
-        return Operand(
-            get_format(self.formats[which]), split, self.is_delayed, hadamard, stochastic
-        )
+        name = self.formats[which]
+        format = None if name is None else get_format(name)
+        has_transpose = self.quantizes(which, INPUT if which == GRADIENT else GRADIENT)
+        return Operand(format, split, self.is_delayed, hadamard, stochastic, has_transpose)
 
 
 class Needs(NamedTuple):

@@ -59,8 +59,8 @@ def _product(
     step: ExpertsStep, q: Rows, weight: Tensor, sizes: Tensor, is_backward: bool = False
 ) -> Tensor:
     axis = int(step.is_transposed == is_backward)
-    experts = cast_experts(weight, step.projection.operand(WEIGHT), axis, None).results[axis]
-    return multiply(q, experts, sizes, step.dtype)
+    experts = cast_experts(weight, step.projection.operand(WEIGHT), axis, None, is_backward)
+    return multiply(q, experts.results[axis], sizes, step.dtype)
 
 
 def _weight_gradient(step: ExpertsStep, dy: Rows, x: Rows, weight: Tensor, sizes: Tensor) -> Tensor:
@@ -71,12 +71,10 @@ def _weight_gradient(step: ExpertsStep, dy: Rows, x: Rows, weight: Tensor, sizes
     return multiply(a, b, sizes, weight.dtype)
 
 
-def _cast_gated(
-    activation: FunctionName, gate_up: Tensor, sizes: Tensor, operand: Operand
-) -> QuantizedTensor:
+def _cast_gated(activation: FunctionName, gate_up: Tensor, sizes: Tensor, operand: Operand) -> Rows:
     width = gate_up.shape[1] // 2
     inputs = Inputs(gate_up[:, :width], gate_up[:, width:])
-    if has_scales_within_rows(operand.format) and width <= LONGEST_BLOCK:
+    if operand.format and has_scales_within_rows(operand.format) and width <= LONGEST_BLOCK:
         request = Request(operand.format, "linear", (1,))
         return fused.cast(Function(activation), inputs, request)[0][0]
     values = fused.cast(Function(activation, values=True), inputs)[1].values

@@ -24,6 +24,8 @@ class State(NamedTuple):
     scales: torch.Tensor | None = None
     #: Of the weight.
     cached: Casts | None = None
+    #: Of the weight and its peers.
+    amax: torch.Tensor | None = None
 
     def scale(self, which: int) -> torch.Tensor | None:
         return None if self.scales is None else alias(self.scales, (), (), which)
@@ -39,7 +41,8 @@ class Kept(NamedTuple):
 
 
 def keeps_found(projection: Projection, needs: Needs) -> bool:
-    takes_amax = projection.operand(WEIGHT).format.takes_amax
+    format = projection.operand(WEIGHT).format
+    takes_amax = format is not None and format.takes_amax and not projection.has_amax
     return needs.dx and not projection.is_cached and (projection.is_delayed or takes_amax)
 
 
@@ -64,8 +67,8 @@ def empty_results(step: Step, wanted: Wanted, device: torch.device) -> tuple[tor
         elif needs.dx and step.eps is not None:
             kept.activations.append(empty(step.rows))
         if needs.dw:
-            products = Products(projection, step.rows, device)
-            kept.activations.extend(products.x_transposed(device)._buffers)
+            products = Products(projection, step.rows, device, step.dtype)
+            kept.activations.extend(products.x_kept(device))
         kept.scalars.extend(empty() for _ in range(count_seen(projection, needs)))
         if keeps_found(projection, needs):
             kept.scalars.append(empty() if projection.is_delayed else empty(1))
@@ -131,19 +134,23 @@ def _plan_projection(
     place: tuple[slice, slice],
 ) -> Callable[[list[torch.Tensor], Sequence[Any], State, Kept], torch.Tensor]:
     device, dtype, (weights, biases) = tensors[0].device, step.dtype, place
-    products = Products(projection, step.rows, device)
-    product, keeps = products.y(dtype), keeps_found(projection, needs)
+    products = Products(projection, step.rows, device, dtype)
+    product, keeps = products.y(), keeps_found(projection, needs)
     results = Results(product.a, products.dw(is_traced).b if needs.dw else ())
-    cast_input = plan_cast(function, inputs, projection.operand(INPUT), results, device)
+    operand = projection.operand(INPUT)
+    cast_input = plan_cast(function, inputs, operand, results, device, operand.format is None)
     operand, seen = projection.operand(WEIGHT), count_seen(projection, needs)
     if not projection.is_cached:
-        cast_weight = plan_weight_cast(tensors[weights], operand, Results(product.b), is_traced)
+        results, has_amax = Results(product.b), projection.has_amax
+        cast_weight = plan_weight_cast(tensors[weights], operand, results, is_traced, has_amax)
 
     def project(
         held: list[torch.Tensor], tensors: Sequence[Any], state: State, kept: Kept
     ) -> torch.Tensor:
         x: Any = cast_input(held, state.scale(INPUT), None)
-        w: Any = state.cached or cast_weight([*tensors[weights]], state.scale(WEIGHT), None)
+        w: Any = state.cached or cast_weight(
+            [*tensors[weights]], state.amax if has_amax else state.scale(WEIGHT), None
+        )
         if x.output is not None:
             kept.activations.append(x.output)
         kept.activations.extend(x.transposed)

@@ -96,7 +96,7 @@ class _Step(torch.autograd.Function):
         del saved[: len(wanted)]
         if any(groups):  # it takes the newest scales, even if its forward was a recomputation
             pairs = zip(groups, states, strict=True)
-            states = [State(group and group.scales(), state.cached) for group, state in pairs]
+            states = [State(group and group.scales(), *state[1:]) for group, state in pairs]
         seeds = [
             torch.randint(2**63 - 1, (), device=dy.device) if projection.stochastic else None
             for projection in step.projections[::-1]

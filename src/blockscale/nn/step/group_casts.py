@@ -10,7 +10,8 @@ from ...layouts import DIRECTIONS
 from ...ops import quantize, quantize_grouped
 from ...ops.blocks.choices import Routing
 from ...ops.casts.in_groups import can_transpose, cast_delayed, cast_transformed, cast_transposed
-from ...ops.gemm.gathered import Gathered, Rows
+from ...ops.gemm.gathered import Gathered, Rows, copied
+from ...ops.gemm.grouped_values import Values, decoded
 from ...tensor import QuantizedTensor
 from .description import Operand
 
@@ -28,7 +29,7 @@ def _noise(seed: _Optional) -> dict[str, Any]:
 
 class GroupCasts(NamedTuple):
     #: By axis, as far as they were asked for.
-    results: dict[int, QuantizedTensor]
+    results: dict[int, QuantizedTensor | Values]
     #: Under delayed scaling, for each group: the scale that it took, and its maximum.
     scale: _Optional = None
     seen: _Optional = None
@@ -43,8 +44,13 @@ def cast_groups(
     seeds: _Optional = None,
 ) -> GroupCasts:
     """`seeds` has an element for each axis of a matrix."""
-    results: dict[int, QuantizedTensor] = {}
     format, scale, seen = operand.format, None, None
+    if format is None:
+        return GroupCasts({axis: Values(x, axis) for axis in axes})
+    if 0 in axes and not operand.has_transpose:
+        rowwise = cast_groups(x, sizes, operand, (1,), stored, seeds).results[1]
+        return GroupCasts({1: rowwise, 0: Values(decoded(rowwise, x.dtype), 0)})
+    results: dict[int, QuantizedTensor | Values] = {}
     for axis in axes:
         seed, direction = None if seeds is None else seeds[axis], DIRECTIONS[axis]
         if axis == 0 and operand.hadamard:
@@ -62,14 +68,20 @@ def cast_groups(
 
 
 def cast_experts(
-    weight: torch.Tensor, operand: Operand, axis: int, stored: _Optional
+    weight: torch.Tensor, operand: Operand, axis: int, stored: _Optional, is_backward: bool = False
 ) -> GroupCasts:
     """For axis 0 it may give the rowwise cast of the transposes, which is the same operand."""
+    if operand.format is None:
+        return GroupCasts({axis: Values(weight, axis)})
+    if is_backward and not operand.has_transpose:
+        q = cast_experts(weight, operand, 1 - axis, stored).results[1 - axis]
+        assert isinstance(q, QuantizedTensor)
+        return GroupCasts({axis: Values(q, 1 - q._encoding.axis)})
     count, rows, _ = weight.shape
     sizes = torch.full((count,), rows, device=weight.device)
     if axis == 0 and stored is None and can_transpose(weight, operand.format):
         return GroupCasts({0: cast_transposed(weight, sizes, operand.format)})
-    return cast_groups(weight, sizes, operand, (axis,), stored)
+    return cast_groups(weight, sizes, operand._replace(has_transpose=True), (axis,), stored)
 
 
 def cast_chosen(
@@ -81,6 +93,10 @@ def cast_chosen(
     codes. A scale of a whole column or tensor then spans all tokens, as it does in a dense layer.
     """
     format, tokens = operand.format, routing.tokens
+    if format is None:
+        return Values(x.index_select(0, tokens), axis)
+    if axis == 0 and not operand.has_transpose:
+        return Values(decoded(copied(cast_chosen(x, routing, operand, 1, seeds)), x.dtype), 0)
     has_own_scales = axis == 1 and has_scales_within_rows(format)
     is_transformed = axis == 0 and operand.hadamard
     if is_transformed or not (has_own_scales or format.block_length == WHOLE):

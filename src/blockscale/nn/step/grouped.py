@@ -11,9 +11,9 @@ from torch.autograd.function import once_differentiable
 
 from ...jobs.casts import present
 from ...layouts import group_edges
-from ...ops import grouped_matmul
 from ...ops.casts.allocate import allocate
 from ...ops.casts.in_groups import transformed_rows
+from ...ops.gemm.grouped_values import Values, multiply
 from ...ops.planning import exported, plans
 from ...ops.planning.registered import register
 from ...tensor import Encoding, QuantizedTensor
@@ -38,10 +38,16 @@ class GroupedStep(NamedTuple):
     def keeps_maxima(self) -> bool:
         return self.projection.is_delayed and self.needs.casts_gradient
 
+    @property
+    def keeps_values(self) -> bool:
+        """Whether dW takes the input's values, in the result's dtype, and not a cast."""
+        return not self.projection.quantizes(INPUT, GRADIENT)
+
     def saved_encoding(self, shape: Sequence[int], sizes: torch.Tensor) -> Encoding:
         """Of the input's columnwise cast."""
         groups = sizes.shape[0], torch.int64 if self.projection.hadamard else sizes.dtype
         format = self.projection.operand(INPUT).format
+        assert format is not None
         return Encoding.of(shape, format, 0, "linear", self.x_dtype, False, groups)
 
 
@@ -59,12 +65,20 @@ def _forward(
     tokens = cast_groups(x, sizes, step.projection.operand(INPUT), axes, stored[INPUT])
     experts = cast_experts(weight, step.projection.operand(WEIGHT), axis, stored[WEIGHT])
     bias = None if bias is None else bias.to(step.dtype)
-    results = [grouped_matmul(tokens.results[1], experts.results[axis], sizes, bias, step.dtype)]
+    results = [multiply(tokens.results[1], experts.results[axis], sizes, bias, step.dtype)]
     if step.needs.dw:
-        results += tokens.results[0]._buffers
+        results += _kept(tokens.results[0], step.dtype)
     if step.keeps_maxima:
         results += present((tokens.seen, experts.seen, experts.scale))
     return results
+
+
+def _kept(x: QuantizedTensor | Values, dtype: torch.dtype) -> Sequence[torch.Tensor]:
+    if isinstance(x, QuantizedTensor):
+        return x._buffers
+    assert isinstance(x.data, torch.Tensor)
+    # An op may not return its argument.
+    return [x.data.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)]
 
 
 def _fake_forward(
@@ -72,7 +86,9 @@ def _fake_forward(
 ) -> list[torch.Tensor]:
     (rows, depth), count = x.shape, sizes.shape[0]
     results = [x.new_empty((rows, *step.projection.widths), dtype=step.dtype)]
-    if step.needs.dw:
+    if step.needs.dw and step.keeps_values:
+        results.append(x.new_empty((rows, depth), dtype=step.dtype))
+    elif step.needs.dw:
         shape = transformed_rows(rows, count) if step.projection.hadamard else rows, depth
         results += allocate(step.saved_encoding(shape, sizes), shape, x.device)._buffers
     return results + [x.new_empty(count, dtype=torch.float32) for _ in range(3 * step.keeps_maxima)]
@@ -97,14 +113,18 @@ def _backward(
         seen = torch.stack(present((seen_x, seen_weight, gradient.seen)))
     # dW comes first, so that its cast is freed before dX is allocated.
     if needs.dw:
-        x = QuantizedTensor(step.saved_encoding((0, projection.depth), sizes), tuple(saved))
+        x: QuantizedTensor | Values = Values(saved[0], 0)
+        if not step.keeps_values:
+            x = QuantizedTensor(step.saved_encoding((0, projection.depth), sizes), tuple(saved))
         a, b = (gradient.results.pop(0), x)[:: -1 if step.is_transposed else 1]
-        dw = grouped_matmul(a, b, saved[-1], None, projection.weight_dtype)
+        dw = multiply(
+            a, b, sizes if step.keeps_values else saved[-1], None, projection.weight_dtype
+        )
         del a, b
     if weight is not None:
         axis = int(step.is_transposed)
-        experts = cast_experts(weight, projection.operand(WEIGHT), axis, weight_scale).results[axis]
-        dx = grouped_matmul(gradient.results.pop(1), experts, sizes, None, step.x_dtype)
+        experts = cast_experts(weight, projection.operand(WEIGHT), axis, weight_scale, True)
+        dx = multiply(gradient.results.pop(1), experts.results[axis], sizes, None, step.x_dtype)
     if needs.db:
         db = _sums_of_groups(dy, sizes).to(projection.bias_dtype)
     return present((dx, dw, db, seen))

@@ -25,7 +25,8 @@ def split_of(weight: Any, recipe: Recipe) -> Split | None:
     length = weight.shape[axis]
     shard = cdiv(length, mesh.size())
     # The weight is blocked along both axes, and the activations beside it along this one.
-    side = max(f.block_length for f in (recipe.weight, recipe.input if axis else recipe.gradient))
+    formats = recipe.weight, recipe.input if axis else recipe.gradient
+    side = max(format.block_length if format else 0 for format in formats)
     if side and shard % side and shard < length:
         raise ValueError(
             f"{'in' if axis else 'out'}_features={length} over {mesh.size()} ranks gives shards of "

@@ -15,8 +15,11 @@ from .casts import Casts
 class WeightCache:
     """Of one layer's weight, or of those of several layers that share a GEMM."""
 
-    def __init__(self, weights: Sequence[torch.Tensor], casts: Casts) -> None:
-        self.weights, self.casts = weights, casts
+    def __init__(
+        self, weights: Sequence[torch.Tensor], casts: Casts, peers: Sequence[torch.Tensor] = ()
+    ) -> None:
+        """`peers` are weights that had a part in the scale."""
+        self.weights, self.casts, self.watched = weights, casts, (*weights, *peers)
         self.versions = self._current_versions()
         _caches[casts.rowwise[SCALES].data_ptr()] = self
 
@@ -24,7 +27,7 @@ class WeightCache:
         """With the address, since an assignment to `.data` counts as no write."""
         return [
             (0 if w.is_inference() else version_of(w), 0 if is_dtensor(w) else w.data_ptr())
-            for w in self.weights
+            for w in self.watched
         ]
 
     @property

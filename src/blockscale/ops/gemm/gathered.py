@@ -12,7 +12,8 @@ import torch
 from ...tensor import QuantizedTensor
 from ..casts.options import signature
 from ..planning import plans
-from . import grouped, paths
+from . import grouped, grouped_values, paths
+from .grouped_values import Values
 
 
 class Gathered(NamedTuple):
@@ -29,11 +30,18 @@ class Gathered(NamedTuple):
         return QuantizedTensor(self.q._encoding, (data.index_select(0, self.tokens), scales))
 
 
-Rows = QuantizedTensor | Gathered
+_Cast = QuantizedTensor | Gathered
+Rows = _Cast | Values
+
+
+def copied(rows: Rows) -> QuantizedTensor | Values:
+    return rows.copied() if isinstance(rows, Gathered) else rows
 
 
 def multiply(a: Rows, b: Rows, sizes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As `grouped_matmul`, for eager calls whose shapes fit. One operand at most is gathered."""
+    if isinstance(a, Values) or isinstance(b, Values):
+        return grouped_values.multiply(copied(a), copied(b), sizes, None, dtype)
     gathered = a if isinstance(a, Gathered) else b
     if isinstance(gathered, Gathered) and (product := _cached_plan(a, b, sizes, dtype)):
         return product(_cast(a), _cast(b), sizes, None, gathered.tokens.contiguous())
@@ -41,18 +49,18 @@ def multiply(a: Rows, b: Rows, sizes: torch.Tensor, dtype: torch.dtype) -> torch
     return grouped.grouped_matmul(a, b, sizes, None, dtype)
 
 
-def _cast(rows: Rows) -> QuantizedTensor:
+def _cast(rows: _Cast) -> QuantizedTensor:
     return rows.q if isinstance(rows, Gathered) else rows
 
 
-def _key(a: Rows, b: Rows, sizes: torch.Tensor, dtype: torch.dtype) -> Hashable:
+def _key(a: _Cast, b: _Cast, sizes: torch.Tensor, dtype: torch.dtype) -> Hashable:
     casts = [q._signature or q._read_signature() for q in (_cast(a), _cast(b))]
     tokens = [each.tokens if isinstance(each, Gathered) else None for each in (a, b)]
     return *casts, signature((sizes, *tokens)), dtype
 
 
 def _plan(
-    a: Rows, b: Rows, sizes: torch.Tensor, dtype: torch.dtype
+    a: _Cast, b: _Cast, sizes: torch.Tensor, dtype: torch.dtype
 ) -> Callable[..., torch.Tensor] | None:
     """`None` unless our own kernel has the product."""
     job, device = grouped.job_of(_cast(a), _cast(b), sizes, None, dtype), sizes.device

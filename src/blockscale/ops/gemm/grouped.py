@@ -1,7 +1,7 @@
 """`grouped_matmul`: its checks, its plan, and the op that compilers see."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -106,10 +106,15 @@ def _check_shapes(a: QuantizedTensor, b: QuantizedTensor, count: int) -> None:
             f"with {count} groups and a {a.direction} a of shape {tuple(a.shape)}, a {b.direction} "
             f"b must be [{', '.join(map(str, expected))}], got {tuple(b.shape)}"
         )
-    if any(size > _MOST_FEATURES for size in (columns, _width(b))):
+    check_features(a.shape, b.shape, _width(b))
+
+
+def check_features(a: Sequence[int], b: Sequence[int], width: int) -> None:
+    """Of operands with these shapes."""
+    if any(size > _MOST_FEATURES for size in (a[1], width)):
         raise ValueError(
             f"a grouped product takes up to {_MOST_FEATURES} features, got shapes "
-            f"{tuple(a.shape)} and {tuple(b.shape)}"
+            f"{tuple(a)} and {tuple(b)}"
         )
 
 
@@ -167,7 +172,7 @@ def _plan(
     _check(a, b, sizes, bias, dtype)
     job, device = job_of(a, b, sizes, bias, dtype), a.device
     if job.is_empty or device.type == "meta":
-        return functools.partial(_bias_alone, job)
+        return functools.partial(bias_alone, job)
     if paths.takes_scaled_grouped(a, b, dtype if bias is None else torch.float32):
         return native_grouped.multiply
     return plan_product(job, device)
@@ -175,7 +180,7 @@ def _plan(
 
 def plan_product(job: GroupedMatmulJob, device: torch.device) -> Callable[..., torch.Tensor]:
     """By our own kernel, of a job that is not empty."""
-    run = plans.Plan(_kernel, job, device).run
+    run = plans.Plan(plan_kernel, job, device).run
     new_result = allocator(job.shape, contiguous_strides(job.shape), job.dtype, device)
 
     def product(
@@ -194,7 +199,7 @@ def plan_product(job: GroupedMatmulJob, device: torch.device) -> Callable[..., t
     return product
 
 
-def _kernel(job: GroupedMatmulJob, device: torch.device) -> Kernel:
+def plan_kernel(job: GroupedMatmulJob, device: torch.device) -> Kernel:
     if arch := backends.choose(device).arch:
         from ...gpu.gemm.grouped import launches
 
@@ -217,16 +222,18 @@ def parts(
         values = dequantize(QuantizedTensor(encoding, tuple(buffers)), dtype)
     if values.dim() != 2:
         values = values.view(matrix_shape(values.shape))
-    if dtype != torch.float32:
-        if padding := pitch(values.shape[1]) - values.shape[1]:
-            values = F.pad(values, (0, padding))
-        elif values.data_ptr() % 16:
-            values = values.clone()
-    return values, scales, buffers[-1]
+    return values if dtype == torch.float32 else aligned(values), scales, buffers[-1]
 
 
-def _bias_alone(
-    job: GroupedMatmulJob, a: QuantizedTensor, b: QuantizedTensor, sizes: torch.Tensor, bias: Bias
+def aligned(values: torch.Tensor) -> torch.Tensor:
+    """A contiguous matrix, with each row at a multiple of 16 bytes."""
+    if padding := pitch(values.shape[1]) - values.shape[1]:
+        return F.pad(values, (0, padding))
+    return values.clone() if values.data_ptr() % 16 else values
+
+
+def bias_alone(
+    job: GroupedMatmulJob, a: object, b: object, sizes: torch.Tensor, bias: Bias
 ) -> torch.Tensor:
     if bias is None:
         return sizes.new_zeros(job.shape, dtype=job.dtype)

@@ -139,6 +139,7 @@ class TransformerEngineBaseModule(torch.nn.Module):
             if is_weight and formats is not None:
                 if is_dtensor(parameter):
                     raise refuse("quantized_model_init for weights that are DTensors")
+                assert formats.weight is not None
                 parameter = quantized_parameter(parameter, formats.weight, keeps_values)
             vars(parameter).update(attributes)
             if parameter is not old:

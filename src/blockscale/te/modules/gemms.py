@@ -31,6 +31,7 @@ class Gemm:
     _recipe: Recipe
     _scaling: Scaling | None = None
     _cached = None
+    _peers = ()
     training = True
     #: The gradient's format and the margin, which the stored scales depend on.
     limits: tuple[str, int] | None = None
@@ -61,6 +62,7 @@ class Gemm:
 
     def _fit_scaling(self, device: torch.device) -> None:
         recipe, old = self._recipe, self._scaling
+        assert recipe.gradient is not None  # no recipe of Transformer Engine leaves an operand out
         limits, steps = (recipe.gradient.name, recipe.margin), recipe.history
         if old is None or limits != self.limits or not steps:
             self._scaling = Scaling(steps, device, self.experts) if steps else None
@@ -160,6 +162,7 @@ class Gemm:
             if len(weights) > 1:
                 raise refuse("parameters_split with quantized weights")
             format, trains = self._recipe.weight, torch.is_grad_enabled()
+            assert format is not None
             casts = quantized_weights.casts_of(first, format, trains, is_delayed)
         else:
             cast = functools.partial(self._cast_weights, stack, trains, is_delayed)

@@ -131,6 +131,7 @@ class GroupedLinear(Sharded):
     ) -> Tensor:
         (gemm,) = self._gemms
         if isinstance(weights[0], QuantizedView):
+            assert gemm._recipe.weight is not None
             checked_storage(weights[0], gemm._recipe.weight)
             is_first = None  # a kept copy would undo the saving
         values = functools.partial(values_of, weights)

@@ -81,6 +81,7 @@ class Projection(Sharded):
             y = parallel.after_rows(y, self._ranks(), self.sequence_parallel)
             y = y + self._bias(y.dtype) if self.apply_bias else y
         if fp8_output and self.fp8:
+            assert gemm._recipe.input is not None
             y = quantizer_of(gemm._recipe.input, columnwise=False)(y)
         return [y, self._bias(y.dtype)] if self.return_bias else [y]
 
