@@ -107,8 +107,8 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
     rows = outputs // len(leaves)
     found: dict[str, Weight] = {}
     for index in range(count):
-        parts = {part: _one_of(stored, index, count) for part, stored in stack.parts.items()}
-        matrix = dataclasses.replace(stack, shape=stack.shape[1:], parts=parts)
+        matrix = one_expert(stack, index)
+        parts = matrix.parts
         for number, leaf in enumerate(leaves):
             key, first = f"{module}.{index}.{leaf}.weight", number * rows
             if stack.format or in_by_out:
@@ -117,6 +117,12 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
                 data = _one_of(parts["data"], number, len(leaves))._replace(shape=(rows, inputs))
                 found[key] = Weight(key, data.shape, {"data": data})
     return found
+
+
+def one_expert(stack: Weight, index: int) -> Weight:
+    """One matrix of a 3-D weight."""
+    parts = {part: _one_of(stored, index, stack.shape[0]) for part, stored in stack.parts.items()}
+    return dataclasses.replace(stack, shape=stack.shape[1:], parts=parts)
 
 
 def _one_of(stored: StoredTensor, index: int, count: int) -> StoredTensor:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..names import module_of
 from .loaders.vllm import FUSED
+from .storage import Part
 from .weights import Weight
 
 
@@ -23,8 +24,10 @@ def fused_groups(names: Iterable[str], more: Sequence[Sequence[str]] = ()) -> li
     return [group for group in groups.values() if len(group) > 1]
 
 
-def unequal_scales(weights: Mapping[str, Weight], group: Sequence[str]) -> bool:
-    """Whether a group's NVFP4 global scales differ."""
-    scalars = [weights[name].scalar("tensor_scale") for name in group]
+def unequal_scales(
+    weights: Mapping[str, Weight], group: Sequence[str], part: Part = "tensor_scale"
+) -> bool:
+    """Whether a group's NVFP4 global scales differ, or another `part` that is one number."""
+    scalars = [weights[name].scalar(part) for name in group]
     values = {tuple(scalar.value.tolist()) for scalar in scalars if scalar}
     return len(values) > 1 and not any(math.isnan(x) for scales in values for x in scales)

@@ -10,6 +10,7 @@ if importlib.util.find_spec("transformers") is None:
 
 from .config import BlockscaleConfig
 from .evaluation import evaluate
+from .exporting import export
 from .pretrained import from_pretrained
 
 with contextlib.suppress(ImportError):  # peft is optional
@@ -17,4 +18,4 @@ with contextlib.suppress(ImportError):  # peft is optional
 
     lora.register()
 
-__all__ = ["BlockscaleConfig", "evaluate", "from_pretrained"]
+__all__ = ["BlockscaleConfig", "evaluate", "export", "from_pretrained"]

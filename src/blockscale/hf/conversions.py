@@ -7,14 +7,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers.core_model_loading import WeightConverter
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, WeightConverter
 
 from ..checkpoint import CheckpointError
-from ..checkpoint.experts import ExpertStack
+from ..checkpoint.experts import ExpertLayer, ExpertStack, one_expert
 from ..checkpoint.files.source import natural_order
 from ..checkpoint.held import CPU, Derived, held_plain, values_of
 from ..checkpoint.rows import has_packed_rows, take_rows
-from ..checkpoint.weights import Weight, swapped
+from ..checkpoint.weights import PackedWeight, Weight, swapped
 from ..nn.models.slots import spelling
 
 
@@ -52,9 +53,12 @@ def to_model(model: Any, weights: Mapping[str, Weight], rules: Sequence[Any]) ->
 
 
 def to_checkpoint(
-    model: Any, weights: Mapping[str, Weight], rules: Sequence[Any]
+    model: Any, weights: Mapping[str, Weight], rules: Sequence[Any] | None
 ) -> dict[str, Weight]:
-    """The inverse of `to_model`, by the rules that it used."""
+    """The inverse of `to_model`, by the rules that it used, or else by the model's usual ones."""
+    if rules is None:  # it was built from a config, or loaded as a part of another model
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in usual if not isinstance(rule, PrefixChange)]
     rules = [rule.reverse_transform() for rule in reversed(rules)]
     found: dict[str, Weight] = {}
     groups: dict[str, _Group] = {}
@@ -64,7 +68,13 @@ def to_checkpoint(
             _add(groups, target, converter, weights[name], pattern)
         else:
             found[name] = weights[name]
-    results = _results(model, list(groups.values()), lambda g: model.dtype)
+    others = []
+    for group in groups.values():
+        if layers := _expert_layers(model, group):
+            found |= layers
+        else:
+            others.append(group)
+    results = _results(model, others, lambda g: model.dtype)
     found |= {name: derived.weight for name, derived in results}
     renamed = (dataclasses.replace(w, name=_renamed(name, rules)) for name, w in found.items())
     return {weight.name: weight for weight in renamed}
@@ -145,6 +155,27 @@ def _rows(model: Any, group: _Group) -> dict[str, torch.Tensor]:
         rows = (result[:, 0].long() // width).clamp(0, len(numbers) - 1)
         if torch.equal(result, numbers[rows]):
             found[name] = rows
+    return found
+
+
+def _expert_layers(model: Any, group: _Group) -> dict[str, Weight]:
+    """The results of quantized 3-D experts, if each is a run of one's rows: numbers tell again."""
+    stack, columns = group.weights[0], 3
+    if len(group.weights) > 1 or len(stack.shape) != 3 or not isinstance(stack, PackedWeight):
+        return {}
+    count, outputs, inputs = swapped(stack.shape, stack.transposed)
+    numbers = torch.arange(count * outputs * columns, device=CPU).view(count, outputs, columns)
+    try:
+        results = group.run(model, [numbers.mT if stack.transposed else numbers])
+    except (RuntimeError, ValueError, LookupError):  # it needs the true columns
+        return {}
+    found: dict[str, Weight] = {}
+    for name, result in results.items():
+        index, first = divmod(int(result.flatten()[0]) // columns, outputs)
+        if not torch.equal(result, numbers[index, first : first + len(result)]):
+            return {}
+        matrix, shape = one_expert(stack, index), (len(result), inputs)
+        found[name] = ExpertLayer(name, shape, matrix.parts, matrix, first, stack.transposed)
     return found
 
 

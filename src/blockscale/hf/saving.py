@@ -9,8 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ..checkpoint import CheckpointError, ConversionWarning, experts, roles
@@ -67,9 +65,6 @@ def stored_tensors(
     model: Any, rules: Sequence[Any] | None, origin: Model | None, allow_drop: bool
 ) -> dict[str, Any]:
     """The tensors of the checkpoint. The model's config then describes them."""
-    if rules is None:  # it was loaded as a part of another model
-        usual = get_model_conversion_mapping(model, add_legacy=False)
-        rules = [rule for rule in usual if not isinstance(rule, PrefixChange)]
     weights = to_checkpoint(model, dict(_held_weights(model)), rules)
     model._weight_conversions = []  # or transformers would revert them once more
     # transformers writes the model's dtype, but puts it in the config only after this call.
