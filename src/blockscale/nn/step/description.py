@@ -39,7 +39,7 @@ class Operand(NamedTuple):
     hadamard: bool
     stochastic: bool
     #: Whether both operands of its second GEMM are quantized. If not, its rowwise cast serves.
-    has_transpose: bool
+    has_transpose: bool = True
 
 
 #: By name, since a name is quicker to hash.
