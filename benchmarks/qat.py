@@ -1,4 +1,4 @@
-"""The served loss of a tiny Llama: trained plainly and then rounded, or trained rounded and exported.
+"""The served loss of a tiny Llama: plain training and `convert`, against QAT and `export`.
 
     python benchmarks/qat.py [--steps 800] [--tuning 400] [--seeds 3] [--device cpu]
 

@@ -12,6 +12,7 @@ import blockscale as bs
 from tests.support import blocks
 from tests.support.nn import assert_all_equal, nearest, observed_weights, step, weight_only
 
+pytestmark = pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
 SHARING = [nearest("nvfp4"), nearest("fp8"), weight_only("nvfp4")]
 each_sharing = pytest.mark.parametrize("recipe", SHARING, ids=["nvfp4", "fp8", "weight-only"])
 

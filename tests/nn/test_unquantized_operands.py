@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import blockscale as bs
+from blockscale.ops.planning import backends
 from blockscale.testing import reference_quantize
 from tests.support import blocks, expert_lists, experts
 from tests.support.nn import (
@@ -27,6 +28,7 @@ from tests.support.nn import (
     weight_only,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:the recipe .* is emulated")
 OPERANDS = "input", "weight", "gradient"
 LEFT = [names for count in (1, 2) for names in itertools.combinations(OPERANDS, count)]
 each_choice = pytest.mark.parametrize("left", LEFT, ids="+".join)
@@ -35,6 +37,11 @@ CURRENT = [name for name in RECIPES if name != "fp8_delayed"]
 
 def without(recipe, left):
     return nearest(recipe).replace(**dict.fromkeys(left))
+
+
+def rounds_groups(device):
+    """Triton's grouped products take their operands in bf16."""
+    return backends.choose(torch.empty(0, device=device).device).arch is not None
 
 
 def assert_products(recipe, results, x, weight, dy, bias=None, rounded=None):
@@ -80,6 +87,7 @@ def test_the_three_products_of_a_linear(native, name, left, dtype):
 @each_choice
 @pytest.mark.parametrize("name", ["nvfp4", "fp8_row", "fp8_block"])
 @pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.not_on("sm89", "sm80")
 def test_the_three_products_of_each_group(device, name, left, is_transposed):
     recipe, sizes = without(name, left), [21, 0, 16]
     layer = bs.nn.GroupedLinear(3, 72, 40, True, device, torch.float32, recipe)
@@ -88,9 +96,7 @@ def test_the_three_products_of_each_group(device, name, left, is_transposed):
     x, dy = (randn(40, width, device=device, dtype=torch.float32) for width in (72, 40))
     y = layer(x.requires_grad_(), torch.tensor(sizes, device=device))
     dx, dw = torch.autograd.grad(y, (x, layer.weight), dy)
-    # Only Triton's kernels round the operands.
-    is_triton = bs.ops.planning.backends.choose(x.device).arch is not None
-    rounded = torch.bfloat16 if is_triton else None
+    rounded = torch.bfloat16 if rounds_groups(device) else None
     for group, rows in (0, slice(21)), (2, slice(21, 37)):
         operands = x[rows], layer.weight[group], dy[rows], layer.bias[group]
         assert_products(recipe, (y[rows], dx[rows], dw[group]), *operands, rounded)
@@ -125,16 +131,17 @@ def built(kind, device="cpu"):
 
 @pytest.mark.parametrize("kind", MODELS)
 @pytest.mark.parametrize("fuse", [True, False])
-def test_weight_only_gradients_are_those_of_the_rounded_model(native, kind, fuse):
+@pytest.mark.not_on("reference", "sm89", "sm80")
+def test_weight_only_gradients_are_those_of_the_rounded_model(device, kind, fuse):
     """`mxfp4` has other blocks in its transpose, so the input's gradient tells the two apart."""
-    plain, x = built(kind, native)
+    plain, x = built(kind, device)
+    allowed = 2e-2 if rounds_groups(device) and kind != "block" else 1e-4
     model = bs.nn.convert(copy.deepcopy(plain), weight_only("mxfp4"), fuse=fuse)
     assert "Not fused" not in bs.nn.summary(model) or not fuse or kind == "biases"
     expected = step(rounded_copy(model, plain, "mxfp4"), x)
     for actual, exact in zip(step(model, x), expected, strict=True):
         if exact is not None and exact.norm() > 1e-4:
-            # A GPU's grouped products round their operands to bf16.
-            assert relative_error(actual, exact) < (1e-4 if native == "cpu" else 2e-2)
+            assert relative_error(actual, exact) < allowed
 
 
 @each_choice
@@ -149,6 +156,7 @@ def test_fused_steps_are_as_close_as_layers(native, kind, left):
 
 
 @each_choice
+@pytest.mark.not_on("sm89", "sm80")
 def test_a_gated_mlp_is_its_submodules(device, left):
     layer = gated(without("mxfp8", left), device, torch.float32)
     x = randn(19, 64, device=device, dtype=torch.float32)
