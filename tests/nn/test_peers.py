@@ -73,6 +73,15 @@ def test_cached_compiled_and_copied(native, recipe):
     assert_all_equal(step(compiled, x), after)
 
 
+def test_sharded_and_exported_blocks_share_too(one_rank):
+    model, x = block(weight_only("nvfp4")), blocks.sample()
+    expected = step(model, x)[:2]
+    assert torch.equal(
+        torch.export.export(model.attention.k, (x,)).module()(x), model.attention.k(x)
+    )
+    assert_all_equal(step(blocks.shard(model, ["attention", "mlp", ""]), x)[:2], expected)
+
+
 def test_they_are_parted_again_and_make_no_cycle():
     model = block("fp8")
     alone = rows_of_forward(block("fp8", fuse=False))[1]

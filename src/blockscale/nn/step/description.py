@@ -85,7 +85,8 @@ class Projection(NamedTuple):
         stochastic = self.stochastic and which == GRADIENT
         name = self.formats[which]
         format = None if name is None else get_format(name)
-        has_transpose = self.quantizes(which, INPUT if which == GRADIENT else GRADIENT)
+        other = self.formats[INPUT if which == GRADIENT else GRADIENT]
+        has_transpose = name is not None and other is not None
         return Operand(format, split, self.is_delayed, hadamard, stochastic, has_transpose)
 
 

@@ -81,7 +81,9 @@ def cast_experts(
     sizes = torch.full((count,), rows, device=weight.device)
     if axis == 0 and stored is None and can_transpose(weight, operand.format):
         return GroupCasts({0: cast_transposed(weight, sizes, operand.format)})
-    return cast_groups(weight, sizes, operand._replace(has_transpose=True), (axis,), stored)
+    if not operand.has_transpose:  # forward's blocks run along axis 0 of `[G, K, N]`
+        operand = operand._replace(has_transpose=True)
+    return cast_groups(weight, sizes, operand, (axis,), stored)
 
 
 def cast_chosen(

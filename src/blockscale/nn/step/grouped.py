@@ -41,7 +41,7 @@ class GroupedStep(NamedTuple):
     @property
     def keeps_values(self) -> bool:
         """Whether dW takes the input's values, in the result's dtype, and not a cast."""
-        return not self.projection.quantizes(INPUT, GRADIENT)
+        return None in (self.projection.formats[INPUT], self.projection.formats[GRADIENT])
 
     def saved_encoding(self, shape: Sequence[int], sizes: torch.Tensor) -> Encoding:
         """Of the input's columnwise cast."""
