@@ -19,7 +19,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import blockscale as bs
 import blockscale.hf
 
-FORMATS = "nvfp4", "mxfp4"
+#: With the scale rules that suit weights best, on both sides.
+FORMATS = "nvfp4:search", "mxfp4:even"
 BATCH, LENGTH = 16, 64
 SIZES = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2}
 
@@ -73,7 +74,7 @@ def compare(arguments: argparse.Namespace, seed: int, folder: Path) -> None:
     plain.save_pretrained(folder / "plain")
     for format in FORMATS:
         bs.checkpoint.convert(folder / "plain", folder / "rounded", format, overwrite=True)
-        recipe = bs.nn.get_recipe(format).replace(input=None, weight=format, gradient=None)
+        recipe = bs.nn.Recipe(None, bs.get_format(format), None)
         aware = tuned(bs.nn.convert(copy.deepcopy(start), recipe))
         blockscale.hf.export(aware, folder / "exported", overwrite=True)
         losses = loss(plain, held_out), served("rounded"), loss(aware, held_out), served("exported")

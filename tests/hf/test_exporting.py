@@ -155,6 +155,16 @@ def test_a_refusal_names_what_works(tmp_path, kind, recipe, options, cause, reme
     assert_in_place(model, tmp_path / "out", kind)
 
 
+@pytest.mark.parametrize("format", ["nvfp4:search", "mxfp4:search"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+def test_searched_scales(native, tmp_path, kind, format):
+    model = trained(kind, weight_only("nvfp4").replace(weight=format), native)
+    with bs.nn.cached_weights(model):
+        model(IDS.to(native), labels=IDS.to(native)).loss.backward()
+    export(model, tmp_path / "out", loaders="vllm")
+    assert_exact(lambda: logits(model), tmp_path / "out")
+
+
 def test_the_transposed_experts_of_gpt_oss(native, tmp_path):
     model = trained("gpt_oss", weight_only("mxfp4"), native, skip="self_attn")
     export(model, tmp_path / "out")

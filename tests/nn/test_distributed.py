@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import blockscale as bs
-from tests.support.nn import RECIPES, assert_all_equal, gated, mlp, randn, step
+from tests.support.nn import RECIPES, assert_all_equal, gated, mlp, randn, step, weight_only
 
 #: Only the order of fp32 sums differs. The measure is the norm of the difference over the norm.
 TOLERANCE = 1e-5
@@ -111,6 +111,9 @@ def worker(rank, store):
         check_data_parallel(mesh, recipe)
         check_sharded_gated_mlp(mesh, recipe)
         check_tensor_parallel(mesh, recipe)
+    for left in ({"input": None, "gradient": None}, {"gradient": None}, {"weight": None}):
+        check_tensor_parallel(mesh, bs.nn.get_recipe("nvfp4").replace(**left))
+    check_data_parallel(mesh, weight_only("nvfp4"))
     check_tensor_parallel(mesh, "fp8_row", compiled=True)
     whole, split = models("fp8_row", (16, 5, 8))  # uneven shards
     x = torch.randn(3, 16)

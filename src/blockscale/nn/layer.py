@@ -25,7 +25,7 @@ class RecipeLayer(torch.nn.Module):
     #: Within `cached_weights`.
     _cached: WeightCache | None = None
     #: The layers with which its weight shares a tensor's scale, itself included.
-    _peers: Peers = ()
+    _peers: Peers = Peers()
 
     @property
     def recipe(self) -> Recipe:

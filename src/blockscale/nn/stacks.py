@@ -134,7 +134,7 @@ def run_layers(
         tensors += stack.biases
         first, group, state = stack.layers[0], None, _NO_STATE
         has_state = first._scaling is not None or first._cached is not None or stack.casts
-        if has_state or len(first._peers) > len(stack.layers):
+        if has_state or len(first._peers.parameters) > len(stack.layers):
             group = stack.delayed_group()
             state = _state(stack, group, tensors)
         recipe = first._recipe

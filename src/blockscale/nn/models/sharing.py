@@ -9,6 +9,7 @@ from ...checkpoint.loaders.vllm import VLLM
 from ...names import unwrapped
 from ...torch_private import parameters_of
 from ..linear import Linear
+from ..peers import Peers
 from .fusing import stacks
 
 
@@ -20,7 +21,7 @@ def share_scales(model: Module) -> None:
         joined = {peer: None for layer in group for peer in peers.get(layer, (layer,))}
         peers |= dict.fromkeys(joined, joined)
     for layer, joined in peers.items():
-        vars(layer)["_peers"] = tuple(map(parameters_of, joined))
+        vars(layer)["_peers"] = Peers([*map(parameters_of, joined)])
 
 
 def unshare_scales(model: Module) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ... import torch_private
 from ...distributed.maxima import Split
 from ...nn.delayed import Scaling
+from ...nn.peers import Peers
 from ...nn.recipes import Recipe
 from ...nn.stacks import Stack, result_dtype
 from ...nn.step.casts import Casts
@@ -31,7 +32,7 @@ class Gemm:
     _recipe: Recipe
     _scaling: Scaling | None = None
     _cached = None
-    _peers = ()
+    _peers = Peers()
     training = True
     #: The gradient's format and the margin, which the stored scales depend on.
     limits: tuple[str, int] | None = None
