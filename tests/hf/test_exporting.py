@@ -282,6 +282,8 @@ def test_what_no_checkpoint_holds(tmp_path, one_rank):
     refuse(trained("llama", "fp8_block", fields={"intermediate_size": 192}), "fuse=False")
     refuse(trained("llama", weight_only("fp8").replace(weight="fp8_e5m2")), "and not fp8_e5m2")
     refuse(blocks.shard(trained("llama", "fp8"), ["model.layers.0"]), "is sharded")
+    refuse(trained("gpt_oss", "nvfp4"), "3-D experts.*another recipe")
+    refuse(trained("t5", "fp8", include="lm_head"), "always ties it")
     refuse(trained("llama", "fp8").to("meta"), "meta device")
     refuse(torch.nn.Sequential(bs.nn.GroupedLinear(2, 32, 32), bs.nn.Linear(32, 32)), "'0.weight'")
     model = trained("llama", "fp8")

@@ -26,7 +26,12 @@ def plan_exact(model: Model, dialect: str | None, loaders: Sequence[Loader] | No
     except CheckpointError as error:
         refusal = str(error).partition("; --")[0]  # the command's options might cast anew
     options = " or ".join(itertools.islice(_working(model, dialect, loaders), 2))
-    raise CheckpointError(refusal + (f". With {options} it is written as it is" if options else ""))
+    if options:
+        raise CheckpointError(f"{refusal}. With {options} it is written as it is")
+    raise CheckpointError(
+        f"{refusal}. No other dialect or loader takes it as it is; give those layers another "
+        "recipe, or leave them out with skip="
+    )
 
 
 def _plan(model: Model, dialect: str | None, loaders: Sequence[Loader] | None) -> Plan:
