@@ -107,7 +107,7 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
     rows = outputs // len(leaves)
     found: dict[str, Weight] = {}
     for index in range(count):
-        matrix = one_expert(stack, index)
+        matrix = one_matrix(stack, index)
         parts = matrix.parts
         for number, leaf in enumerate(leaves):
             key, first = f"{module}.{index}.{leaf}.weight", number * rows
@@ -119,8 +119,8 @@ def split(name: str, weights: Mapping[str, Weight], layers: tuple[str, ...]) -> 
     return found
 
 
-def one_expert(stack: Weight, index: int) -> Weight:
-    """One matrix of a 3-D weight."""
+def one_matrix(stack: Weight, index: int) -> Weight:
+    """Of a 3-D weight that is no `SavedWeight`."""
     parts = {part: _one_of(stored, index, stack.shape[0]) for part, stored in stack.parts.items()}
     return dataclasses.replace(stack, shape=stack.shape[1:], parts=parts)
 

@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightConverter
 
 from ..checkpoint import CheckpointError
-from ..checkpoint.experts import ExpertLayer, ExpertStack, one_expert
+from ..checkpoint.experts import ExpertLayer, ExpertStack, one_matrix
 from ..checkpoint.files.source import natural_order
 from ..checkpoint.held import CPU, Derived, held_plain, values_of
 from ..checkpoint.rows import has_packed_rows, take_rows
@@ -174,7 +174,7 @@ def _expert_layers(model: Any, group: _Group) -> dict[str, Weight]:
         index, first = divmod(int(result.flatten()[0]) // columns, outputs)
         if not torch.equal(result, numbers[index, first : first + len(result)]):
             return {}
-        matrix, shape = one_expert(stack, index), (len(result), inputs)
+        matrix, shape = one_matrix(stack, index), (len(result), inputs)
         found[name] = ExpertLayer(name, shape, matrix.parts, matrix, first, stack.transposed)
     return found
 
