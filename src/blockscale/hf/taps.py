@@ -50,7 +50,7 @@ class ProductTap(TorchDispatchMode):
 
     def _times(self, inputs: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
         if operand.dim() == 3 and operand.stride(0) == 0:  # one weight for all
-            return self._times(inputs.flatten(0, 1), operand[0]).unflatten(0, inputs.shape[:2])
+            return self._times(inputs.flatten(0, 1), operand[0]).view(*inputs.shape[:2], -1)
         if operand.dim() == 3:
             return torch.stack([self._times(x, w) for x, w in zip(inputs, operand, strict=True)])
         slot, expert = self._model.slot_of(operand), None

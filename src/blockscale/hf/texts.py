@@ -91,7 +91,7 @@ def _of_record(place: str, record: Any) -> list[Document]:
             )
         mask = record.get("attention_mask") if field == "input_ids" else None
         record = record[field]
-    record, mask = (x.tolist() if hasattr(x, "tolist") else x for x in (record, mask))
+    record, mask = map(_plain, (record, mask))
     if isinstance(record, list) and _is_tokens(record):
         return [Document(place, _unpadded(place, record, mask))]
     if isinstance(record, str) or (isinstance(record, list) and _is_chat(record)):
@@ -105,6 +105,10 @@ def _of_record(place: str, record: Any) -> list[Document]:
         f'{place} must be a string, a list of token ids, or a list of messages with "role" and '
         '"content"'
     )
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _unpadded(place: str, tokens: list[int], mask: Any) -> torch.Tensor:

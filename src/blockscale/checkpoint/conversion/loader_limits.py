@@ -46,7 +46,7 @@ def _unread_by(reader: Reader, weight: Weight, role: Role, target: Target) -> Un
     if not scheme.partial_blocks and has_partial_blocks(target, weight):
         return Unread(f"{name} misreads partial blocks")
     if not scheme.fits(weight.name, weight.shape):
-        return Unread(f"{name} cannot take such shapes in {target.format.name}")
+        return Unread(f"{name} cannot take such shapes in {decodes_as(target.format).name}")
     return None
 
 
