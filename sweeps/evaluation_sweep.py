@@ -30,6 +30,7 @@ import blockscale.hf
 WINDOWS = [[5 + (7 * i * i + n) % 180 for i in range(n)] for n in (40, 33, 9)]
 _CAUSAL = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 _MULTIMODAL = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+KINDS = {**_CAUSAL, **_MULTIMODAL}
 
 
 @torch.no_grad()
@@ -72,10 +73,10 @@ def verdict(source: Path) -> str:
     return RIGHT
 
 
-def _source(kind: str, folder: Path) -> Path | None:
+def source_of(kind: str, folder: Path) -> Path | None:
     if not (folder / kind / "config.json").exists():
         try:
-            model = tiny_models.build(kind, [(_CAUSAL | _MULTIMODAL)[kind]])
+            model = tiny_models.build(kind, [KINDS[kind]])
             for config in (model.config, model.config.get_text_config()):
                 if getattr(config, "sliding_window", None):
                     config.sliding_window = 8  # so that it hides some tokens
@@ -96,8 +97,8 @@ def main() -> int:
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     counts: collections.Counter[str] = collections.Counter()
-    for kind in arguments.kinds or _CAUSAL | _MULTIMODAL:
-        source = _source(kind, arguments.folder)
+    for kind in arguments.kinds or KINDS:
+        source = source_of(kind, arguments.folder)
         text = verdict(source) if source else "untested: it has no tiny model"
         counts[text.partition(":")[0]] += 1
         print(kind, text, flush=True)

@@ -94,7 +94,7 @@ def test_the_command_prints_the_figures_of_its_report(source, tmp_path):
     figures, printed = report(*arguments), run(*arguments, "--by-layer").stdout
     assert (figures["tokens"], figures["formats"]) == (200, {"fp8_row": 14})
     assert f"KL divergence: {figures['kl_divergence']:.4g} nats" in printed
-    for text in ("[b] (fp8_row)", "the first 200 tokens", "model.layers.1", "the weights alone"):
+    for text in ("[b] (fp8_row)", "the first 200 tokens", "model.layers.1", "Not modelled"):
         assert text in printed
     assert "'none.txt' is none" in fails(*arguments, "--text", "none.txt")
 
