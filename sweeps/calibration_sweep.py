@@ -56,7 +56,12 @@ def _scales(source: Path, output: Path, kv_cache: bool) -> str:
     )
     if missing - unfilled:
         return f"wrong: {min(missing - unfilled)} is not loaded"
-    p, q = (m(input_ids=OTHER).logits[:, :-1].float().log_softmax(-1) for m in (original, model))
+    for parameter in (p for p in model.parameters() if p.dtype == torch.bfloat16):
+        parameter.data = parameter.float()  # it decodes experts to bf16, whatever is asked
+    p, q = (
+        m(input_ids=OTHER, use_cache=False).logits[:, :-1].float().log_softmax(-1)
+        for m in (original, model)
+    )
     actual = (p.exp() * (p - q)).nansum(-1).mean().item()
     # It leaves some inputs unquantized, and a tie among experts may go either way.
     return RIGHT if actual < 2 * expected + 1e-5 else f"wrong: {actual:.2g}, and not {expected:.2g}"

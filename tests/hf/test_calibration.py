@@ -253,6 +253,7 @@ def retype(folder):
         ("llama", spoil("model.layers.1.mlp.up_proj.weight"), {}, "up_proj.weight' holds a NaN"),
         ("llama", spoil("model.layers.1.input_layernorm.weight"), {}, "gets NaN or Inf"),
         ("llama", retype, {}, "--trust-remote-code"),
+        ("falcon", None, {"kv_cache": True, "loaders": None}, "only beside num_key_value_heads"),
         ("t5", None, {}, "no causal language model"),
         ("deepseek_v3", None, {"kv_cache": True}, "--kv-cache needs all cached attention"),
     ],

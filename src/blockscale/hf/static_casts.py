@@ -53,7 +53,7 @@ class StaticCasts:
     def applied(self) -> Iterator[None]:
         """To what the model computes in this thread."""
         tap = ProductTap(self.model, self._multiply) if self._inputs else contextlib.nullcontext()
-        with tap, tapped_caches(self._attention, self._cached):
+        with tap, tapped_caches(self.model, self._attention, self._cached):
             yield
 
     def _multiply(self, product: Product) -> torch.Tensor:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 
 from ..checkpoint.weights import Weight
 from ..names import leaf_of, module_of, split_expert_name
@@ -88,23 +89,27 @@ def _cache_argument(module: torch.nn.Module) -> str | None:
 CacheTap = Callable[[str, str, torch.Tensor], torch.Tensor]
 
 
-class _Cache(NamedTuple):
-    """Keeps nothing."""
+class _Cache(transformers.DynamicCache):
+    """For one call of one module."""
 
-    name: str
-    tap: CacheTap
+    def __init__(self, config: Any, tap: Callable[[str, torch.Tensor], torch.Tensor]) -> None:
+        super().__init__(config=config)
+        self._tap = tap
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> Any:
-        return self.tap(self.name, "k", keys), self.tap(self.name, "v", values)
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(self._tap("k", keys), self._tap("v", values), *args, **kwargs)
 
 
 @contextlib.contextmanager
-def tapped_caches(modules: Mapping[str, torch.nn.Module], tap: CacheTap) -> Iterator[None]:
+def tapped_caches(
+    model: HollowModel, modules: Mapping[str, torch.nn.Module], tap: CacheTap
+) -> Iterator[None]:
     """`modules` are some of `cached_attention`."""
 
     def give_cache(name: str, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
         others = {key: value for key, value in kwargs.items() if key not in _CACHE_ARGUMENTS}
-        return args, others | {_cache_argument(module): _Cache(name, tap)}
+        cache = _Cache(model.module.config, functools.partial(tap, name))
+        return args, others | {_cache_argument(module): cache}
 
     with contextlib.ExitStack() as stack:
         for name, module in modules.items():

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from ..dialects.base import Activations, Json
 from ..files.container import CheckpointError, StoredTensor
+from ..loaders.transformers import TRANSFORMERS
 from ..model import Model
+from ..roles import scopes
 from ..storage import Storage
 from ..weights import Weight
-from .request import Misread, Reader, Request
+from .request import Misread, Reader, Request, loaders_of
 from .target import Target
 
 #: Fields that say how the source's tensors are stored, and so are written anew or left out.
@@ -62,8 +64,7 @@ def declare(
     is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
     fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
     if request.calibration and request.calibration.kv_cache:
-        if not target.dialect.cache_scale:
-            raise CheckpointError(f"--kv-cache: {target.dialect.name} has no scales for a cache")
+        _check_cache(model, request, target)
         fp8_cache = True
     lost = losses(model, [(s.weights, inputs[s.target.name]) for s in shares], fp8_cache)
     # This field makes the scales of weights and inputs powers of two, as those of MX always are.
@@ -80,6 +81,14 @@ def declare(
         )
     notes += [f"dropped {what}" for what in lost]
     return Declared(inputs, fp8_cache, cache_scales, fields, notes)
+
+
+def _check_cache(model: Model, request: Request, target: Target) -> None:
+    if not target.dialect.cache_scale:
+        raise CheckpointError(f"--kv-cache: {target.dialect.name} has no scales for a cache")
+    has_heads = any("num_key_value_heads" in scope for scope in scopes(model.config))
+    if TRANSFORMERS in loaders_of(request, target) and not has_heads:
+        raise Misread("transformers reads the scales of a cache only beside num_key_value_heads")
 
 
 def losses(

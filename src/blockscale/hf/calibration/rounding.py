@@ -75,11 +75,17 @@ def _round_columns(
 
 
 class _Block:
-    """Rounds the columns of one block in turn. The host sets the pace, so views are made once."""
+    """Rounds the columns of one block in turn. That is a hundred tiny operations on the same
+    buffers, so their views are made once, and a GPU replays them as a graph."""
 
     def __init__(self, like: torch.Tensor, element: Element) -> None:
-        self._element, self._values = element, torch.empty_like(like)
-        self._columns, self._scratch = self._values.unbind(), torch.empty_like(like[0])
+        self._element, self._scratch = element, torch.empty_like(like[0])
+        self._values = values = torch.zeros_like(like)
+        self._within = within = like.new_zeros(len(like), len(like))
+        self._steps = [
+            (values[j], values[j + 1 :], within[j + 1 :, j, None]) for j in range(len(like))
+        ]
+        self._replay = _as_graph(self._in_turn, like.device) if like.is_cuda else None
 
     def round(
         self, values: torch.Tensor, scales: torch.Tensor, within: torch.Tensor
@@ -87,11 +93,25 @@ class _Block:
         """`within` is the block's corner of A with a unit diagonal, less that diagonal."""
         scaled = values / scales
         # A column goes to scaled + within @ (scaled - rounded).
-        torch.addmm(scaled, within, scaled, out=self._values)
-        for column, shares in zip(self._columns, within.unbind(), strict=True):
-            earlier = torch.mv(self._values.T, shares)
-            _round_(column.sub_(earlier), self._element, self._scratch)
+        torch.addmm(scaled, self._within.copy_(within), scaled, out=self._values)
+        (self._replay or self._in_turn)()
         return self._values
+
+    def _in_turn(self) -> None:
+        for column, later, shares in self._steps:
+            later.addcmul_(shares, _round_(column, self._element, self._scratch), value=-1)
+
+
+def _as_graph(function: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """`torch.cuda.graph` would also empty the allocator's cache, for each matrix."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.device(device), torch.cuda.stream(torch.cuda.Stream(device)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            function()
+        finally:
+            graph.capture_end()
+    return graph.replay
 
 
 def _round_(values: torch.Tensor, element: Element, scratch: torch.Tensor) -> torch.Tensor:

@@ -81,13 +81,13 @@ class Calibrated:
 
         ids = [batch.ids for batch in batches(self._windows, model, self._tokens // _BATCHES)]
         visitor = Calibrator(transfer, measured, [each.numel() for each in ids], left)
-        with tapped_caches(self._attention, note):
+        with tapped_caches(model, self._attention, note):
             # The second copy of the text shows what the unquantized model computes.
             lockstep.run(model, ids * 2 if self._cast else ids, visitor)
         self._check_static(lambda name: measured.input_amax(name) is not None, "no text reaches")
         for module in self._attention:
             if measured.cache_amax(module, "k") is None:
-                raise CheckpointError(f"--kv-cache: {module} puts nothing in a cache")
+                raise CheckpointError(f"--kv-cache: {module} caches no keys and values")
         missed = [name for name in self._cast if not measured.has(name)]
         if not missed:
             return []
