@@ -47,6 +47,9 @@ def _find(path: str) -> Any:
         return _Missing(path.replace(":", "."))
 
 
+#: Whether the CPU has instructions for products of bf16.
+cpu_multiplies_bf16: Callable[[], bool] = _find("torch.cpu:_is_avx512_bf16_supported")
+
 # Tracing
 
 dispatch_mode_count: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")

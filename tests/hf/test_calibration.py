@@ -125,7 +125,7 @@ def test_scales_stand_for_the_largest_inputs(to, dialect, leaf, amax_of, cache, 
             actual = 448 * tensors[name[:-1] + cache.format(name[-1])].item()
         else:
             continue
-        assert expected * (1 - 1e-5) <= actual < expected * 1.3, name
+        assert expected * 0.98 <= actual < expected * 1.3, name
     group = {tensors[f"model.layers.1.self_attn.{p}_proj.{leaf}"].item() for p in "qkv"}
     assert len(group) == 1
     judged = evaluate(tmp_path / "out", source, OTHER)
@@ -253,7 +253,12 @@ def retype(folder):
         ("llama", spoil("model.layers.1.mlp.up_proj.weight"), {}, "up_proj.weight' holds a NaN"),
         ("llama", spoil("model.layers.1.input_layernorm.weight"), {}, "gets NaN or Inf"),
         ("llama", retype, {}, "--trust-remote-code"),
-        ("falcon", None, {"kv_cache": True, "loaders": None}, "only beside num_key_value_heads"),
+        (
+            "falcon",
+            None,
+            {"kv_cache": True, "loaders": "transformers"},
+            "only beside num_key_value_heads",
+        ),
         ("t5", None, {}, "no causal language model"),
         ("deepseek_v3", None, {"kv_cache": True}, "--kv-cache needs all cached attention"),
     ],

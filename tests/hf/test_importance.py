@@ -11,7 +11,7 @@ from blockscale.checkpoint.model import open_model
 from tests.support.checkpoints import DOWN, KEY, LAYER, config_of, convert, read, write
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
 CPU = torch.device("cpu")
 
 

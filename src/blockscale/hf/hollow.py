@@ -33,16 +33,22 @@ def refusing(what: str) -> Iterator[None]:
 
 
 class HollowModel:
-    """It computes in fp32 on decoded weights, so that rounding adds no error of its own.
+    """It computes on decoded weights, by default in fp32, so that it adds no error of its own.
 
     An absent weight is one NaN, expanded. It has the true shape, dtype and device, and code that
     reads it from outside its module spoils the result visibly, or raises if it writes.
     """
 
-    def __init__(self, checkpoint: Model, device: torch.device, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        checkpoint: Model,
+        device: torch.device,
+        trust_remote_code: bool,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         self.name, self.device = checkpoint.source.name, device
         with refusing(f"transformers cannot build {self.name}"):
-            self.module = model = _build(checkpoint, trust_remote_code)
+            self.module = model = _build(checkpoint, trust_remote_code, dtype)
         stored = to_model(model, checkpoint.weights, get_model_conversion_mapping(model))
         self.slots = slots = match(model, stored, may_lack(model, head=False))[0]
         self.shapes = {name: slot.weight.shape for slot in slots for name in slot.names}
@@ -127,7 +133,7 @@ def _slabs(slot: Slot, tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, tor
         first += slab.numel()
 
 
-def _build(checkpoint: Model, trust: bool) -> Any:
+def _build(checkpoint: Model, trust: bool, dtype: torch.dtype) -> Any:
     name, fields = checkpoint.source.name, checkpoint.config or {}
     if "model_type" not in fields:
         raise CheckpointError(f"{name} has no config.json with a model_type, so it cannot be run")
@@ -148,9 +154,7 @@ def _build(checkpoint: Model, trust: bool) -> Any:
 
     with init_empty_weights(include_buffers=False):
         # A loop over the experts is made of plain products, which a tap can see.
-        model = kind._from_config(
-            config, dtype=torch.float32, experts_implementation="eager"
-        ).eval()
+        model = kind._from_config(config, dtype=dtype, experts_implementation="eager").eval()
     if config.is_encoder_decoder or not model.can_generate():
         raise CheckpointError(f"{name} is a {kind.__name__}, and no causal language model")
     return model

@@ -35,14 +35,14 @@ class Moments:
     def of(cls, inputs: Sequence[torch.Tensor], exact: Sequence[torch.Tensor] = ()) -> Moments:
         """Each is a batch of `[tokens, in]`. `exact` has the same tokens, or is empty."""
         width = inputs[0].shape[1]
-        lower, band = inputs[0].new_zeros(width, width), -(-width // _BANDS)
+        lower, band = inputs[0].new_zeros(width, width, dtype=torch.float32), -(-width // _BANDS)
         for x in inputs:
             for end in range(band, width + band, band):
-                lower[end - band : end, :end].addmm_(x[:, end - band : end].T, x[:, :end])
+                lower[end - band : end, :end].add_(x[:, end - band : end].T @ x[:, :end])
         drift = torch.zeros_like(lower) if exact else None
         for x, x0 in zip(inputs, exact, strict=False):
             assert drift is not None
-            drift.addmm_(x.T, x0 - x)
+            drift += x.T @ (x0 - x)
         return cls(lower.tril_().add_(lower.tril(-1).T), sum(map(len, inputs)), drift)
 
     def __add__(self, other: Moments) -> Moments:
@@ -60,8 +60,9 @@ class Factor(NamedTuple):
     #: The columns, and the blocks, in the order in which they are rounded.
     order: torch.Tensor
     blocks: list[int]
-    #: A's blocks on the diagonal.
+    #: A's blocks on the diagonal, and their inverses.
     corners: torch.Tensor
+    inverses: torch.Tensor
     #: A with each band of rows divided by its corner.
     feedback: torch.Tensor
     #: The corners with each row divided by its diagonal, and without that.
@@ -69,25 +70,30 @@ class Factor(NamedTuple):
     #: That of the moments, in this order, on A's scale and times the share that is corrected.
     drift: torch.Tensor | None
 
-    def corrected(self, weight: torch.Tensor) -> torch.Tensor:
-        """The `[in, out]` weight that comes closer to the unquantized model's outputs."""
+    def correction(self, weight: torch.Tensor) -> torch.Tensor | None:
+        """What brings each block of an `[in, out]` weight closer to the unquantized outputs.
+
+        A ridge regression would move the weight by H^-1 drift W. That adds A^-T drift W to A e.
+        """
         if self.drift is None:
-            return weight
-        solve, corners = torch.linalg.solve_triangular, self.corners
-        # A ridge regression: H^-1 drift W, where H = feedback^T corners^T corners feedback.
-        x = solve(self.feedback.T, self.drift @ weight, upper=True, unitriangular=True)
-        x = x.unflatten(0, corners.shape[:2])
-        x = solve(corners, solve(corners.mT, x, upper=True), upper=False).flatten(0, 1)
-        return weight.add(solve(self.feedback, x, upper=False, unitriangular=True))
+            return None
+        x: torch.Tensor = torch.linalg.solve_triangular(
+            self.feedback.T, self.drift @ weight, upper=True, unitriangular=True
+        )
+        return (self.inverses @ self.inverses.mT @ x.unflatten(0, self.corners.shape[:2])).flatten(
+            0, 1
+        )
 
 
 def factorize(moments: Moments, size: int) -> Factor:
-    """For blocks of `size` columns. The damping keeps any Hessian far from singular."""
+    """For blocks of `size` columns. It raises `OverflowError` if fp32 cannot hold the moments."""
     padding = -len(moments.hessian) % size
     energies = F.pad(moments.hessian.diagonal(), (0, padding))
     typical = energies.where(energies > _NEGLIGIBLE, torch.nan).nanmedian().nan_to_num(1.0)
     to_identity = _TO_IDENTITY + _FEW_TOKENS / moments.tokens
     energies = energies / typical + to_identity
+    if not (energies.isfinite().all() and moments.hessian.isfinite().all()):
+        raise OverflowError
     shrink = 1 / (1 + _TO_DIAGONAL + len(moments.hessian) / moments.tokens) / typical
 
     # Columns of large inputs go first, while the others can still make up for them.
@@ -102,12 +108,18 @@ def factorize(moments: Moments, size: int) -> Factor:
 
     # Cholesky's factor in the reverse order is A^T, reversed.
     damped = arranged(moments.hessian, order.flip(0))
-    damped.diagonal().copy_(energies[order.flip(0)])
-    bands = torch.linalg.cholesky(damped).T.flip(0, 1).contiguous().unflatten(0, (-1, size))
+    while True:
+        damped.diagonal().copy_(energies[order.flip(0)])
+        bands, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            break
+        damped, shrink = damped.mul_(0.5), shrink * 0.5  # sums in bf16 left it indefinite
     del damped
+    bands = bands.T.flip(0, 1).contiguous().unflatten(0, (-1, size))
     corners = bands.unflatten(2, (-1, size)).diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
     identity = torch.eye(size, dtype=corners.dtype, device=corners.device)
-    feedback = torch.linalg.solve_triangular(corners, identity, upper=False) @ bands
+    inverses = torch.linalg.solve_triangular(corners, identity, upper=False)
+    feedback = (inverses @ bands).flatten(0, 1)
     within = (corners / corners.diagonal(dim1=1, dim2=2)[..., None]).tril(-1)
     drift = None if moments.drift is None else arranged(moments.drift, order).mul_(_CORRECTED)
-    return Factor(order, blocks.tolist(), corners, feedback.flatten(0, 1), within, drift)
+    return Factor(order, blocks.tolist(), corners, inverses, feedback, within, drift)

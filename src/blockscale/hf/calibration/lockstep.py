@@ -15,6 +15,7 @@ import torch
 from ...checkpoint import CheckpointError
 from ...checkpoint.files.source import natural_order
 from ...names import is_expert
+from ...torch_private import TorchDispatchMode
 from ..hollow import HollowModel, refusing
 from ..suspended import Suspended
 from ..taps import Product, ProductTap
@@ -29,6 +30,26 @@ class Visitor(Protocol):
     def leave(self, stage: str) -> None: ...
 
 
+class _HandingOver(TorchDispatchMode):
+    """Leaves all work to the caller's thread. Each thread that computed would get its own OpenMP
+    workers, and those slow one another down to half their speed."""
+
+    def __init__(self, pause: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._pause = pause
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = functools.partial(op, *args, **kwargs or {})
+        return call() if op.is_view else self._pause(call)
+
+
+def _resume(forward: Suspended, answer: Any) -> Any:
+    """Until it waits at a stage, which it names, or at a product, or until it ends."""
+    while callable(wanted := forward.resume(answer)):
+        answer = wanted()
+    return wanted
+
+
 def run(model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor) -> None:
     """It ends at the head's product, so no logits are made."""
     local, failure = threading.local(), f"{model.name} cannot be run layer by layer"
@@ -40,7 +61,7 @@ def run(model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor) -
             return product.inputs @ product.matrix.T
 
         local.pause = pause
-        with ProductTap(model, multiply):
+        with _HandingOver(pause), ProductTap(model, multiply):
             model.module(input_ids=ids, use_cache=False)
 
     def enter(stage: str, *_: Any) -> None:
@@ -59,7 +80,7 @@ def run(model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor) -
         while True:
             with refusing(failure):
                 for batch in list(answers):
-                    waiting[batch] = forwards[batch].resume(answers.pop(batch))
+                    waiting[batch] = _resume(forwards[batch], answers.pop(batch))
             products = _earliest(waiting)
             if products and stage == model.head:
                 if visitor.wants(next(iter(products.values()))):

@@ -43,4 +43,6 @@ def _fingerprints(matrix: torch.Tensor) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
     factors = torch.randint(1 << 62, matrix.shape[1:], generator=generator, device="cpu") * 2 + 1
     factors = factors.to(matrix.device)
-    return torch.cat([(rows.view(torch.int32) * factors).sum(1) for rows in matrix.split(256)])
+    return torch.cat(
+        [(rows.float().view(torch.int32) * factors).sum(1) for rows in matrix.split(256)]
+    )

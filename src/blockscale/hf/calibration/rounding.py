@@ -45,8 +45,7 @@ def round_matrix(
         plain = quantize(weight, format, amax=amax)
         scales, tensor_scale, choose = plain._raw_scales, plain.tensor_scale, _settled(plain)
     padded = F.pad(weight.T, (0, 0, 0, len(factor.order) - columns))
-    wanted = factor.corrected(padded[factor.order]).contiguous()
-    elements = _round_columns(wanted, factor, format.element, choose)
+    elements = _round_columns(padded[factor.order], factor, format.element, choose)
     data = _encode(elements[factor.order.argsort()[:columns]].T, format.element)
     if format.has_byte_scales:
         scales = scales.contiguous()
@@ -61,10 +60,12 @@ def _round_columns(
     """The elements' values, without their scales. All is in the factor's order."""
     size, feedback = factor.corners.shape[1], factor.feedback
     errors, elements = weight, torch.empty_like(weight)  # a block's errors replace its values
-    block = _Block(weight[:size], element)
+    block, correction = _Block(weight[:size], element), factor.correction(weight)
     for panel in range(0, len(weight), _PANEL):
         wanted = weight[panel : panel + _PANEL]
         wanted = wanted.addmm(feedback[panel : panel + _PANEL, :panel], errors[:panel])
+        if correction is not None:
+            wanted += correction[panel : panel + _PANEL]
         for first, values in zip(range(panel, len(weight), size), wanted.split(size), strict=False):
             end, place = first + size, first // size
             values.addmm_(feedback[first:end, panel:first], errors[panel:first])
@@ -139,14 +140,15 @@ def _search(
     largest = E4M3.max_code if format.has_tensor_scale else _LARGEST_E8M0
     every_byte = torch.arange(largest + 1, dtype=torch.uint8, device=out.device)
     table = _scale_values(every_byte, format, tensor_scale)
+    scaled, rounded, scratch = table.new_empty(3, format.block_length, len(steps), out.shape[1])
 
     def choose(index: int, values: torch.Tensor, corner: torch.Tensor) -> torch.Tensor:
         first = quantize(values, first_rule, direction="columnwise", amax=amax)._raw_scales
         candidates = (first + steps).clamp_(1, largest)
         scales = table[candidates]
-        scaled = values[:, None] / scales
-        rounded = _round_(scaled.clone(), format.element, torch.empty_like(scaled))
-        terms = corner @ scaled.sub_(rounded).flatten(1)
+        torch.div(values[:, None], scales, out=scaled)
+        errors = scaled.sub_(_round_(rounded.copy_(scaled), format.element, scratch))
+        terms = torch.mm(corner, errors.flatten(1), out=scratch.flatten(1))
         losses = terms.square_().sum(0).view_as(scales).mul_(scales.square())
         out[index] = chosen = candidates.gather(0, losses.min(0, keepdim=True).indices)[0]
         return table[chosen]

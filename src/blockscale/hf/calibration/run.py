@@ -18,6 +18,7 @@ from ...checkpoint.files.container import Spec
 from ...checkpoint.held import held_tensor
 from ...formats import E4M3
 from ...names import leaf_of
+from ...torch_private import cpu_multiplies_bf16
 from ..hollow import HollowModel
 from ..taps import cached_attention, tapped_caches
 from ..texts import documents
@@ -31,6 +32,12 @@ _BATCHES = 8
 _LEAST_TOKENS_FOR_SCALES = 64
 #: The names under which serving engines look for the scales of a cache.
 _ATTENTION = "self_attn", "mixer"
+
+
+def _dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
+    """A model in bf16 runs in that, unless a CPU would emulate it. In fp16 the sums overflow."""
+    is_fast = device.type != "cpu" or cpu_multiplies_bf16()
+    return stored if stored == torch.bfloat16 and is_fast else torch.float32
 
 
 class Calibrated:
@@ -49,7 +56,9 @@ class Calibrated:
             )
         check_counts(options.context, options.max_tokens)
         records = documents(options.text)
-        self._model = model = HollowModel(plan.model, device, options.trust_remote_code)
+        self._model = model = HollowModel(
+            plan.model, device, options.trust_remote_code, _dtype(plan.model.dtype, device)
+        )
         present = {source.name for slot in model.slots for source in slot.sources}
         self._check_static(present.__contains__, "transformers' model has no")
         self._attention = self._find_attention() if options.kv_cache else {}
@@ -76,7 +85,7 @@ class Calibrated:
                 progress(len(done), len(model.stages))
 
         def note(module: str, part: str, states: torch.Tensor) -> torch.Tensor:
-            measured.raise_cache(module, part, states.abs().amax())
+            measured.raise_cache(module, part, states.abs().amax().float())
             return states
 
         ids = [batch.ids for batch in batches(self._windows, model, self._tokens // _BATCHES)]

@@ -14,6 +14,7 @@ from ...names import experts_of, split_expert_name
 from ...nn.models.slots import EXPERT_LAYERS
 from ...ops import dequantize, fake_quantize
 from ...tensor import QuantizedTensor
+from ...torch_private import version_of
 from ..taps import Product
 from .hessian import Factor, Moments, factorize
 from .matrices import common_rows, stored_matrix
@@ -33,8 +34,10 @@ class _Inputs:
         self._given, self._format = given, format
         #: Which is what the rounded matrix multiplies.
         self.actual, self.exact = list(given[:count]), list(given[count:])
-        self._versions = [x._version for x in given]
-        self.amax = torch.stack([x.abs().amax() for x in given if x.numel()]).amax()
+        self._versions = list(map(version_of, given))
+        self.amax = (
+            torch.stack([bound for x in given for bound in x.aminmax()]).abs().amax().float()
+        )
         self.moments: Moments | None = None
         self.factors: dict[int, Factor] = {}
 
@@ -43,7 +46,7 @@ class _Inputs:
             return x.data_ptr(), x.shape, x.stride()
 
         is_same = list(map(facts, given)) == list(map(facts, self._given))
-        return is_same and format == self._format and self._versions == [x._version for x in given]
+        return is_same and format == self._format and self._versions == list(map(version_of, given))
 
 
 class _Matrix(NamedTuple):
@@ -130,11 +133,11 @@ class Calibrator:
         stored = stored_matrix(*matrix, device)
         if not stored.isfinite().all():
             raise CheckpointError(f"{name!r} holds a NaN or an Inf")
-        if rows := common_rows(running, stored):
+        if rows := common_rows(running, stored.to(running.dtype)):
             q = self._measured.rounded(name, matrix.number, device)
             if q is None:
                 q = self._round(matrix, stored, self._factor(matrix.step, inputs))
-            rounded[rows.running] = dequantize(q, torch.float32)[rows.stored]
+            rounded[rows.running] = dequantize(q, running.dtype)[rows.stored]
 
     def _factor(self, step: Step, inputs: _Inputs) -> Factor:
         name, size = step.weight.name, block_of(_format(step))
@@ -143,14 +146,15 @@ class Calibrator:
             sizes = [len(x) for x in (*inputs.actual, *inputs.exact)]
             are_paired = sizes == self._tokens * 2 and not experts_of(name)
             inputs.moments = own = Moments.of(inputs.actual, inputs.exact if are_paired else ())
-            if not own.hessian.diagonal().isfinite().all():
-                raise CheckpointError(f"the inputs of {name!r} are too large to be squared in fp32")
             if module := _pool_of(name):
                 pool = self._pools.get(module)
                 inputs.moments = own + pool.as_prior() if pool else own
                 self._pools[module] = own + pool if pool else own
         if size not in inputs.factors:
-            inputs.factors[size] = factorize(inputs.moments, size)
+            try:
+                inputs.factors[size] = factorize(inputs.moments, size)
+            except OverflowError:
+                raise CheckpointError(f"the inputs of {name!r} are too large to square") from None
         return inputs.factors[size]
 
     def _round(self, matrix: _Matrix, stored: torch.Tensor, factor: Factor) -> QuantizedTensor:
