@@ -228,6 +228,11 @@ def spoil(name):
     return lambda folder: edit_weights(folder, lambda t: t[name].view(-1)[:1].fill_(torch.nan))
 
 
+def drop_key_heads(folder):
+    config = {k: v for k, v in config_of(folder).items() if k != "num_key_value_heads"}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def retype(folder):
     fields = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(config_of(folder) | fields))
@@ -254,8 +259,8 @@ def retype(folder):
         ("llama", spoil("model.layers.1.input_layernorm.weight"), {}, "gets NaN or Inf"),
         ("llama", retype, {}, "--trust-remote-code"),
         (
-            "falcon",
-            None,
+            "llama",
+            drop_key_heads,
             {"kv_cache": True, "loaders": "transformers"},
             "only beside num_key_value_heads",
         ),

@@ -134,3 +134,18 @@ def test_rows_are_found_in_any_order_and_only_with_their_columns_in_order():
     assert len(rows.running) == 159 and torch.equal(running[rows.running], weight[rows.stored])
     assert matrices.common_rows(running.flip(1), weight) is None
     assert matrices.common_rows(running.T, weight) is None
+
+
+def test_a_hessian_that_rounding_left_indefinite_is_shrunk_further():
+    weight, x = problem()
+    noise = torch.randn(288, 288).triu(1) * 0.2
+    q = rounded(weight, Moments(noise + noise.T + torch.eye(288), 10**6), "nvfp4:search")
+    assert loss(q, weight, x) < 3 * loss(bs.quantize(weight, "nvfp4"), weight, x)
+
+
+def test_a_few_huge_tokens_do_not_drown_the_others(monkeypatch):
+    weight, x = problem()
+    seen = torch.cat([x[:2048], torch.randn(8, 288) * 1e6])
+    limited = loss(rounded(weight, Moments.of([seen]), "nvfp4"), weight, x[2048:])
+    monkeypatch.setattr(hessian, "_LARGEST_TOKEN", 1e30)
+    assert limited < 0.5 * loss(rounded(weight, Moments.of([seen]), "nvfp4"), weight, x[2048:])

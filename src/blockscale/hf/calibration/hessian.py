@@ -12,15 +12,22 @@ import torch.nn.functional as F
 #: Other text has other moments, so the Hessian is shrunk twice: towards its diagonal by this, and
 #: more with few tokens, and then towards the identity by a share of the median of that diagonal.
 #: The usual share of the mean would follow a few huge channels, and drown all others.
-_TO_DIAGONAL, _TO_IDENTITY = 0.1, 0.2
+_TO_DIAGONAL, _TO_IDENTITY = 0.3, 0.4
 #: So many tokens tell no more of a channel's size than the identity does.
 _FEW_TOKENS = 8
 #: How much of the error in its inputs a matrix makes up for. All of it fits the text too closely.
 _CORRECTED = 0.5
+#: The norm that a token counts with at most, over the median. Attention's sinks have far more.
+_LARGEST_TOKEN = 4.0
 #: Below this, squares have lost their digits to underflow.
 _NEGLIGIBLE = 1e-30
 #: Bands of rows, of which only the part up to the diagonal is multiplied.
 _BANDS = 4
+
+
+def _median(values: torch.Tensor) -> torch.Tensor:
+    """Of those that are not next to zero, or else 1."""
+    return values.where(values > _NEGLIGIBLE, torch.nan).nanmedian().nan_to_num(1.0)
 
 
 @dataclass(frozen=True)
@@ -34,16 +41,21 @@ class Moments:
     @classmethod
     def of(cls, inputs: Sequence[torch.Tensor], exact: Sequence[torch.Tensor] = ()) -> Moments:
         """Each is a batch of `[tokens, in]`. `exact` has the same tokens, or is empty."""
+        norms = [torch.linalg.vector_norm(x, dim=1, keepdim=True).float() for x in inputs]
+        limit = _LARGEST_TOKEN * _median(torch.cat(norms))
         width = inputs[0].shape[1]
-        lower, band = inputs[0].new_zeros(width, width, dtype=torch.float32), -(-width // _BANDS)
-        for x in inputs:
-            for end in range(band, width + band, band):
-                lower[end - band : end, :end].add_(x[:, end - band : end].T @ x[:, :end])
+        lower, band = norms[0].new_zeros(width, width), -(-width // _BANDS)
         drift = torch.zeros_like(lower) if exact else None
-        for x, x0 in zip(inputs, exact, strict=False):
-            assert drift is not None
-            drift += x.T @ (x0 - x)
-        return cls(lower.tril_().add_(lower.tril(-1).T), sum(map(len, inputs)), drift)
+        for number, x in enumerate(inputs):
+            share = (limit / norms[number]).clamp_(max=1).to(x.dtype)
+            scaled = x * share
+            for end in range(band, width + band, band):
+                lower[end - band : end, :end] += scaled[:, end - band : end].T @ scaled[:, :end]
+            if drift is not None:
+                drift += scaled.T @ (exact[number] - x).mul_(share)
+        # Some models give each expert every token, with zeros for those that did not choose it.
+        tokens = max(1, int(torch.cat(norms).count_nonzero()))
+        return cls(lower.tril_().add_(lower.tril(-1).T), tokens, drift)
 
     def __add__(self, other: Moments) -> Moments:
         return Moments(self.hessian + other.hessian, self.tokens + other.tokens)
@@ -89,7 +101,7 @@ def factorize(moments: Moments, size: int) -> Factor:
     """For blocks of `size` columns. It raises `OverflowError` if fp32 cannot hold the moments."""
     padding = -len(moments.hessian) % size
     energies = F.pad(moments.hessian.diagonal(), (0, padding))
-    typical = energies.where(energies > _NEGLIGIBLE, torch.nan).nanmedian().nan_to_num(1.0)
+    typical = _median(energies)
     to_identity = _TO_IDENTITY + _FEW_TOKENS / moments.tokens
     energies = energies / typical + to_identity
     if not (energies.isfinite().all() and moments.hessian.isfinite().all()):
