@@ -49,7 +49,7 @@ def test_the_examples_of_a_page_run_in_order(page, where, one_rank, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     if "from transformers" in "".join(examples(page)):
         pytest.importorskip("transformers")
-    if "smol-nvfp4" in "".join(examples(page)):
+    if re.search('"(smol-nvfp4|original)"', "".join(examples(page))):
         convert_a_model("smol-nvfp4")
     namespace = {"torch": torch, "bs": bs}
     for example in examples(page):
