@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import blockscale as bs
+from blockscale.checkpoint.conversion.importance import importance
+from blockscale.checkpoint.model import open_model
 from blockscale.testing import assert_same_bytes
 from tests.support.checkpoints import (
     DOWN,
@@ -68,12 +70,15 @@ def test_a_file_without_its_config_decodes_alike(sample, tmp_path):
 def test_output_in_slabs_decodes_to_a_cast_of_the_whole(
     native, dialect, format, tmp_path, monkeypatch
 ):
-    for name in ("_CPU_SLAB", "_GPU_SLAB"):
-        monkeypatch.setattr(f"blockscale.checkpoint.weights.{name}", 1)
     x = weight(384, 256) * torch.arange(1, 385).bfloat16()[:, None]
     source = write(tmp_path / "source", {DOWN + ".weight": x})
+    model = open_model(source)
+    columns = importance(model, model.weights[DOWN + ".weight"], torch.device("cpu"))
+    for name in ("_CPU_SLAB", "_GPU_SLAB"):
+        monkeypatch.setattr(f"blockscale.checkpoint.weights.{name}", 1)
     convert(source, tmp_path / "out", format, dialect=dialect, loaders=OURS, device=native)
-    expected = bs.dequantize(bs.quantize(x, format), torch.float32)
+    options = {"importance": columns} if format.endswith(":search") else {}
+    expected = bs.dequantize(bs.quantize(x, format, **options), torch.float32)
     # A reciprocal on the way out and another on the way back may cost the last bits.
     rtol = 3e-7 if (dialect, format[:5]) == (CT, "nvfp4") else 0
     torch.testing.assert_close(
