@@ -35,10 +35,10 @@ def _unpack(job: jobs.AnyJob, operands: Sequence[Any]) -> tuple[list[_Tensors], 
     }
 
 
-def _chunks(item: _Tensors, size: int = _CHUNK) -> Iterable[_Tensors]:
-    if next(iter(item.values())).numel() <= size:
+def _chunks(item: _Tensors) -> Iterable[_Tensors]:
+    if next(iter(item.values())).numel() <= _CHUNK:
         return [item]
-    flat = [tensor.as_strided((tensor.numel(),), (1,)).split(size) for tensor in item.values()]
+    flat = [tensor.as_strided((tensor.numel(),), (1,)).split(_CHUNK) for tensor in item.values()]
     return (dict(zip(item, chunks, strict=True)) for chunks in zip(*flat, strict=True))
 
 
@@ -48,11 +48,11 @@ def _flag_non_finite(values: torch.Tensor, scalars: _Scalars) -> None:
         scalars["found_inf"].fill_(1)
 
 
-def plan_scale(job: jobs.ScaleJob, chunk_size: int = _CHUNK) -> Kernel:
+def plan_scale(job: jobs.ScaleJob) -> Kernel:
     def kernel(operands: Sequence[Any], addresses: Addresses) -> None:
         items, scalars = _unpack(job, operands)
         for item in items:
-            for chunk in _chunks(item, chunk_size):
+            for chunk in _chunks(item):
                 out = chunk.get("out", chunk["tensors"])
                 if out.dtype == torch.float32:
                     torch.mul(chunk["tensors"].float(), scalars["scale"], out=out)

@@ -66,8 +66,31 @@ class Place(NamedTuple):
 #: The current panel; the same in the matrix's transpose; this thread's next panel; and zeros, for
 #: scratch memory, where every panel lies at the start.
 HERE, TRANSPOSED, NEXT, STAGED = (Place(word) for word in range(0, 16, 4))
-#: The words of the frame with the address of the thread's scratch, and those of the tensors.
-SCRATCH_WORD, TENSOR_WORDS = 16, 17
+#: The words of the frame with the addresses of the thread's scratch, the item's fields, and the
+#: tensors.
+SCRATCH_WORD, FIELDS_WORD, TENSOR_WORDS = 18, 19, 20
+
+
+class Word(NamedTuple):
+    """Becomes this word of the frame."""
+
+    word: Any
+
+    def bind(self, frame: Value) -> Value:
+        return _word(frame, self.word)
+
+
+#: The number of a list's current item, and that of the current panel among those of all items.
+ITEM, PANEL = Word(16), Word(17)
+
+
+class Field(NamedTuple):
+    """Becomes one of the integers that a list's current item has for itself."""
+
+    number: Any
+
+    def bind(self, frame: Value) -> Value:
+        return _word(memory.load_scalar(frame + 8 * FIELDS_WORD, 64), self.number)
 
 
 class Address(NamedTuple):

@@ -23,6 +23,13 @@ def _mask(count: Value, lanes: int) -> Any:
     return (count.constants(range(lanes)) < count).ir
 
 
+def clear_unused(values: Value, count: Count) -> Value:
+    """Zeros after the first `count` lanes, as a load gives."""
+    if count is None:
+        return values
+    return values.like(0).where(values.wrap(_mask(count, values.lanes)), values)
+
+
 def load_scalar(address: Value, bits: int) -> Value:
     return address.wrap(address.builder.load(_pointer(address, ir.IntType(bits)), align=1))
 

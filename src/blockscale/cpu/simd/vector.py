@@ -113,6 +113,17 @@ class Value:
     def int_to_float(self) -> Value:
         return self.wrap(self.builder.sitofp(self.ir, self._type(ir.FloatType())))
 
+    def float_to_int(self) -> Value:
+        """Of an fp32 scalar: a signed 64-bit integer, rounded towards zero."""
+        return self.wrap(call(self.builder, "llvm.fptosi.sat.i64.f32", ir.IntType(64), self.ir))
+
+    def one_minus_power(self, exponent: Value) -> Value:
+        """Of fp32 scalars. It is computed in fp64, since the difference cancels most digits."""
+        double = ir.DoubleType()
+        wide = (self.builder.fpext(value.ir, double) for value in (self, exponent))
+        difference = 1 - self.wrap(call(self.builder, "llvm.pow.f64", double, *wide))
+        return self.wrap(self.builder.fptrunc(difference.ir, self.ir.type))
+
     def fp16_to_float(self) -> Value:
         """Only for a target that `widens_fp16`."""
         halves = self.builder.bitcast(self.ir, self._type(ir.HalfType()))
@@ -139,18 +150,22 @@ class Value:
     def multiply_add(self, factor: Value, addend: Value) -> Value:
         """Of fp32 vectors. It rounds once if the CPU has such an instruction, and else twice."""
         name = f"llvm.fmuladd.v{self.lanes}f32"
-        return self.wrap(call(self.builder, name, self.ir.type, self.ir, factor.ir, addend.ir))
+        terms = self.ir, self.like(factor).ir, addend.ir
+        return self.wrap(call(self.builder, name, self.ir.type, *terms))
 
     def sqrt(self) -> Value:
-        """Of an fp32 scalar."""
-        return self.wrap(call(self.builder, "llvm.sqrt.f32", self.ir.type, self.ir))
+        """Of fp32."""
+        name = f"llvm.sqrt.v{self.lanes}f32" if self.is_vector else "llvm.sqrt.f32"
+        return self.wrap(call(self.builder, name, self.ir.type, self.ir))
 
-    def sum(self) -> Value:
-        """Of a power of two of lanes, as a scalar. Halves are added, in one order on any CPU."""
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """A power of two of lanes as a scalar. Halves are combined, in one order on any CPU."""
         if self.lanes == 1:
             return self.wrap(self.builder.extract_element(self.ir, ir.IntType(32)(0)))
-        low, high = self.split(self.lanes // 2)
-        return (low + high).sum()
+        return combine(*self.split(self.lanes // 2)).reduce(combine)
+
+    def sum(self) -> Value:
+        return self.reduce(Value.__add__)
 
     def is_nan(self) -> Value:
         return self.wrap(self.builder.fcmp_unordered("uno", self.ir, self.ir))
@@ -195,6 +210,15 @@ def interleave(a: Value, b: Value, run: int) -> list[Value]:
     """Lanes of `a` and `b` by turns: the first half of each `run` of lanes, then the second."""
     low = [i - i % run + i % run // 2 + a.lanes * (i % 2) for i in range(a.lanes)]
     return [a.shuffle(b, low), a.shuffle(b, [lane + run // 2 for lane in low])]
+
+
+def transpose_runs(lines: Sequence[Value]) -> Sequence[Value]:
+    """Of n vectors, a power of two, each run of n lanes is a square. Perfect shuffles turn it."""
+    run = len(lines)
+    for _step in range(run.bit_length() - 1):
+        pairs = zip(lines[: run // 2], lines[run // 2 :], strict=True)
+        lines = [line for a, b in pairs for line in interleave(a, b, run)]
+    return lines
 
 
 def largest_lanes(vectors: Sequence[Value], run: int = LANES) -> Value:

@@ -3,7 +3,7 @@
 from ..runtime.operands import Panel, Rows
 from ..simd import memory
 from ..simd.control import Count, for_chunks, for_vectors, repeat
-from ..simd.vector import LANES, Value, interleave, join
+from ..simd.vector import LANES, Value, join, transpose_runs
 from .blocks import Array
 
 #: Every instruction set shuffles fastest within this many bits.
@@ -42,10 +42,7 @@ def transpose(bits: int, *, panel: Panel, source: Rows, square: Value, target: R
                     return memory.load(copy.at(start + line * LANES), bits, lanes=run)
 
                 lines = [join([load_run(j) for j in range(i, LANES, run)]) for i in range(run)]
-                for _step in range(run.bit_length() - 1):  # perfect shuffles transpose each run
-                    pairs = zip(lines[: run // 2], lines[run // 2 :], strict=True)
-                    lines = [line for a, b in pairs for line in interleave(a, b, run)]
-                for i, line in enumerate(lines):
+                for i, line in enumerate(transpose_runs(lines)):
                     target.store(column + start + i, row, line)
 
             for_vectors(columns, copy_rows)

@@ -43,4 +43,9 @@ def linear(format: Format, address: Address, place: Place, strides: tuple[int, i
 
 def swizzled(format: Format, address: Address, place: Place, matrix: Shape, axis: int) -> Scales:
     _, inner = swizzled_extents(*scale_extents(format, *matrix, axis))
-    return Scales(address, place, 128 * inner, 4, 16, 512, 1)
+    return in_tiles(address, place, inner)
+
+
+def in_tiles(address: Any, place: Any, inner: Any) -> Scales:
+    """Swizzled scales whose lines are padded to `inner` blocks."""
+    return Scales(address, place, inner * 128, 4, 16, 512, 1)

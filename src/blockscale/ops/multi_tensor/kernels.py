@@ -15,9 +15,9 @@ def plan_scale(job: ScaleJob, device: torch.device) -> Kernel:
         return scale.plan_scale(job, device, arch)
     if backends.choose(device).is_numba:
         with forks.postponed:
-            from ...cpu import borrowed
+            from ...cpu.multi_tensor import scale as on_cpu
 
-            return borrowed.plan_scale(job)
+            return on_cpu.plan_scale(job)
     return reference.plan_scale(job)
 
 
@@ -26,6 +26,11 @@ def plan_norm(job: NormJob, device: torch.device) -> Kernel:
         from ...gpu.multi_tensor import norms
 
         return norms.plan_norm(job, device, arch)
+    if backends.choose(device).is_numba:
+        with forks.postponed:
+            from ...cpu.multi_tensor import norms as on_cpu
+
+            return on_cpu.plan_norm(job)
     return reference.plan_norm(job)
 
 
@@ -34,6 +39,11 @@ def plan_adam(job: AdamJob, device: torch.device) -> Kernel:
         from ...gpu.multi_tensor import adam
 
         return adam.plan_adam(job, device, arch)
+    if backends.choose(device).is_numba:
+        with forks.postponed:
+            from ...cpu.multi_tensor import adam as on_cpu
+
+            return on_cpu.plan_adam(job)
     return reference.plan_adam(job)
 
 
@@ -42,6 +52,11 @@ def plan_sgd(job: SgdJob, device: torch.device) -> Kernel:
         from ...gpu.multi_tensor import sgd
 
         return sgd.plan_sgd(job, device, arch)
+    if backends.choose(device).is_numba:
+        with forks.postponed:
+            from ...cpu.multi_tensor import sgd as on_cpu
+
+            return on_cpu.plan_sgd(job)
     return reference.plan_sgd(job)
 
 

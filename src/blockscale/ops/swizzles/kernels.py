@@ -2,7 +2,7 @@
 
 import torch
 
-from ... import reference
+from ... import forks, reference
 from ...jobs import Kernel
 from ...jobs.swizzles import SwizzleJob, SwizzleListJob
 from ..planning import backends
@@ -15,6 +15,11 @@ def plan_swizzle(job: SwizzleJob, device: torch.device) -> Kernel | None:
         from ...gpu.swizzles import swizzle
 
         return swizzle.plan_swizzle(job, device, arch)
+    if backends.choose(device).is_numba:
+        with forks.postponed:
+            from ...cpu import swizzle as on_cpu
+
+            return on_cpu.plan_swizzle(job)
     return reference.plan_swizzle(job)
 
 
@@ -25,4 +30,9 @@ def plan_swizzle_list(job: SwizzleListJob, device: torch.device) -> Kernel | Non
         from ...gpu.swizzles import swizzle
 
         return swizzle.plan_swizzle_list(job, device, arch)
+    if backends.choose(device).is_numba:
+        with forks.postponed:
+            from ...cpu import swizzle as on_cpu
+
+            return on_cpu.plan_swizzle_list(job)
     return reference.plan_swizzle_list(job)

@@ -1,0 +1,1 @@
+"""Scaling, norms and updates of lists. Each tensor is a matrix of one row."""
