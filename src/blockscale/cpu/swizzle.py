@@ -14,12 +14,12 @@ from .runtime.operands import HERE, NEXT, Address, Field
 from .runtime.program import Code, Program, Shape
 from .steps import tiles
 
-#: Lines and blocks.
-_PANELS: dict[tiles.Dense, Shape] = {
-    "inner": Shape(128, 512),
-    "outer": Shape(1024, 32),
-    None: Shape(128, 64),
-}
+#: A panel has about this many scales, so that two of each side stay near the core.
+_AREA = 1 << 14
+#: Its most blocks if they are consecutive, and otherwise its most lines. On a Zen 5 EPYC, columnwise
+#: scales take half as long again in panels of 1024x32 as in those of 4096x4.
+_BLOCKS, _LINES = 512, 4096
+#: A scale's time, in those of an element of a cast.
 _COST = 0.25
 
 
@@ -33,16 +33,27 @@ class _Fields(NamedTuple):
     padded_inner: Any
 
 
-def _dense(lines: ScaleLines) -> tiles.Dense:
-    return "inner" if lines.inner_stride == 1 else "outer" if lines.outer_stride == 1 else None
+class _Method(NamedTuple):
+    dense: tiles.Dense
+    panel: Shape
+
+    @classmethod
+    def of(cls, lines: ScaleLines) -> "_Method":
+        """Sides are powers of two, so a list has few methods."""
+        height, width = (1 << (side - 1).bit_length() for side in (lines.outer, lines.inner))
+        if lines.inner_stride == 1:
+            width = min(max(width, SWIZZLE_INNER), _BLOCKS)
+            return cls("inner", Shape(max(_AREA // width, SWIZZLE_OUTER), width))
+        height = min(max(height, SWIZZLE_OUTER), _LINES)
+        return cls("outer" if lines.outer_stride == 1 else None, Shape(height, _AREA // height))
 
 
-def _program(dense: tiles.Dense, inverse: bool) -> Program:
+def _program(method: _Method, inverse: bool) -> Program:
     source, result = Address.of_tensor(0), Address.of_tensor(1)
-    program = Program(_PANELS[dense], _PANELS[dense])
+    program = Program(method.panel, method.panel)
     program.add(
         tiles.reorder,
-        *(inverse, dense),
+        *(inverse, method.dense),
         panel=HERE,
         ahead=NEXT,
         linear=result if inverse else source,
@@ -53,8 +64,8 @@ def _program(dense: tiles.Dense, inverse: bool) -> Program:
 
 
 def plan_swizzle_list(job: SwizzleListJob) -> Kernel:
-    kinds: dict[tiles.Dense, int] = {}
-    choices = [kinds.setdefault(_dense(lines), len(kinds)) for lines in job.items]
+    methods: dict[_Method, int] = {}
+    choices = [methods.setdefault(_Method.of(lines), len(methods)) for lines in job.items]
     fields = [
         _Fields(
             offset if job.inverse else 0,
@@ -65,7 +76,7 @@ def plan_swizzle_list(job: SwizzleListJob) -> Kernel:
         )
         for lines, offset in zip(job.items, job.offsets or [0] * len(job.items), strict=True)
     ]
-    code = Code([_program(dense, job.inverse) for dense in kinds], 1 if job.offsets else 2)
+    code = Code([_program(method, job.inverse) for method in methods], 1 if job.offsets else 2)
     return code.bind(choices, [(lines.outer, lines.inner) for lines in job.items], fields, _COST)
 
 
@@ -73,7 +84,7 @@ def plan_swizzle(job: SwizzleJob) -> Kernel:
     if job.groups is None:
         return plan_swizzle_list(SwizzleListJob((job.lines,), job.axis, job.inverse))
     lines, (rows, columns) = job.lines, job.shape
-    code = Code([_program(_dense(lines), job.inverse)])
+    code = Code([_program(_Method.of(lines), job.inverse)])
     row_stride = lines.outer_stride if job.axis == 1 else lines.inner_stride
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:

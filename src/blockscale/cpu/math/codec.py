@@ -8,6 +8,7 @@ import struct
 import torch
 
 from ...formats import Element
+from ..simd import target
 from ..simd.vector import LANES, Value
 
 MAGNITUDE = NAN = 0x7FFFFFFF  # the one NaN that is ever stored
@@ -44,6 +45,9 @@ def nan_where(condition: Value, values: Value) -> Value:
 
 
 def widen(raw: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.float16 and target.widens_fp16():
+        values = raw.fp16_to_float()
+        return values.where(values.is_nan(), (values.as_bits() | NAN).as_float())
     if dtype == torch.float16:
         return decode(raw, _FP16)
     return (raw.resize(32) << 16 if dtype == torch.bfloat16 else raw).as_float()
@@ -54,6 +58,8 @@ def narrow(values: Value, dtype: torch.dtype) -> Value:
     bits = values.as_bits()
     if dtype == torch.float32:
         return bits.where(values.is_nan(), NAN)
+    if dtype == torch.float16 and target.widens_fp16():
+        return values.float_to_fp16().where(values.is_nan(), 0x7FFF)
     if dtype == torch.float16:
         # 2^16 rounds to the code after the largest finite one, which is Inf.
         clamped = (bits & MAGNITUDE).minimum(bits_of(2.0**16))

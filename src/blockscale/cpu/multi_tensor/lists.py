@@ -43,7 +43,7 @@ class Ahead(NamedTuple):
     itemsize: Any
 
     def prefetch(self, column: Value) -> None:
-        memory.prefetch(self.window.address + column * self.itemsize, 4 * LANES)
+        memory.prefetch(self.window.address + column * self.itemsize, 4 * LANES, level=1)
 
 
 class Item:

@@ -51,7 +51,10 @@ def follow_param(dtype: torch.dtype, *, panel: Panel, param: Rows, master: Rows)
     """Put the parameter into its master wherever it is not what the last step stored."""
 
     def each_vector(column: Value, count: Count) -> None:
-        raw, bits = param.load(0, column, codec.width(dtype), count), master.load(0, column, 32, count)
+        raw, bits = (
+            param.load(0, column, codec.width(dtype), count),
+            master.load(0, column, 32, count),
+        )
         is_kept = codec.narrow(bits.as_float(), dtype).equals(raw)
         master.store(0, column, codec.widen(raw, dtype).as_bits().where(is_kept, bits), count)
 

@@ -20,7 +20,9 @@ from ..simd.vector import Value
 from ..steps import philox
 from . import lists, storage
 
-_PANEL = 1024
+#: Two panels of every list stay in L1. On a Zen 5 EPYC, AdamW takes 8% longer with 1024.
+_PANEL = 512
+#: An element's time, in those of a cast.
 _COST = 4
 #: The halves of an element's random word that round each list. Any two are independent.
 _NOISE_MASKS = {
@@ -68,7 +70,9 @@ class Update(NamedTuple):
         def each_vector(column: Value, count: Count) -> None:
             for stream in filter(None, self.ahead):
                 stream.prefetch(column)
-            p, g = (rows.load(0, column, 32, count).as_float() for rows in (self.weights, self.grads))
+            p, g = (
+                rows.load(0, column, 32, count).as_float() for rows in (self.weights, self.grads)
+            )
             g = (g if self.grad_scale is None else g / self.grad_scale) * self.grad_factor
             direction = rule(column, count, _add_decay(g, p, self.decay_before))
             p = _add_decay(direction, p, self.decay_after).multiply_add(self.lr * -1.0, p)
@@ -152,7 +156,9 @@ class Steps:
         dtype, stored = self.item.dtypes[name], self.item.window(name)
         if is_stochastic and dtype == torch.bfloat16:
             random = {"noise": self._draw(), "mask": _NOISE_MASKS[name]}
-            self.program.add(storage.narrow_by_noise, panel=HERE, wide=wide, stored=stored, **random)
+            self.program.add(
+                storage.narrow_by_noise, panel=HERE, wide=wide, stored=stored, **random
+            )
         elif stored != wide:
             self.program.add(storage.narrow, dtype, panel=HERE, wide=wide, stored=stored)
 
@@ -198,7 +204,10 @@ def _grad_factor(scalars: lists.Scalars, maximize: bool) -> float:
 
 
 def plan_update(
-    job: AdamJob | SgdJob, add_rule: Callable[[Steps], None], numbers: Sequence[str], decays_after: bool
+    job: AdamJob | SgdJob,
+    add_rule: Callable[[Steps], None],
+    numbers: Sequence[str],
+    decays_after: bool,
 ) -> Kernel:
     """`numbers` name the scalars that the rule reads for itself."""
 
@@ -211,7 +220,9 @@ def plan_update(
 
     items, decay = len(job.sizes), "decay_after" if decays_after else "decay_before"
     # It only reads, so Ctrl-C cannot leave counts that have advanced without their parameters.
-    noting = lists.Pass(job, add_note, ["counts"], 1, sizes=[1] * items) if job.lists.steps else None
+    noting = (
+        lists.Pass(job, add_note, ["counts"], 1, sizes=[1] * items) if job.lists.steps else None
+    )
     updating = lists.Pass(job, add_steps, (*_WORDS, *numbers), _PANEL, _COST)
 
     def run(addresses: Addresses, scalars: lists.Scalars) -> None:

@@ -20,7 +20,19 @@ from ...jobs import Addresses, Kernel
 from ...layouts import cdiv, round_up
 from ..simd.vector import LANES
 from . import compiler, threads
-from .operands import FIELDS_WORD, HERE, ITEM, NEXT, PANEL, SCRATCH_WORD, STAGED, TENSOR_WORDS, TRANSPOSED, Address, Window
+from .operands import (
+    FIELDS_WORD,
+    HERE,
+    ITEM,
+    NEXT,
+    PANEL,
+    SCRATCH_WORD,
+    STAGED,
+    TENSOR_WORDS,
+    TRANSPOSED,
+    Address,
+    Window,
+)
 
 _ALIGNMENT = 64
 #: The code starts with these. Each step then has its address, its count of operands, and those.

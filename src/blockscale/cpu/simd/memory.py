@@ -76,9 +76,9 @@ def raise_to(address: Value, magnitude: Value) -> None:
     when(magnitude > address.wrap(builder.load_atomic(shared, "monotonic", 4)).as_float(), update)
 
 
-def prefetch(address: Value, size: int) -> None:
-    """Start to fetch `size` bytes. This never faults, so they may lie past a buffer's end."""
-    for_reading, into_l2, data = _I32(0), _I32(2), _I32(1)
+def prefetch(address: Value, size: int, level: int = 2) -> None:
+    """Start to fetch `size` bytes into that cache. This never faults, so they may lie anywhere."""
+    for_reading, locality, data = _I32(0), _I32(4 - level), _I32(1)
     for offset in range(0, size, _CACHE_LINE):
         line = _pointer(address + offset, ir.IntType(8))
-        call(address.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, into_l2, data)
+        call(address.builder, "llvm.prefetch.p0", ir.VoidType(), line, for_reading, locality, data)

@@ -22,6 +22,6 @@ def multiplies_bf16() -> bool:
 
 
 def widens_fp16() -> bool:
-    """Whether an instruction does that. Elsewhere LLVM calls a library that Numba lacks."""
+    """Whether instructions do that, and narrow. Elsewhere LLVM calls a library that Numba lacks."""
     triple, _, features = _description()
     return "+f16c" in features or triple.startswith(("aarch64", "arm64"))

@@ -129,6 +129,11 @@ class Value:
         halves = self.builder.bitcast(self.ir, self._type(ir.HalfType()))
         return self.wrap(self.builder.fpext(halves, self._type(ir.FloatType())))
 
+    def float_to_fp16(self) -> Value:
+        """The bits of the nearest fp16, for the same targets."""
+        halves = self.builder.fptrunc(self.ir, self._type(ir.HalfType()))
+        return self.wrap(self.builder.bitcast(halves, self._type(ir.IntType(16))))
+
     def extend_sign(self, bits: int) -> Value:
         return self.wrap(self.builder.sext(self.ir, self._type(ir.IntType(bits))))
 

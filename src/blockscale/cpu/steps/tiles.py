@@ -1,11 +1,11 @@
 """The step that moves a panel of scales between lines and swizzled tiles, either way.
 
-Whole tiles move as squares of 16-byte runs, which registers transpose. What is left at the edges
-moves by words or bytes, as do lines that have gaps along both axes.
+Whole tiles move as squares, which registers transpose. What is left at the edges moves by words or
+bytes, as do scales that have gaps along both axes.
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...layouts import SWIZZLE_INNER, SWIZZLE_OUTER
 from ..runtime.operands import Panel
@@ -16,77 +16,96 @@ from . import scale_index
 
 #: The axis along which linear scales are consecutive bytes, if any.
 Dense = Literal["inner", "outer"] | None
-#: The addresses of a vector's equal parts.
-_Parts = Sequence[Value]
+#: For each vector, the addresses of its equal parts.
+_Square = Sequence[Sequence[Value]]
 
-_TILE_BYTES, _RUN_BYTES, _VECTOR_BYTES = SWIZZLE_OUTER * SWIZZLE_INNER, 16, 64
-#: A tile interleaves its four quarters, of this many lines each.
-_QUARTER = SWIZZLE_OUTER // 4
-
-
-def _move_square(sources: Sequence[_Parts], targets: Sequence[_Parts], bits: int, lanes: int) -> None:
-    vectors = [join([memory.load(a, bits, lanes=lanes // len(p)) for a in p]) for p in sources]
-    for vector, parts in zip(transpose_runs(vectors), targets, strict=True):
-        for address, part in zip(parts, vector.split(lanes // len(parts)), strict=True):
-            memory.store(address, part)
+_TILE_BYTES, _CACHE_LINE = SWIZZLE_OUTER * SWIZZLE_INNER, 64
+#: A tile interleaves its four quarters. Each run of bytes has one line of each quarter.
+_QUARTER, _RUN = SWIZZLE_OUTER // 4, 4 * SWIZZLE_INNER
 
 
-class _Mover:
-    """Lines and blocks count from the panel's corner, which is that of a tile."""
+class _Band(NamedTuple):
+    """Up to 128 lines, from the corner of a tile on, in both layouts."""
 
-    def __init__(
-        self, inverse: bool, linear: Value, strides: tuple[Value, Value], tiles: scale_index.Scales
-    ) -> None:
-        self._inverse, self._linear, self._strides, self._tiles = inverse, linear, strides, tiles
+    inverse: bool
+    linear: Value
+    outer_stride: Value
+    inner_stride: Value
+    tiles: Value
 
-    def in_lines(self, line: Value, block: Value) -> Value:
-        return self._linear + line * self._strides[0] + block * self._strides[1]
+    def in_lines(self, line: Value | int, block: Value | int) -> Value:
+        return self.linear + self.outer_stride * line + self.inner_stride * block
 
-    def _square(self, lines: list[_Parts], tiles: list[_Parts], bits: int, lanes: int) -> None:
-        _move_square(*((tiles, lines) if self._inverse else (lines, tiles)), bits, lanes)
+    def move_square(self, lines: _Square, tiles: _Square, bits: int, lanes: int) -> None:
+        sources, targets = (tiles, lines) if self.inverse else (lines, tiles)
+        vectors = [join([memory.load(a, bits, lanes=lanes // len(v)) for a in v]) for v in sources]
+        for vector, addresses in zip(transpose_runs(vectors), targets, strict=True):
+            for address, part in zip(addresses, vector.split(lanes // len(addresses)), strict=True):
+                memory.store(address, part)
 
-    def words_of_four_tiles(self, line: Value, block: Value) -> None:
-        """Four lines from each quarter fill a cache line of each tile."""
-        start, tile = self.in_lines(line, block), self._tiles.at(line, block)
-        lines: list[_Parts] = [
-            [start + self._strides[0] * (quarter * _QUARTER + i) for i in range(4)]
-            for quarter in range(4)
-        ]
-        self._square(lines, [[tile + i * _TILE_BYTES] for i in range(4)], 32, 16)
 
-    def bytes_of_a_tile(self, line: Value, block: Value) -> None:
-        """Each block's scales in each quarter are a vector."""
-        start, tile = self.in_lines(line, block), self._tiles.at(line, block)
-        lines: list[_Parts] = [
-            [start + self._strides[1] * i + quarter * _QUARTER] for quarter in range(4) for i in range(4)
-        ]
-        runs = range(0, _TILE_BYTES // 2, _RUN_BYTES)
-        self._square(lines, [[tile + at, tile + at + _TILE_BYTES // 2] for at in runs], 8, _QUARTER)
+def _move_along_lines(band: _Band, ahead: _Band, blocks: Value) -> None:
+    """16 blocks of four lines from each quarter fill a cache line in each of four tiles."""
+    runs = blocks / _RUN
 
-    def one_by_one(self, line: Value, block: Value, lines: Value, blocks: Value, size: int) -> None:
-        """A part of the panel, `size` bytes at a time."""
+    def each_four(four: Value) -> None:
+        def each_run(run: Value) -> None:
+            # As many bytes as move here, but in the order of memory.
+            memory.prefetch(ahead.tiles + (four * runs + run) * 256, 256, level=1)
+            for i in range(4):
+                line = four * 16 + (run & 3) * 4 + i
+                memory.prefetch(ahead.in_lines(line, (run >> 2) * _CACHE_LINE), 1, level=1)
+            start = band.in_lines(four * 4, run * _RUN)
+            quarters = range(0, SWIZZLE_OUTER, _QUARTER)
+            lines = [[start + band.outer_stride * (q + i) for i in range(4)] for q in quarters]
+            first = band.tiles + run * (4 * _TILE_BYTES) + four * _CACHE_LINE
+            band.move_square(lines, [[first + i * _TILE_BYTES] for i in range(4)], 32, 16)
 
+        repeat(runs, each_run)
+
+    repeat(blocks.like(_QUARTER // 4), each_four)
+
+
+def _move_across_lines(band: _Band, ahead: _Band, blocks: Value) -> None:
+    """A vector has one block's scales in one quarter, and 16 vectors fill a tile."""
+
+    def each_tile(number: Value) -> None:
+        block, offset, half = number * SWIZZLE_INNER, number * _TILE_BYTES, _TILE_BYTES // 2
+        memory.prefetch(ahead.tiles + offset, _TILE_BYTES, level=1)
+        for i in range(SWIZZLE_INNER):
+            memory.prefetch(ahead.in_lines(0, block + i), SWIZZLE_OUTER, level=1)
+        starts = [band.in_lines(0, block + i) for i in range(SWIZZLE_INNER)]
+        lines = [[start + q] for q in range(0, SWIZZLE_OUTER, _QUARTER) for start in starts]
+        tile = band.tiles + offset
+        band.move_square(lines, [[tile + i, tile + half + i] for i in range(0, half, _RUN)], 8, 32)
+
+    repeat(blocks / SWIZZLE_INNER, each_tile)
+
+
+def _move_singly(band: _Band, lines: Value, start: Value, stop: Value, size: int) -> None:
+    """The blocks from `start` to `stop`, `size` bytes at a time."""
+    tiles = scale_index.in_tiles(band.tiles, None, 0)
+
+    def each_quarter(line: Value, count: Value) -> None:
         def each_column(column: Value) -> None:
-            def each_quarter(first: Value, count: Value) -> None:
-                corner = line + first, block + column * size
-                start, tile = self.in_lines(*corner), self._tiles.at(*corner)
+            block = start + column * size
+            in_lines, in_tile = band.in_lines(line, block), tiles.at(line, block)
 
-                def move(i: Value) -> None:
-                    ends = start + i * self._strides[0], tile + i * _RUN_BYTES
-                    memory.copy(*(ends if self._inverse else ends[::-1]), size)
+            def move(i: Value) -> None:
+                linear, swizzled = in_lines + i * band.outer_stride, in_tile + i * _RUN
+                memory.copy(*((linear, swizzled) if band.inverse else (swizzled, linear)), size)
 
-                repeat(count, move)
+            repeat(count, move)
 
-            for_chunks(lines, _QUARTER, each_quarter)
+        repeat((stop - start) / size, each_column)
 
-        repeat(blocks / size, each_column)
+    for_chunks(lines, _QUARTER, each_quarter)
 
-    def clear(self, line: Value, block: Value, blocks: Value) -> None:
-        """The tiles from that one on, for so many blocks."""
-        if not self._inverse:
-            start, zeros = self._tiles.at(line, block), line.like(0).spread(_VECTOR_BYTES // 8)
-            vectors = ceil_div(blocks, SWIZZLE_INNER) * (_TILE_BYTES // _VECTOR_BYTES)
-            repeat(vectors, lambda i: memory.store(start + i * _VECTOR_BYTES, zeros))
+
+def _clear_tiles(band: _Band, start: Value, stop: Value) -> None:
+    first, zeros = band.tiles + start * SWIZZLE_OUTER, start.like(0).spread(_CACHE_LINE // 8)
+    count = ceil_div(stop - start, SWIZZLE_INNER) * (_TILE_BYTES // _CACHE_LINE)
+    repeat(count, lambda i: memory.store(first + i * _CACHE_LINE, zeros))
 
 
 def reorder(
@@ -103,48 +122,26 @@ def reorder(
     swizzled_offset: Value,
     padded_inner: Value,
 ) -> None:
-    """The panel's rows are lines, and its columns blocks."""
-    strides = outer_stride, inner_stride
+    """The panel's rows are lines, and its columns are blocks."""
     tiles = scale_index.in_tiles(swizzled + swizzled_offset, None, padded_inner)
+    blocks, in_words = panel.columns, panel.columns & -SWIZZLE_INNER
 
-    def mover_at(place: Panel) -> _Mover:
-        corner = linear + linear_offset + place.row * outer_stride + place.column * inner_stride
-        return _Mover(inverse, corner, strides, tiles._replace(address=tiles.at(place.row, place.column)))
-
-    mover, next_mover, zero = mover_at(panel), mover_at(ahead), panel.rows.like(0)
+    def band_at(line: Value, block: Value) -> _Band:
+        corner = linear + linear_offset + line * outer_stride + block * inner_stride
+        return _Band(inverse, corner, outer_stride, inner_stride, tiles.at(line, block))
 
     def each_band(line: Value, lines: Value) -> None:
-        is_partial = lines < SWIZZLE_OUTER
-        filled = (panel.columns & -SWIZZLE_INNER).where(is_partial, 0)
-        mover.clear(line, filled, panel.columns - filled)
-        done = zero
+        band, following = (band_at(place.row + line, place.column) for place in (panel, ahead))
+        in_full_tiles, moved = in_words.where(lines < SWIZZLE_OUTER, 0), blocks.like(0)
+        if not inverse:
+            _clear_tiles(band, in_full_tiles, blocks)
         if dense == "inner":
-            done = filled & -_RUN_BYTES
-
-            def each_four(four: Value) -> None:
-                def each_run(run: Value) -> None:
-                    number = four * (done / _RUN_BYTES) + run
-                    memory.prefetch(next_mover._tiles.at(line, zero) + number * 256, 256)
-                    for i in range(4):
-                        memory.prefetch(next_mover.in_lines(line + four * 16 + (run & 3) * 4 + i, (run >> 2) * 64), 64)
-                    mover.words_of_four_tiles(line + four * 4, run * _RUN_BYTES)
-
-                repeat(done / _RUN_BYTES, each_run)
-
-            repeat(zero + _QUARTER // 4, each_four)
-            words = panel.columns & -SWIZZLE_INNER
-            mover.one_by_one(line, done, lines, words - done, SWIZZLE_INNER)
-            done = words
+            _move_along_lines(band, following, in_full_tiles)
+            _move_singly(band, lines, in_full_tiles & -_RUN, in_words, SWIZZLE_INNER)
+            moved = in_words
         elif dense == "outer":
-            done = filled
-
-            def each_tile(tile: Value) -> None:
-                memory.prefetch(next_mover._tiles.at(line, tile * 4), 512)
-                for i in range(4):
-                    memory.prefetch(next_mover.in_lines(line, tile * 4 + i), 128)
-                mover.bytes_of_a_tile(line, tile * SWIZZLE_INNER)
-
-            repeat(done / SWIZZLE_INNER, each_tile)
-        mover.one_by_one(line, done, lines, panel.columns - done, 1)
+            _move_across_lines(band, following, in_full_tiles)
+            moved = in_full_tiles
+        _move_singly(band, lines, moved, blocks, 1)
 
     for_chunks(panel.rows, SWIZZLE_OUTER, each_band)
