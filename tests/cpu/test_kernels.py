@@ -177,6 +177,28 @@ with use_backend("reference"):
     normed, turned = block()
 torch.testing.assert_close(block()[0], normed)
 assert all(map(torch.equal, block()[1], turned))
+
+from tests.cpu import test_lists as lists
+from tests.support.lists import assert_same_lists
+from tests.support.swizzles import check_both_ways
+for storage in lists.STORAGE:
+    lists.test_sgd_has_the_references_bits_for_every_mix_of_dtypes(*storage)
+lists.test_adam_follows_the_reference_for_every_mix_of_dtypes(True)
+for direction in "rowwise", "columnwise":
+    check_both_ways((261, 150), direction, "cpu", offset=1)
+
+def scaled_and_norms():
+    every, found = x.flatten(), torch.zeros(())
+    sources = [every, every.float() * 1.0003, every.view(torch.bfloat16)]
+    out = [torch.empty_like(every, dtype=t.dtype) for t in reversed(sources)] + [every.clone()]
+    bs.multi_tensor.scale([*sources, sources[1]], 0.7, out, found)
+    some = [t[:5001] for t in sources]
+    return [*out, found], [bs.multi_tensor.norms(some, order) for order in (2, torch.inf)]
+
+with use_backend("reference"):
+    scaled, norms = scaled_and_norms()
+assert_same_lists(scaled_and_norms()[0], scaled)
+torch.testing.assert_close(scaled_and_norms()[1], norms, rtol=1e-5, atol=0)
 """
 
 # Code for a CPU without masks is portable, so LLVM can lower it again for another target.
@@ -189,10 +211,12 @@ compiler.step = lambda *args, **kwargs: steps.append(make(*args, **kwargs)) or s
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 machine = llvm.Target.from_triple("aarch64-linux-gnu").create_target_machine()
+scalar = "note_count", "begin_step", "find_corrections"
 for function in set(step.function for step in steps):
     module = llvm.parse_assembly(function.inspect_llvm())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    assert re.search(r"v[0-9]+[.](16b|8h|4s|2d)", machine.emit_assembly(module))
+    has_vectors = re.search(r"v[0-9]+[.](16b|8h|4s|2d)", machine.emit_assembly(module))
+    assert has_vectors or any(name in function.native_name for name in scalar)
 """
 
 
@@ -203,8 +227,9 @@ for function in set(step.function for step in steps):
     [("haswell", "+f16c", LOWER_FOR_NEON), ("x86-64", "", EVERY_STEP)],
     ids=["avx2-neon", "sse2"],
 )
-def test_other_instruction_sets(cpu, features, code, tmp_path):
+def test_other_instruction_sets(cpu, features, code, tmp_path, monkeypatch, request):
     """Like Haswell, Arm widens fp16 in hardware, so the two get the same code."""
+    monkeypatch.chdir(request.config.rootpath)  # so that the code can import tests
     run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
 
 
@@ -238,6 +263,19 @@ rms_norm(x, fenced(torch.randn(149)), 1e-5)
 for features, interleaved in (70, False), (70, True), (75, False):
     heads = [fenced(torch.randn(1, 2, 3, features).bfloat16()) for _ in range(2)]
     rotate(*heads, *(fenced(torch.randn(1, 3, 70).bfloat16()) for _ in range(2)), interleaved)
+
+for dtype, master in (torch.bfloat16, torch.int16), (torch.float16, torch.float32):
+    p, g, w = (fenced(torch.ones(549, dtype=d)) for d in (dtype, dtype, master))
+    m, v = fenced(torch.ones(549).bfloat16()), fenced(torch.ones(549))
+    options = {"masters": [w], "follow_params": True, "stochastic_moments": True}
+    bs.multi_tensor.adam([p], [g], [m], [v], step=[fenced(torch.ones(1))], **options)
+    bs.multi_tensor.sgd([v], [g], [m], momentum=0.5)
+    bs.multi_tensor.norm(bs.multi_tensor.scale([p, v], 2.0))
+
+for direction in "rowwise", "columnwise":
+    for shape in (128, 16), (4, 128), (131, 149):
+        flat = bs.swizzle_scales(fenced(torch.ones(shape, dtype=torch.uint8)), direction)
+        bs.unswizzle_scales(fenced(flat), shape, direction)
 """
 
 

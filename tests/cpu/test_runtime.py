@@ -246,7 +246,9 @@ for x in large[:2].clone(), large:
         bs.fused.bias_backward(x, "mxfp8"),
     ]
     bs.multi_tensor.scale([x], 0.5, out=[ones])
-    results.append(ones)
+    p, m, v = (x.clone() for _ in range(3))
+    bs.multi_tensor.adam([p], [x], [m], [v], step=1, lr=1e-40)
+    results += [ones, p, m, v, bs.multi_tensor.norm([x], torch.inf)]
 assert is_flushing() == was_flushing
 for result in tree_leaves(results):
     content = result.flatten().view(torch.uint8).numpy()

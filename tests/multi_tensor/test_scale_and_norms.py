@@ -8,7 +8,6 @@ import torch
 
 from blockscale import multi_tensor
 from blockscale.ops.planning import list_plans
-from blockscale.testing import use_backend
 from tests.support.helpers import DTYPES
 from tests.support.lists import (
     assert_close_lists,
@@ -18,8 +17,6 @@ from tests.support.lists import (
     guarded_copies,
     random_list,
 )
-
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
 
 ORDERS = (2, math.inf)
 
@@ -49,13 +46,6 @@ def test_scale_gives_torchs_bytes_for_every_16_bit_pattern(device, source, targe
         out = [torch.empty_like(tensor, dtype=target) for tensor in tensors]
         assert multi_tensor.scale(tensors, factor, out) is out
         assert_same_lists(out, scaled(tensors, float(factor), target))
-
-
-def test_the_reference_scales_too():
-    tensors = random_list("cpu", DTYPES)
-    expected = scaled(tensors, 0.3)
-    with use_backend("reference"):
-        assert_same_lists(multi_tensor.scale(tensors, 0.3), expected)
 
 
 def test_mixed_dtypes_at_odd_offsets_stay_within_their_memory(device):

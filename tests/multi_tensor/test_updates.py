@@ -17,8 +17,6 @@ from tests.support.lists import (
 )
 from tests.support.ops import opchecked
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 #: Exact in fp32, so that fp64 starts from the same values.
 ADAM = {"lr": 0.125, "beta1": 0.75, "beta2": 1 - 2**-10, "eps": 2**-10, "weight_decay": 0.25}
 SGD = {"lr": 0.125, "momentum": 0.75, "dampening": 0.25, "weight_decay": 0.5}

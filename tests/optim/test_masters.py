@@ -9,8 +9,6 @@ import torch
 from blockscale import multi_tensor, optim, te
 from tests.support.lists import assert_same_lists, clones
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 REMAINDERS = {"master_weights": True, "store_param_remainders": True}
 KINDS = [optim.AdamW, optim.SGD, te.FusedAdam]
 #: A whole chunk and a masked piece.

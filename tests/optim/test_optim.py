@@ -17,8 +17,6 @@ from tests.support.lists import (
     snapshot,
 )
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 SIZES = (40, 3, 17)
 OPTIONS = [
     ("Adam", {}),

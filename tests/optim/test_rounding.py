@@ -16,8 +16,6 @@ from tests.support.lists import (
     snapshot,
 )
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 BF16 = torch.bfloat16
 BOTH = {"stochastic_moments": True, "stochastic_params": True}
 

@@ -10,8 +10,6 @@ from blockscale.testing import assert_same_bytes
 from tests.support.helpers import DIRECTIONS
 from tests.support.swizzles import Target, check_groups, grouped_by_loop, random_scales
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 both_directions = pytest.mark.parametrize("direction", DIRECTIONS)
 
 

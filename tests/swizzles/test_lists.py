@@ -15,8 +15,6 @@ from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import DIRECTIONS, guarded, sample
 from tests.support.swizzles import by_formula, check_list, random_scales, scales_of
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 
 def check_swizzled(results, sources, direction="rowwise"):
     for result, source in zip(results, sources, strict=True):

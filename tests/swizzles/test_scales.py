@@ -11,8 +11,6 @@ from blockscale.testing import assert_same_bytes, reference_quantize
 from tests.support.helpers import DATA, DIRECTIONS, as_bytes, guarded, sample
 from tests.support.swizzles import Target, by_formula, check_both_ways, random_scales, scales_of
 
-pytestmark = pytest.mark.not_on("reference")  # the CPU backend runs the same code
-
 GOLDEN = load_file(DATA / "transformer_engine_scales.safetensors")
 
 

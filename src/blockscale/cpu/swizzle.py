@@ -14,11 +14,12 @@ from .runtime.operands import HERE, NEXT, Address, Field
 from .runtime.program import Code, Program, Shape
 from .steps import tiles
 
-#: A panel has about this many scales, so that two of each side stay near the core.
-_AREA = 1 << 14
-#: Its most blocks if they are consecutive, and otherwise its most lines. On a Zen 5 EPYC, columnwise
-#: scales take half as long again in panels of 1024x32 as in those of 4096x4.
-_BLOCKS, _LINES = 512, 4096
+# The sizes were chosen on a Zen 5 EPYC, for 8 MiB of scales.
+#: The scales in a panel, so that two panels of each side fit in L1.
+_AREA = 1 << 13
+#: The most consecutive blocks in a panel. A swizzle takes a third longer with 512. The inverse
+#: writes parts of cache lines, and with 64 takes three times as long if lines are 2048 bytes apart.
+_BLOCKS, _INVERSE_BLOCKS = 64, 512
 #: A scale's time, in those of an element of a cast.
 _COST = 0.25
 
@@ -38,13 +39,13 @@ class _Method(NamedTuple):
     panel: Shape
 
     @classmethod
-    def of(cls, lines: ScaleLines) -> "_Method":
+    def of(cls, lines: ScaleLines, inverse: bool) -> "_Method":
         """Sides are powers of two, so a list has few methods."""
         height, width = (1 << (side - 1).bit_length() for side in (lines.outer, lines.inner))
         if lines.inner_stride == 1:
-            width = min(max(width, SWIZZLE_INNER), _BLOCKS)
+            width = min(max(width, SWIZZLE_INNER), _INVERSE_BLOCKS if inverse else _BLOCKS)
             return cls("inner", Shape(max(_AREA // width, SWIZZLE_OUTER), width))
-        height = min(max(height, SWIZZLE_OUTER), _LINES)
+        height = min(max(height, SWIZZLE_OUTER), _AREA // SWIZZLE_INNER)
         return cls("outer" if lines.outer_stride == 1 else None, Shape(height, _AREA // height))
 
 
@@ -65,7 +66,9 @@ def _program(method: _Method, inverse: bool) -> Program:
 
 def plan_swizzle_list(job: SwizzleListJob) -> Kernel:
     methods: dict[_Method, int] = {}
-    choices = [methods.setdefault(_Method.of(lines), len(methods)) for lines in job.items]
+    choices = [
+        methods.setdefault(_Method.of(lines, job.inverse), len(methods)) for lines in job.items
+    ]
     fields = [
         _Fields(
             offset if job.inverse else 0,
@@ -84,12 +87,12 @@ def plan_swizzle(job: SwizzleJob) -> Kernel:
     if job.groups is None:
         return plan_swizzle_list(SwizzleListJob((job.lines,), job.axis, job.inverse))
     lines, (rows, columns) = job.lines, job.shape
-    code = Code([_program(_Method.of(lines), job.inverse)])
+    code = Code([_program(_Method.of(lines, job.inverse), job.inverse)])
     row_stride = lines.outer_stride if job.axis == 1 else lines.inner_stride
 
     def kernel(tensors: Sequence[torch.Tensor], addresses: Addresses) -> None:
         _, out, sizes = tensors
-        # The first group is an empty one, so that there is always an item.
+        # As `group_edges`, at a fraction of torch's cost. An empty first group is always an item.
         edges = np.array([0, 0, *sizes.tolist()], np.int64).clip(0, rows).cumsum().clip(max=rows)
         heights: Any = np.diff(edges)
         same = np.ones_like(heights)

@@ -1,6 +1,6 @@
 """Norms of a list: a partial result for each panel, then their sum or maximum.
 
-Sizes alone fix the panels and the order of every sum, so neither threads nor alignment change a bit.
+Sizes alone fix the order of every sum, so neither threads nor alignment change a bit.
 """
 
 import ctypes
@@ -19,8 +19,8 @@ from ..simd.control import Count, Variable, for_vectors
 from ..simd.vector import Value
 from . import lists
 
-#: A lane adds up 128 squares in fp32, and the panels' sums are added in fp64.
-_PANEL = 4096
+#: A lane adds up 64 squares in fp32, and the panels' sums are added in fp64.
+_PANEL = 2048
 
 
 def partial_norm(

@@ -1,4 +1,4 @@
-"""Steps between the fp32 that an optimizer's rule works on, and the forms that tensors are kept in."""
+"""Steps between the fp32 that an optimizer's rule works on, and the forms that are stored."""
 
 import torch
 

@@ -126,7 +126,7 @@ class Steps:
         )
 
     def add_rule(self, rule: Callable[..., None], moments: Sequence[str], **operands: Any) -> None:
-        """`rule` gets an `update`, `operands`, and each of `moments` that the job has, or `None`."""
+        """`rule` gets an `update`, `operands` and `moments`, with `None` for any that is absent."""
         item, weights = self.item, self._load_weights()
         wide = {name: self._load(name) if name in item.dtypes else None for name in moments}
         update = Update(
@@ -231,7 +231,7 @@ def plan_update(
         values: dict[str, Any] = dict.fromkeys(_WORDS, 0) | scalars
         values[decay] = scalars["weight_decay"]
         values["grad_factor"] = _grad_factor(scalars, job.settings.maximize)
-        if "first_run" in scalars:
+        if "first_run" in scalars:  # SGD asks only whether the step is number 1
             values["step"] = float(bool(scalars["first_run"]))
         if noting:
             counts = np.empty(items, np.float32)

@@ -1,8 +1,8 @@
 """A job as a list of steps, which one loop runs on each panel of the matrix in turn.
 
 A panel is small enough to stay in cache, so only its first step reads memory. Steps are compiled
-one by one and called by address, so a new mix of options costs only the steps that are new. A job on
-a list has a matrix for each item, and items that need the same steps share a program.
+one by one and called by address, so a new mix of options costs only the steps that are new. A job
+on a list has a matrix for each item, and items that need the same steps share a program.
 """
 
 import functools
