@@ -13,13 +13,14 @@ from ...jobs import Addresses, Kernel
 from ...jobs.multi_tensor import AnyJob
 from ..math import codec
 from ..runtime import subnormals
-from ..runtime.operands import HERE, NEXT, Address, Place, Window
+from ..runtime.operands import HERE, NEXT, Address, Place, Rows, Window
 from ..runtime.program import Code, Program, Shape
 from ..simd import memory
 from ..simd.vector import LANES, Value
 
 #: The job's scalars by name, rounded to fp32.
 Scalars = dict[str, float]
+_PAGE = 4096
 
 
 def to_fp32(number: float) -> float:
@@ -44,6 +45,14 @@ class Ahead(NamedTuple):
 
     def prefetch(self, column: Value) -> None:
         memory.prefetch(self.window.address + column * self.itemsize, 4 * LANES, level=1)
+
+
+def prefetch_stream(ahead: Rows, column: Value, bits: int) -> None:
+    """For a step that reads one tensor. To touch a later page has its address translated early,
+    which gains 3% on a Zen 5 EPYC. With an update's many tensors it gains nothing."""
+    address = ahead.at(0, column, bits)
+    memory.prefetch(address, LANES * bits // 8, level=1)
+    memory.prefetch((address + 4 * _PAGE) & -_PAGE, 1)
 
 
 class Item:

@@ -40,7 +40,7 @@ def partial_norm(
     lanes = Variable((zero.as_bits() if largest else zero).spread())
 
     def each_vector(column: Value, count: Count) -> None:
-        ahead.prefetch(0, column, bits, level=1)
+        lists.prefetch_stream(ahead, column, bits)
         values = codec.widen(source.load(0, column, bits, count), dtype) * factor
         terms = codec.raw_magnitude(values.as_bits()) if largest else values * values
         lanes.set(combine(lanes.get(), memory.clear_unused(terms, count)))

@@ -33,7 +33,7 @@ def multiply(
     largest = Variable(one.like(0).resize(codec.width(out_dtype)).spread())
 
     def each_vector(column: Value, count: Count) -> None:
-        ahead.prefetch(0, column, bits, level=1)
+        lists.prefetch_stream(ahead, column, bits)
         products = codec.widen(source.load(0, column, bits, count), dtype) * factor
         raw = codec.narrow(products, out_dtype)
         target.store(0, column, raw, count)

@@ -46,10 +46,8 @@ class Rows(NamedTuple):
     def store(self, row: Value | int, column: Value, raw: Value, count: Count = None) -> None:
         memory.store(self.at(row, column, raw.bits), raw, count)
 
-    def prefetch(
-        self, row: Value | int, column: Value, bits: int, elements: int = LANES, level: int = 2
-    ) -> None:
-        memory.prefetch(self.at(row, column, bits), elements * bits // 8, level)
+    def prefetch(self, row: Value | int, column: Value, bits: int, elements: int = LANES) -> None:
+        memory.prefetch(self.at(row, column, bits), elements * bits // 8)
 
 
 def _word(frame: Value, index: Value) -> Value:
