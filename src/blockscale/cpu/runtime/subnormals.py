@@ -3,6 +3,7 @@
 That setting belongs to one thread, and a new thread starts with that of the thread that made it.
 """
 
+import struct
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,7 +13,8 @@ import torch
 
 #: torch runs an operation on up to this many elements in the calling thread alone.
 SERIAL_ELEMENTS = 1 << 15
-_SUBNORMAL = 5e-324
+#: From its bits, since a literal is parsed as zero if this module is compiled in a flushing thread.
+_SUBNORMAL: float = struct.unpack("<d", (1).to_bytes(8, "little"))[0]
 
 _T = TypeVar("_T")
 
