@@ -1,9 +1,11 @@
 """From the user's files to windows of tokens, and the `evaluate` command."""
 
+import io
 import json
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, TensorDataset
 
 from tests.hf.helpers import original, transformers  # isort: skip
 import tokenizers
@@ -42,6 +44,35 @@ def test_windows_start_with_one_bos_and_span_no_documents(source):
     assert spelled(source, [CHAT, {"messages": CHAT}], length=9) == ["^u:hi a:y", "^es "] * 2
     assert spelled(source, torch.tensor([[4, 5, 6]]), length=2) == ["ab"]
     assert spelled(source, [4, 5]) + spelled(source, CHAT) == ["ab", "^u:hi a:yes "]
+
+
+@pytest.mark.parametrize(
+    ("records", "options", "expected"),
+    [
+        (["ab", "c", "d"], {}, ["^ab", "^c", "^d"]),
+        ([{"text": "ab", "id": 1}, {"text": "c", "id": 2}], {}, ["^ab", "^c"]),
+        ([{"text": "ab"}, {"messages": CHAT}], {"collate_fn": list}, ["^ab", "^u:hi a:yes "]),
+        ([CHAT, CHAT], {"collate_fn": tuple}, ["^u:hi a:yes "] * 2),
+        (TensorDataset(torch.tensor([[4, 5], [6, 7], [8, 9]])), {}, ["ab", "cd", "ef"]),
+    ],
+)
+def test_a_loaders_batches_read_like_their_records(records, options, expected, source):
+    assert spelled(source, DataLoader(records, 2, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (DataLoader([{"input_ids": [4, 5]}, {"input_ids": [6, 7]}], 2), "rows, columns or labels"),
+        (DataLoader([{"messages": CHAT}] * 2, 2), 'messages with "role"'),
+        ([{"messages": ["hi", "yes"]}], 'messages with "role"'),
+        (io.StringIO('{"text": "ab"}'), "an open file"),
+        (type("Table", (list,), {"columns": ["prompt"]})(["prompt"]), "a table"),
+    ],
+)
+def test_what_would_be_misread_is_refused(text, message):
+    with pytest.raises(ValueError, match=message):
+        list(texts.documents(text))
 
 
 def test_the_limit_is_exact_and_tells_whether_text_is_left(source):

@@ -1,5 +1,6 @@
 """The user's text as documents: plain text, chats, or tokens."""
 
+import io
 import itertools
 import json
 import os
@@ -33,6 +34,11 @@ def documents(text: Text) -> Iterator[Document]:
         return _of_file(Path(text))
     if not isinstance(text, Iterable):
         raise TypeError(f"the text must be a file or a list of records, got {type(text).__name__}")
+    # These would give their lines unparsed, and the names of their columns.
+    if isinstance(text, io.IOBase):
+        raise ValueError("the text is an open file; give its name, which tells how to read it")
+    if hasattr(text, "columns"):
+        raise ValueError("the text is a table; give one of its columns as a list")
     is_one = _is_record(text) if isinstance(text, list) else getattr(text, "ndim", 2) == 1
     records = [text] if is_one or isinstance(text, Mapping) else text
     return (d for index, record in enumerate(records) for d in _of_record(f"text[{index}]", record))
@@ -80,8 +86,8 @@ def _parse(place: str, source: str, advice: str = "") -> Any:
 
 
 def _of_record(place: str, record: Any) -> list[Document]:
-    """One, or one for each row of a batch of tokens."""
-    mask = None
+    """One, or one for each member of a batch."""
+    mask, field = None, None
     if isinstance(record, Mapping):
         field = next((field for field in _FIELDS if record.get(field) is not None), None)
         if field is None:
@@ -92,6 +98,8 @@ def _of_record(place: str, record: Any) -> list[Document]:
         mask = record.get("attention_mask") if field == "input_ids" else None
         record = record[field]
     record, mask = map(_plain, (record, mask))
+    if isinstance(record, list) and any(isinstance(r, torch.Tensor) for r in record):
+        return _of_record(place, _only_batch(place, record, mask))
     if isinstance(record, list) and _is_tokens(record):
         return [Document(place, _unpadded(place, record, mask))]
     if isinstance(record, str) or (isinstance(record, list) and _is_chat(record)):
@@ -101,6 +109,8 @@ def _of_record(place: str, record: Any) -> list[Document]:
             mask if isinstance(mask, list) and len(mask) == len(record) else [mask] * len(record)
         )
         return [Document(place, _unpadded(place, *row)) for row in zip(record, masks, strict=True)]
+    if isinstance(record, list) and all(_is_member(r, field) for r in record):
+        return [d for n, member in enumerate(record) for d in _of_record(f"{place}[{n}]", member)]
     raise ValueError(
         f'{place} must be a string, a list of token ids, or a list of messages with "role" and '
         '"content"'
@@ -108,7 +118,29 @@ def _of_record(place: str, record: Any) -> list[Document]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(value)
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _only_batch(place: str, tensors: list[Any], mask: Any) -> Any:
+    """What a `DataLoader` makes of a `TensorDataset` of tokens."""
+    if len(tensors) == 1 and tensors[0].dim() == 2 and mask is None:
+        return tensors[0]
+    # It turns lists of tokens into a tensor for each position, which looks like one for each text.
+    raise ValueError(
+        f"{place} is a list of tensors, which may be rows, columns or labels; give a batch as one "
+        'tensor, or as a dict of tensors with "input_ids"'
+    )
+
+
+def _is_member(item: Any, field: str | None) -> bool:
+    """Whether it may be one of a batch of texts, chats or records, which is under that field."""
+    if isinstance(item, Mapping):
+        return field is None and "role" not in item and any(key in item for key in _FIELDS)
+    if isinstance(item, str):
+        return field in (None, "text")
+    return isinstance(item, list) and _is_chat(item)
 
 
 def _unpadded(place: str, tokens: list[int], mask: Any) -> torch.Tensor:
@@ -131,7 +163,10 @@ def _is_tokens(items: list[Any]) -> bool:
 
 
 def _is_chat(items: list[Any]) -> bool:
+    """A `DataLoader` makes one list of messages of several chats, with a list for each role."""
     return all(
-        isinstance(item, dict) and "role" in item and ("content" in item or "tool_calls" in item)
+        isinstance(item, dict)
+        and isinstance(item.get("role"), str)
+        and ("content" in item or "tool_calls" in item)
         for item in items
     )
