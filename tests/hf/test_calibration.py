@@ -278,6 +278,16 @@ def test_a_refusal_is_one_line_and_leaves_nothing(kind, damage, options, message
     assert not [t for t in set(threading.enumerate()) - threads if "_run" in t.name]
 
 
+def test_a_cache_that_layers_share_gets_no_scales(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 4}
+    sizes |= {"vocab_size": 64, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32}
+    kinds = ["sliding_attention", "full_attention"] * 2
+    config = transformers.Gemma4TextConfig(**sizes, layer_types=kinds, num_kv_shared_layers=2)
+    auto().from_config(config).save_pretrained(source := tmp_path / "original")
+    with pytest.raises(CheckpointError, match=r"--kv-cache: model\.layers\.2\.self_attn"):
+        convert(source, tmp_path / "out", "fp8", calibrate=TEXT, kv_cache=True, **FOR_US)
+
+
 def test_a_conv1d_is_calibrated_along_its_inputs(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, n_positions=64)

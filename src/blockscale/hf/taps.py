@@ -80,6 +80,14 @@ def cached_attention(model: HollowModel) -> dict[str, torch.nn.Module]:
     return found
 
 
+def cache_readers(model: HollowModel) -> list[str]:
+    """The modules that project queries and no keys, since they attend to another layer's."""
+    layers = dict.fromkeys(module_of(slot.names[0]) for slot in model.slots)
+    with_keys = {module_of(layer) for layer in layers if leaf_of(layer) in _KEY_PROJECTIONS}
+    with_queries = (module_of(layer) for layer in layers if layer.endswith(".self_attn.q_proj"))
+    return [module for module in with_queries if module not in with_keys]
+
+
 def _cache_argument(module: torch.nn.Module) -> str | None:
     parameters = inspect.signature(type(module).forward).parameters
     return next((name for name in _CACHE_ARGUMENTS if name in parameters), None)

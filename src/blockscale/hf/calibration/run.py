@@ -20,7 +20,7 @@ from ...formats import E4M3
 from ...names import leaf_of
 from ...torch_private import cpu_multiplies_bf16
 from ..hollow import HollowModel
-from ..taps import cached_attention, tapped_caches
+from ..taps import cache_readers, cached_attention, tapped_caches
 from ..texts import documents
 from ..windows import Tokenizer, batches, check_counts, check_tokens, context_of
 from . import lockstep
@@ -52,7 +52,8 @@ class Calibrated:
         if not (self._cast or self._static or options.kv_cache):
             raise CheckpointError(
                 "--calibrate has nothing to do, as every weight has the format already; give the "
-                "unquantized model, or --activations or --kv-cache to add scales"
+                "unquantized model, or add scales with --kv-cache, or in nvfp4 and fp8 with "
+                "--activations"
             )
         check_counts(options.context, options.max_tokens)
         records = documents(options.text)
@@ -131,6 +132,12 @@ class Calibrated:
             raise CheckpointError(
                 f"--kv-cache needs all cached attention to be a {' or a '.join(_ATTENTION)} with a "
                 f"k_proj or a qkv_proj, and that of {self._model.name} is not"
+            )
+        # vLLM decodes a shared cache with the scales of the layer that reads it.
+        if readers := cache_readers(self._model):
+            raise CheckpointError(
+                f"--kv-cache: {readers[0]} has no k_proj of its own, and no scales are stored for "
+                "a cache that layers share"
             )
         return found
 
