@@ -288,6 +288,17 @@ def test_a_cache_that_layers_share_gets_no_scales(tmp_path):
         convert(source, tmp_path / "out", "fp8", calibrate=TEXT, kv_cache=True, **FOR_US)
 
 
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_change_no_result(mode, source, tmp_path):
+    options = {"calibrate": TEXT[:2], "activations": True, "kv_cache": True}
+    convert(source, tmp_path / "expected", "nvfp4", **options)
+    with mode():
+        convert(source, tmp_path / "out", "nvfp4", **options)
+        measured = divergence(tmp_path / "out", source)
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+    assert measured == divergence(tmp_path / "out", source)
+
+
 def test_a_conv1d_is_calibrated_along_its_inputs(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, n_positions=64)

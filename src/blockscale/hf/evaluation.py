@@ -15,7 +15,7 @@ from ..checkpoint import CheckpointError
 from ..checkpoint.files.source import PathLike
 from ..checkpoint.model import Model, open_model
 from .divergence import Predictions, RelativeError
-from .hollow import HollowModel
+from .hollow import HollowModel, own_modes
 from .layerwise import Run, running
 from .static_casts import StaticCasts
 from .texts import Text, documents
@@ -27,6 +27,7 @@ _BATCHES_AT_ONCE = 16
 _CHUNK_ELEMENTS = 1 << 23
 
 
+@own_modes()
 def evaluate(
     quantized: PathLike,
     against: PathLike,

@@ -32,6 +32,17 @@ def refusing(what: str) -> Iterator[None]:
         raise CheckpointError(f"{what}: {type(error).__name__}: {cause}") from error
 
 
+@contextlib.contextmanager
+def own_modes() -> Iterator[None]:
+    """A caller's autocast would round, and its inference mode would hide products from a tap."""
+    with (
+        torch.inference_mode(False),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield
+
+
 class HollowModel:
     """It computes on decoded weights, by default in fp32, so that it adds no error of its own.
 

@@ -19,7 +19,7 @@ from ...checkpoint.held import held_tensor
 from ...formats import E4M3
 from ...names import leaf_of
 from ...torch_private import cpu_multiplies_bf16
-from ..hollow import HollowModel
+from ..hollow import HollowModel, own_modes
 from ..taps import cache_readers, cached_attention, tapped_caches
 from ..texts import documents
 from ..windows import Tokenizer, batches, check_counts, check_tokens, context_of
@@ -43,6 +43,7 @@ def _dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
 class Calibrated:
     """`plan` is the given one, with the scales of the cache. `measured` is empty until `run`."""
 
+    @own_modes()
     def __init__(
         self, plan: Plan, options: Calibration, measured: Measured, device: torch.device
     ) -> None:
@@ -76,6 +77,7 @@ class Calibrated:
                 f"at least {_LEAST_TOKENS_FOR_SCALES}"
             )
 
+    @own_modes()
     def run(self, transfer: Transfer, progress: Callable[[int, int], None] | None) -> list[str]:
         """It returns what the user should know."""
         model, measured, done = self._model, self._measured, set[str]()
