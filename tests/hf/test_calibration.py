@@ -299,6 +299,19 @@ def test_the_callers_modes_change_no_result(mode, source, tmp_path):
     assert measured == divergence(tmp_path / "out", source)
 
 
+@pytest.mark.parametrize("to", ["nvfp4_16x16", "nvfp4_4over6"])
+def test_weights_are_rounded_for_an_engines_cast_of_the_inputs(to, source, tmp_path, monkeypatch):
+    formats = set()
+
+    def spy(x, format, amax):
+        formats.add(format.name)
+        return bs.fake_quantize(x, format, amax=amax)
+
+    monkeypatch.setattr(visitor, "fake_quantize", spy)
+    convert(source, tmp_path / "out", to, calibrate=TEXT[:2], activations=True)
+    assert formats == {"nvfp4"}
+
+
 def test_a_conv1d_is_calibrated_along_its_inputs(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, n_positions=64)

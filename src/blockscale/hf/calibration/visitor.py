@@ -8,6 +8,7 @@ import torch
 from ...checkpoint import CheckpointError
 from ...checkpoint.conversion.measured import Measured
 from ...checkpoint.conversion.plan import Plan, Step
+from ...checkpoint.conversion.target import decodes_as
 from ...checkpoint.conversion.transfer import Transfer
 from ...formats import Format
 from ...names import experts_of, split_expert_name
@@ -107,7 +108,8 @@ class Calibrator:
     def _take(self, steps: Sequence[Step], given: list[torch.Tensor], count: int) -> _Inputs:
         """Notes the largest input, and casts the inputs where an engine will."""
         name = steps[0].weight.name
-        format = _format(steps[0]).with_default_rule if "input_scale" in steps[0].specs else None
+        # An engine knows nothing of the square blocks or the rule that the weight was cast with.
+        format = decodes_as(_format(steps[0])) if "input_scale" in steps[0].specs else None
         is_new = not (self._inputs and self._inputs.are(given, format))
         if is_new:
             self._inputs = None  # before its successor takes memory
