@@ -288,6 +288,12 @@ def test_a_cache_that_layers_share_gets_no_scales(tmp_path):
         convert(source, tmp_path / "out", "fp8", calibrate=TEXT, kv_cache=True, **FOR_US)
 
 
+def test_a_destination_under_a_file_is_refused_before_the_model_runs(source, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="file is not a folder"):
+        convert(source, tmp_path / "file/a/out", "nvfp4", calibrate=TEXT, progress=pytest.fail)
+
+
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
 def test_the_callers_modes_change_no_result(mode, source, tmp_path):
     options = {"calibrate": TEXT[:2], "activations": True, "kv_cache": True}

@@ -23,6 +23,9 @@ def resolve(destination: PathLike) -> Path:
 def check_free(path: Path, overwrite: bool, folder: bool, replaceable: Replaceable) -> None:
     """Raise unless a new folder or file may take the place of whatever is at `path`."""
     if not path.exists():
+        # A calibration would otherwise learn of it only when all its work is done.
+        if not (parent := next(filter(os.path.exists, path.parents))).is_dir():
+            raise CheckpointError(f"{path} cannot be made, as {parent} is not a folder")
         return
     if not (path.is_dir() if folder else path.is_file()):
         raise CheckpointError(f"{path} exists, and is not a {'folder' if folder else 'file'}")
