@@ -318,6 +318,18 @@ def test_weights_are_rounded_for_an_engines_cast_of_the_inputs(to, source, tmp_p
     assert formats == {"nvfp4"}
 
 
+def test_cache_scales_are_refused_for_a_loader_that_has_no_place_for_them(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.Lfm2Config(**sizes, num_key_value_heads=2, intermediate_size=64)
+    auto().from_config(config).save_pretrained(source := tmp_path / "original")
+    options, message = {"calibrate": TEXT, "kv_cache": True}, "vLLM cannot load.*--for transformers"
+    with pytest.raises(CheckpointError, match=message):
+        convert(source, tmp_path / "out", "fp8", **options)
+    convert(source, tmp_path / "out", "fp8", loaders="transformers", **options)
+    with pytest.raises(CheckpointError, match=message):
+        convert(tmp_path / "out", tmp_path / "moved", "fp8")
+
+
 def test_a_conv1d_is_calibrated_along_its_inputs(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, n_positions=64)

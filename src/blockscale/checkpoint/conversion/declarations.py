@@ -10,7 +10,7 @@ from ..model import Model
 from ..roles import scopes
 from ..storage import Storage
 from ..weights import Weight
-from .request import Misread, Reader, Request, loaders_of
+from .request import Misread, Reader, Request, loaders_of, readers_of
 from .target import Target
 
 #: Fields that say how the source's tensors are stored, and so are written anew or left out.
@@ -63,9 +63,13 @@ def declare(
     # An FP8 cache without scales is known to mean the same only within one dialect.
     is_plain_cache = not model.cache_scales and model.dialect == target.dialect.name
     fp8_cache = bool(cache_scales) or (model.fp8_cache and is_plain_cache)
-    if request.calibration and request.calibration.kv_cache:
+    finds_scales = request.calibration and request.calibration.kv_cache
+    if finds_scales:
         _check_cache(model, request, target)
         fp8_cache = True
+    for reader in readers_of(model, target, request) if finds_scales or cache_scales else ():
+        if not reader.needs.reads_cache_scales:
+            raise Misread(f"{reader.name} cannot load this model with the scales of a KV cache")
     lost = losses(model, [(s.weights, inputs[s.target.name]) for s in shares], fp8_cache)
     # This field makes the scales of weights and inputs powers of two, as those of MX always are.
     if source.get("scale_fmt") == "ue8m0":

@@ -55,6 +55,8 @@ class Needs:
     mixes_layers: bool = True
     #: Whether each layer may have its own format. If not, experts have one and the rest another.
     mixes_formats: bool = True
+    #: Whether its attention has a place for the scales of an FP8 cache.
+    reads_cache_scales: bool = True
     #: Layers under one parent that it concatenates, besides those of `vllm.FUSED`.
     fused: tuple[tuple[str, ...], ...] = ()
     #: For the quantization config.

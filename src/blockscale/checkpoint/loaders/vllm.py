@@ -76,6 +76,8 @@ _REORDERED_IN = (
     ("bloom", ("query_key_value", ("nvfp4", "fp8", "fp8_128x128"))),
     ("falcon|gpt_neox|persimmon|gpt_bigcode", ("query_key_value|c_attn", ("fp8_128x128",))),
 )
+#: It builds their attention without the quantization config, and so fails on a cache's scales.
+_WITHOUT_CACHE_SCALES = "bailing_moe|lfm2(_moe|_vl)?|plamo3|step3_text|zamba2"
 _HEAD = "lm_head|embed_out|output|head"
 #: The models whose experts' gate, up and down layers are `w1`, `w3` and `w2`.
 _NUMBERED_EXPERTS = "mixtral|phimoe|lfm2_moe|minimax_m[23].*|deepseek_v4.*|kimi_linear|kimi_k3.*"
@@ -156,6 +158,7 @@ def needs(types: frozenset[str], dialect: str | None) -> Needs:
         merges_experts=True,
         expert_layers=("w1", "w3", "w2") if _is_among(types, _NUMBERED_EXPERTS) else None,
         mixes_layers=not _is_among(types, _MISREADS_MIXED.get(dialect or "")),
+        reads_cache_scales=not _is_among(types, _WITHOUT_CACHE_SCALES),
         fused=tuple(_of(types, _FUSED_IN)),
     )
 
