@@ -92,9 +92,8 @@ class Factor(NamedTuple):
         x: torch.Tensor = torch.linalg.solve_triangular(
             self.feedback.T, self.drift @ weight, upper=True, unitriangular=True
         )
-        return (self.inverses @ self.inverses.mT @ x.unflatten(0, self.corners.shape[:2])).flatten(
-            0, 1
-        )
+        x = self.inverses @ self.inverses.mT @ x.unflatten(0, self.corners.shape[:2])
+        return x.flatten(0, 1)
 
 
 def factorize(moments: Moments, size: int) -> Factor:
