@@ -278,6 +278,58 @@ def test_a_refusal_is_one_line_and_leaves_nothing(kind, damage, options, message
     assert not [t for t in set(threading.enumerate()) - threads if "_run" in t.name]
 
 
+def test_a_cache_that_layers_share_gets_no_scales(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "num_hidden_layers": 4}
+    sizes |= {"vocab_size": 64, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 32}
+    kinds = ["sliding_attention", "full_attention"] * 2
+    config = transformers.Gemma4TextConfig(**sizes, layer_types=kinds, num_kv_shared_layers=2)
+    auto().from_config(config).save_pretrained(source := tmp_path / "original")
+    with pytest.raises(CheckpointError, match=r"--kv-cache: model\.layers\.2\.self_attn"):
+        convert(source, tmp_path / "out", "fp8", calibrate=TEXT, kv_cache=True, **FOR_US)
+
+
+def test_a_destination_under_a_file_is_refused_before_the_model_runs(source, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(CheckpointError, match="file is not a folder"):
+        convert(source, tmp_path / "file/a/out", "nvfp4", calibrate=TEXT, progress=pytest.fail)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_modes_change_no_result(mode, source, tmp_path):
+    options = {"calibrate": TEXT[:2], "activations": True, "kv_cache": True}
+    convert(source, tmp_path / "expected", "nvfp4", **options)
+    with mode():
+        convert(source, tmp_path / "out", "nvfp4", **options)
+        measured = divergence(tmp_path / "out", source)
+    assert contents(tmp_path / "out") == contents(tmp_path / "expected")
+    assert measured == divergence(tmp_path / "out", source)
+
+
+@pytest.mark.parametrize("to", ["nvfp4_16x16", "nvfp4_4over6"])
+def test_weights_are_rounded_for_an_engines_cast_of_the_inputs(to, source, tmp_path, monkeypatch):
+    formats = set()
+
+    def spy(x, format, amax):
+        formats.add(format.name)
+        return bs.fake_quantize(x, format, amax=amax)
+
+    monkeypatch.setattr(visitor, "fake_quantize", spy)
+    convert(source, tmp_path / "out", to, calibrate=TEXT[:2], activations=True)
+    assert formats == {"nvfp4"}
+
+
+def test_cache_scales_are_refused_for_a_loader_that_has_no_place_for_them(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 64}
+    config = transformers.Lfm2Config(**sizes, num_key_value_heads=2, intermediate_size=64)
+    auto().from_config(config).save_pretrained(source := tmp_path / "original")
+    options, message = {"calibrate": TEXT, "kv_cache": True}, "vLLM cannot load.*--for transformers"
+    with pytest.raises(CheckpointError, match=message):
+        convert(source, tmp_path / "out", "fp8", **options)
+    convert(source, tmp_path / "out", "fp8", loaders="transformers", **options)
+    with pytest.raises(CheckpointError, match=message):
+        convert(tmp_path / "out", tmp_path / "moved", "fp8")
+
+
 def test_a_conv1d_is_calibrated_along_its_inputs(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=64, n_embd=64, n_layer=2, n_head=2, n_positions=64)
