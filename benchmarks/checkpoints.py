@@ -129,7 +129,7 @@ def memory(source, folder):
                 large[f"model.{start}.{int(number) + 30 * copy}.{end}"] = tensors[name]
         bs.checkpoint.save(large, model / "model.safetensors")
         size = (model / "model.safetensors").stat().st_size / 1e9
-        trials = [(ours, "nvfp4"), (ours, "mxfp8")] + [(theirs, "mxfp8")] * (copies == 9)
+        trials = [(ours, "nvfp4:nearest"), (ours, "mxfp8")] + [(theirs, "mxfp8")] * (copies == 9)
         for tool, format in trials:
             seconds, peak = tool(model, folder / "out", format)
             print(f"{size:.2f} GB, {format}, {tool.__name__}: {seconds:.1f} s, {peak:.2f} GB")

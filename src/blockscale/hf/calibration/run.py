@@ -1,8 +1,10 @@
 """A conversion's calibration: checked before anything is computed, and then run."""
 
+import ctypes
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +40,12 @@ def _dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """A model in bf16 runs in that, unless a CPU would emulate it. In fp16 the sums overflow."""
     is_fast = device.type != "cpu" or cpu_multiplies_bf16()
     return stored if stored == torch.bfloat16 and is_fast else torch.float32
+
+
+def _release_free_memory() -> None:
+    """Small survivors split glibc's free blocks, so its heap would grow with each layer."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Calibrated:
@@ -84,6 +92,7 @@ class Calibrated:
 
         def left(stage: str) -> None:
             done.update(model.stages if stage == model.head else [stage])
+            _release_free_memory()
             if progress:
                 progress(len(done), len(model.stages))
 
