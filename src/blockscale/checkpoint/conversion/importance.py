@@ -1,8 +1,7 @@
 """How large a layer's input channels are, estimated from weights alone, for the scale search.
 
-Two signs of it held in SmolLM2 and Pythia. Attention's inputs follow the weight of the norm before
-it. And the layers that carry values, unlike those that score or gate them, learn small columns for
-large inputs.
+In SmolLM2, attention's inputs follow the weight of the norm before it. There and in Pythia, the
+layers that carry values, unlike those that score or gate them, have small columns for large inputs.
 """
 
 import torch
