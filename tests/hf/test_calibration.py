@@ -351,3 +351,11 @@ def test_the_command(source, tmp_path):
         assert "Calibration: the first 200 tokens" in result.output
         assert "14 input scales; 4 cache scales" in result.output
     assert "Calibrating" in result.output and (tmp_path / "out" / "config.json").exists()
+
+
+def test_an_unquantized_head_never_runs(source, tmp_path, monkeypatch):
+    """Some models multiply by a copy of its weight, and the logits would be the largest tensor."""
+    loaded, stages = hollow.HollowModel.loaded, []
+    monkeypatch.setattr(hollow.HollowModel, "loaded", lambda m, s: stages.append(s) or loaded(m, s))
+    convert(source, tmp_path / "out", "nvfp4", calibrate=TEXT)
+    assert stages == ["model.embed_tokens", "model.layers.0", "model.layers.1"]

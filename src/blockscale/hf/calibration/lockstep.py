@@ -50,8 +50,10 @@ def _resume(forward: Suspended, answer: Any) -> Any:
     return wanted
 
 
-def run(model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor) -> None:
-    """It ends at the head's product, so no logits are made."""
+def run(
+    model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor, with_head: bool
+) -> None:
+    """It ends before the head, or else at the head's product, so no logits are made."""
     local, failure = threading.local(), f"{model.name} cannot be run layer by layer"
 
     def forward(ids: torch.Tensor, pause: Callable[[Any], Any]) -> None:
@@ -98,6 +100,8 @@ def run(model: HollowModel, batches: Sequence[torch.Tensor], visitor: Visitor) -
                 visitor.leave(stage)
             weights.close()
             stage, answers = waiting[0], dict.fromkeys(waiting)
+            if stage == model.head and not with_head:
+                return visitor.leave(stage)
             weights.enter_context(model.loaded(stage))
 
 

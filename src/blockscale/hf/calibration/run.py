@@ -102,9 +102,11 @@ class Calibrated:
 
         ids = [batch.ids for batch in batches(self._windows, model, self._tokens // _BATCHES)]
         visitor = Calibrator(transfer, measured, [each.numel() for each in ids], left)
+        head = (s for s in model.slots if any(n.startswith(f"{model.head}.") for n in s.names))
+        with_head = any(w.name in self._steps for slot in head for w in slot.sources)
         with tapped_caches(model, self._attention, note):
             # The second copy of the text shows what the unquantized model computes.
-            lockstep.run(model, ids * 2 if self._cast else ids, visitor)
+            lockstep.run(model, ids * 2 if self._cast else ids, visitor, with_head)
         self._check_static(lambda name: measured.input_amax(name) is not None, "no text reaches")
         for module in self._attention:
             if measured.cache_amax(module, "k") is None:
