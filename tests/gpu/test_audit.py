@@ -26,11 +26,26 @@ from tests.support.helpers import DTYPES, LAYOUTS, run_python
 
 triton = pytest.importorskip("triton")
 
-from blockscale.gpu.audit import checks, fused_probes, grouped_probes, packed_probes, probes
+from blockscale.gpu.audit import (
+    checks,
+    fused_probes,
+    grouped_probes,
+    instructions,
+    packed_probes,
+    probes,
+)
 from blockscale.gpu.casts import dequantize, fused, fused_tile_rules
 from blockscale.gpu.multi_tensor import adam, histories, norms, scale, sgd
 from blockscale.gpu.runtime.launch import REGISTER_FILE, Resources
 from blockscale.gpu.swizzles import runs, swizzle
+
+#: For each element on sm_100. No Blackwell times these casts, so this is what guards their speed.
+MOST_INSTRUCTIONS = {
+    "mxfp4, rowwise": 10,
+    "nvfp4, rowwise": 10,
+    "nvfp4, both, transposed": 20,
+    "nvfp4, both, transposed, Hadamard, stochastic": 40,
+}
 
 
 @pytest.mark.slow
@@ -42,6 +57,8 @@ def test_no_kernel_spills_or_outgrows_its_gpu():
     audited = {(row["kernel"], row["arch"]) for row in report["kernels"]}
     names = [kernel.fn.__name__ for kernel in checks.kernels()]
     assert audited == {(name, f"sm_{arch}") for name in names for arch in (80, 89, 90, 100, 120)}
+    on_blackwell = {row["cast"]: row["sm_100"] for row in report["instructions"]}
+    assert all(3 < on_blackwell[cast] <= most for cast, most in MOST_INSTRUCTIONS.items())
 
 
 def test_the_audit_can_keep_to_some_gpus(monkeypatch):
@@ -52,12 +69,14 @@ def test_the_audit_can_keep_to_some_gpus(monkeypatch):
     variant = histories.describe(job, 90).variant()
     monkeypatch.setattr(checks, "select", lambda arch, every_tile: [variant])
     monkeypatch.setattr(checks, "check", check)
+    monkeypatch.setattr(instructions, "per_element", lambda job, arch, store: arch / 8)
     monkeypatch.setattr("blockscale.gpu.runtime.launch.INTERPRETED", False)
     report = audit(False, [120, 89, 89])
     assert [(row["arch"], row["variants"]) for row in report["kernels"]] == [
         ("sm_89", 1),
         ("sm_120", 1),
     ]
+    assert report["instructions"][0] == {"cast": "mxfp8, rowwise", "sm_89": 11.1, "sm_120": 15}
     with pytest.raises(ValueError, match=r"--arch must be one of \[80, .*got 75"):
         audit(False, [75])
 

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from blockscale.formats import TENSOR_RANGE
+from blockscale.formats import E2M1, TENSOR_RANGE
 from tests.support.helpers import check_cast, scalar
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
 from blockscale.gpu import ptx
+from blockscale.gpu.math import codec, packed, scaling
 
 pytestmark = pytest.mark.cuda
 
@@ -29,6 +30,54 @@ def test_division_by_the_tensor_range_is_exact_for_every_finite_magnitude():
         divide_kernel[(2**13,)](x, out, TENSOR_RANGE, enable_fp_fusion=False)
         wrong += (out != x / divisor).sum()
     assert wrong == 0
+
+
+@triton.jit
+def every_float(ROWS: tl.constexpr):
+    """Between them, the programs have all 2^32."""
+    number = tl.arange(0, ROWS)[:, None] * 8 + tl.arange(0, 8)[None, :]
+    return codec.float_of(tl.program_id(0) * (8 * ROWS) + number)
+
+
+@triton.jit
+def count(wrong_ptr, differs):
+    if tl.max(differs.to(tl.int32)) > 0:
+        tl.atomic_add(wrong_ptr, 1)
+
+
+@triton.jit
+def tensor_factors_kernel(wrong_ptr):
+    amax = tl.abs(every_float(128))
+    quick, exact = scaling.tensor_factors(amax, 89), scaling.tensor_factors(amax, 80)
+    for number in tl.static_range(2):
+        count(wrong_ptr, codec.bits_of(quick[number]) != codec.bits_of(exact[number]))
+
+
+@triton.jit
+def e2m1_kernel(wrong_ptr, ELEMENT: tl.constexpr):
+    values = every_float(128)
+    values = tl.where(
+        codec.is_nan(values), codec.float_of(tl.full((), 2**31 - 1, tl.int32)), values
+    )
+    codes = codec.encode(values, None, ELEMENT, 80) << 4 * tl.arange(0, 8)[None, :]
+    words = packed.encode(values, None, False, ELEMENT, 89)
+    count(wrong_ptr, words != tl.sum(codes, 1, keep_dims=True))
+
+
+def wrong_programs(kernel, *constants):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs sm_89")
+    wrong = scalar(0, "cuda").int()
+    kernel[(2**22,)](wrong, *constants, enable_fp_fusion=False)
+    return wrong.item()
+
+
+def test_the_factors_of_every_maximum_are_those_of_exact_divisions():
+    assert wrong_programs(tensor_factors_kernel) == 0
+
+
+def test_every_float_gets_the_same_e2m1_code_in_a_word_as_alone():
+    assert wrong_programs(e2m1_kernel, E2M1) == 0
 
 
 @pytest.mark.parametrize("power", [-146, -135, -127, -116, 0, 116, 117, 119, 127])

@@ -64,3 +64,6 @@ def _print_resources(report: dict[str, Any]) -> None:
     rows = ([str(value) for value in row.values()] for row in report["kernels"])
     common.print_table(headers, rows, text_columns=3)
     typer.echo("each figure is the largest among the row's variants; memory is in bytes")
+    casts = report["instructions"]
+    common.print_table([*casts[0]], ([*map(str, row.values())] for row in casts), text_columns=1)
+    typer.echo("instructions for each element of bf16 4096x7168, with swizzled scales")

@@ -1,6 +1,6 @@
-"""All of the package's inline PTX. The interpreter can run none of it.
+"""All of the package's inline PTX. Triton's interpreter can run none of it by itself.
 
-What needs sm_100 has been compiled and checked against the PTX manual, but never run.
+What needs sm_100 has run only with models in the place of its instructions.
 """
 
 from typing import Any
@@ -32,6 +32,34 @@ def encode(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
     return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", [values], tl.uint8, is_pure=True, pack=4)
 
 
+@triton.jit
+def encode_word(four: "Several", ELEMENT: tl.constexpr) -> tl.tensor:
+    """As `encode`, from four tensors to one of words."""
+    ASM: tl.constexpr = _encode_four(ELEMENT.name, ELEMENT.bits)
+    return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", four, tl.int32, is_pure=True, pack=1)
+
+
+@triton.constexpr_function
+def _encode_eight() -> str:
+    pairs = (f"cvt.rn.satfinite.e2m1x2.f32 b{i}, ${i + 5}, ${i + 1};" for i in range(4))
+    return f"{{ .reg .b8 b0, b1, b2, b3; {' '.join(pairs)} mov.b32 $0, {{b0, b1, b2, b3}}; }}"
+
+
+@triton.jit
+def encode_eight_e2m1(even: "Several", odd: "Several") -> tl.tensor:
+    """Four tensors for the low nibbles and four for the high ones, to one of words (sm_100)."""
+    ASM: tl.constexpr = _encode_eight()
+    REGISTERS: tl.constexpr = "=r,f,f,f,f,f,f,f,f"
+    return tl.inline_asm_elementwise(ASM, REGISTERS, even + odd, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def nan_to_zero(values: tl.tensor) -> tl.tensor:
+    """In one instruction, for a NaN without a sign, as a product's is (sm_86)."""
+    ASM: tl.constexpr = "max.xorsign.abs.f32 $0, $1, 0f00000000;"
+    return tl.inline_asm_elementwise(ASM, "=f,f", [values], tl.float32, is_pure=True, pack=1)
+
+
 @triton.constexpr_function
 def _encode_four_as_fp8(mantissa_bits: int) -> str:
     convert = f"cvt.rn.satfinite.e{7 - mantissa_bits}m{mantissa_bits}x2.f32"
@@ -43,17 +71,26 @@ def _encode_four_as_fp8(mantissa_bits: int) -> str:
 
 
 @triton.jit
-def encode_fp6(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
-    """From sm_89. FP6 is the bottom of the FP8 type with its mantissa, subnormals included.
-
-    There only a NaN sets bit 6, which then clears its byte.
-    """
+def shrink_to_fp8(values: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """FP6 is the bottom of the FP8 type with its mantissa, subnormals included."""
     SHRINK: tl.constexpr = 2.0 ** (ELEMENT.bias - (2 ** (6 - ELEMENT.mantissa_bits) - 1))
     operands = [values * SHRINK, tl.full((), ELEMENT.max * SHRINK, tl.float32)]
     CLAMP: tl.constexpr = "min.NaN.xorsign.abs.f32 $0, $1, $2;"
-    values = tl.inline_asm_elementwise(CLAMP, "=f,f,f", operands, tl.float32, is_pure=True, pack=1)
+    return tl.inline_asm_elementwise(CLAMP, "=f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def encode_fp6(shrunk: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
+    """From sm_89. After `shrink_to_fp8` only a NaN sets bit 6, which then clears its byte."""
     ASM: tl.constexpr = _encode_four_as_fp8(ELEMENT.mantissa_bits)
-    return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", [values], tl.uint8, is_pure=True, pack=4)
+    return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", [shrunk], tl.uint8, is_pure=True, pack=4)
+
+
+@triton.jit
+def encode_fp6_word(four: "Several", ELEMENT: tl.constexpr) -> tl.tensor:
+    """As `encode_fp6`, from four tensors to one of words."""
+    ASM: tl.constexpr = _encode_four_as_fp8(ELEMENT.mantissa_bits)
+    return tl.inline_asm_elementwise(ASM, "=r,f,f,f,f", four, tl.int32, is_pure=True, pack=1)
 
 
 @triton.constexpr_function
@@ -76,11 +113,10 @@ def decode(codes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def encode_scale(values: tl.tensor) -> tl.tensor:
-    """As `encode`, to E4M3, but one at a time. Scales repeat within a thread, and ptxas 12.8 drops
-    half of a packed conversion whose two pairs are the same."""
+    """As `encode`, to E4M3, but each to an int16. Scales repeat within a thread, and ptxas 12.8
+    drops half of a packed conversion whose two pairs are the same."""
     ASM: tl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, 0f00000000, $1;"
-    codes = tl.inline_asm_elementwise(ASM, "=h,f", [values], tl.int16, is_pure=True, pack=1)
-    return codes.to(tl.uint8)
+    return tl.inline_asm_elementwise(ASM, "=h,f", [values], tl.int16, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -95,7 +131,28 @@ def reciprocal(values: tl.tensor) -> tl.tensor:
     """Rounded exactly from 2^-126 to below 2^126, and NaN under that range. These are the
     instructions of `rcp.rn`, without the branch that keeps several from overlapping."""
     guess = rough_reciprocal(values)
-    return tl.fma(guess, tl.fma(values, -guess, 1.0), guess)
+    return tl.fma(guess, tl.fma(values, guess * -1.0, 1.0), guess)  # `-guess` would subtract
+
+
+@triton.jit
+def full_reciprocal(values: tl.tensor) -> tl.tensor:
+    """As `reciprocal`, up to the largest fp32. A subnormal result is corrected as in `divide`."""
+    is_huge = values >= 2.0**126
+    drop = tl.where(is_huge, 2.0**-32, 1.0)
+    lifted = reciprocal(values * drop)
+    guess = lifted * drop
+    return tl.where(is_huge, tl.fma(tl.fma(values, guess * -1.0, 1.0) * lifted, drop, guess), guess)
+
+
+@triton.jit
+def divide_constant(DIVIDEND: tl.constexpr, magnitudes: tl.tensor) -> tl.tensor:
+    """Rounded exactly, for the dividends that the tests try, without `div.rn`'s branch. An overflow
+    gives Inf or NaN."""
+    lift = tl.where(magnitudes < 1, 2.0**24, 2.0**-24)
+    divisors = magnitudes * lift
+    inverse = reciprocal(divisors)
+    guess = inverse * DIVIDEND
+    return tl.fma(tl.fma(divisors, guess * -1.0, DIVIDEND), inverse, guess) * lift
 
 
 @triton.jit
@@ -128,6 +185,40 @@ def multiply(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     ASM: tl.constexpr = "mul.rn.f32 $0, $1, $2;"
     operands = [first, second]
     return tl.inline_asm_elementwise(ASM, "=f,f,f", operands, tl.float32, is_pure=True, pack=1)
+
+
+@triton.constexpr_function
+def _on_pairs(instruction: str, operands: int) -> str:
+    names = "abc"[:operands]
+    joined = " ".join(f"mov.b64 {n}, {{${2 * i}, ${2 * i + 1}}};" for i, n in enumerate(names, 1))
+    paired = f"{instruction}.rn.f32x2 d, {', '.join(names)};"
+    return f"{{ .reg .b64 a, b, c, d; {joined} {paired} mov.b64 {{$0, $1}}, d; }}"
+
+
+@triton.jit
+def multiply_in_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Two fp32 in each instruction (sm_100). ptxas may fuse it with a sum that follows."""
+    ASM: tl.constexpr = _on_pairs("mul", 2)
+    operands = [first, second]
+    return tl.inline_asm_elementwise(ASM, "=f,=f,f,f,f,f", operands, tl.float32, True, pack=2)
+
+
+@triton.jit
+def fma_in_pairs(first: tl.tensor, second: tl.tensor, addend: tl.tensor) -> tl.tensor:
+    ASM: tl.constexpr = _on_pairs("fma", 3)
+    operands = [first, second, addend]
+    return tl.inline_asm_elementwise(ASM, "=f,=f,f,f,f,f,f,f", operands, tl.float32, True, pack=2)
+
+
+@triton.jit
+def multiply_wide(words: tl.tensor, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high word of each product, which LLVM may take in two instructions."""
+    ASM: tl.constexpr = "{ .reg .b64 t; mul.wide.u32 t, $2, $3; mov.b64 {$0, $1}, t; }"
+    operands = [words, tl.full((), FACTOR, tl.uint32)]
+    low, high = tl.inline_asm_elementwise(
+        ASM, "=r,=r,r,r", operands, (tl.uint32, tl.uint32), is_pure=True, pack=1
+    )
+    return low, high
 
 
 @triton.jit
@@ -191,6 +282,20 @@ def fma_pairs(
     ASM: tl.constexpr = _with_type("fma.rn.TYPEx2 $0, $1, $2, $3;", DTYPE)
     operands = [first, second, addend]
     return tl.inline_asm_elementwise(ASM, "=r,r,r,r", operands, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def least_of_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Of words that hold two bf16."""
+    ASM: tl.constexpr = "min.bf16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r", [first, second], tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def largest_of_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """The larger magnitudes of words that hold two bf16, under any sign. A NaN wins (sm_86)."""
+    ASM: tl.constexpr = "max.NaN.xorsign.abs.bf16x2 $0, $1, $2;"
+    return tl.inline_asm_elementwise(ASM, "=r,r,r", [first, second], tl.int32, is_pure=True, pack=1)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ def audit(
 
     releases.check()
     from ..runtime import launch
-    from . import checks, store
+    from . import checks, instructions, store
 
     if unknown := set(archs) - set(launch.SHARED_KIB):
         raise ValueError(f"--arch must be one of {[*launch.SHARED_KIB]}, got {min(unknown)}")
@@ -34,7 +34,16 @@ def audit(
                 for arch in archs
                 for variant in checks.select(arch, every_tile)
             ]
+            counts = {
+                (name, arch): pool.submit(instructions.per_element, job, arch, measured)
+                for name, job in instructions.CASTS.items()
+                for arch in archs
+            }
             findings = [future.result() for future in progress(futures)]
+            per_element = [
+                {"cast": name} | {f"sm_{a}": round(counts[name, a].result(), 1) for a in archs}
+                for name in instructions.CASTS
+            ]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -49,6 +58,7 @@ def audit(
         "triton": releases.version(),
         "ptxas": {f"sm_{arch}": launch.ptxas_version(arch) for arch in archs},
         "kernels": [_summary(*key, rows[key]) for key in sorted(rows)],
+        "instructions": per_element,
         "passed": sum(not finding.faults for finding in findings),
         "failures": failures,
     }

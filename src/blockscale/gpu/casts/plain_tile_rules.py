@@ -13,6 +13,8 @@ from . import tile_rules
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     usual, format = tile_rules.choose(job, arch, aligned), job.format
+    if format.has_tensor_scale and len(job.results) > 1 and arch >= 89:
+        usual = replace(usual, loads_first=True)
     is_round_trip = job.results[0].layout is None
     has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
     if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
@@ -28,7 +30,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if not tile_rules.has_wide_accesses(job, aligned):
         return usual
     if job.is_rowwise and format.has_byte_scales:
-        return _along_rows(job, usual, aligned)
+        return _along_rows(job, usual, arch, aligned)
     if is_pair and job.transposes and job.rows <= 512 and job.columns > 2048:
         return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
     if is_pair and format.element.bits == 6:  # 16 codes are three whole words
@@ -40,7 +42,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     return usual
 
 
-def _along_rows(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
+def _along_rows(job: QuantizeJob, usual: Tile, arch: int, aligned: bool) -> Tile:
     """With few rows the time is that of one thread, so each gets fewer elements."""
     format = job.format
     if format.compares_scales:
@@ -56,4 +58,7 @@ def _along_rows(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
         return replace(usual, rows=8, registers=64)
     if format.has_tensor_scale and job.columns % 1024 == 0:
         return replace(usual, rows=8, columns=1024)  # a thread's divisions serve 64 elements
+    if arch >= 100 and format.element.bits < 8 and job.rows > 512:
+        # Addresses would take half of the instructions of a thread with 32 elements.
+        return replace(usual, rows=16, registers=None)
     return usual

@@ -15,7 +15,7 @@ import triton.language as tl
 from ...jobs import Kernel
 from ...jobs.casts import AmaxJob, Blocking, QuantizeJob
 from .. import ptx
-from ..math import codec, hadamard, philox, scaling, search
+from ..math import codec, hadamard, packed, philox, scaling, search
 from ..math.codec import Noise
 from ..memory import packing, scale_index, tiles
 from ..memory.tiles import Place, Stack
@@ -43,9 +43,16 @@ class Buffers(NamedTuple):
 
 
 @triton.jit
+def _turned(tile: tl.tensor, RESULT: tl.constexpr) -> tl.tensor:
+    """From the order of the input to that of the result, or back."""
+    return tl.trans(tile) if RESULT.transposed else tile
+
+
+@triton.jit
 def _noise(
     seed: tl.tensor, place: Place, first_row: tl.tensor, RESULT: tl.constexpr, TILE: tl.constexpr
 ) -> "Noise":
+    """In the order of the result."""
     if RESULT.transposed:
         place = tiles.flipped(place)
     ROWS: tl.constexpr = TILE.columns if RESULT.transposed else TILE.rows
@@ -58,8 +65,6 @@ def _noise(
         starts = row * place.columns + 8 * run
         counters, fields = starts >> 3, starts.to(tl.int32) & 7
     words, halves = philox.noise(seed, counters, fields, RESULT.number)
-    if RESULT.transposed:
-        words, halves = tl.trans(words), tl.trans(halves)
     return words, halves
 
 
@@ -83,18 +88,55 @@ def _store_data(
     BITS: tl.constexpr,  # None: decoded values
     RESULT: tl.constexpr,
     TILE: tl.constexpr,
+    FILLED: tl.constexpr = None,
 ) -> None:
+    """`data` has the order of the result, and `place` that of the input."""
     # A longer run would spread to the load, if the transpose had the tile's own shape.
     RUN: tl.constexpr = 16 if RESULT.transposed and TILE.rows != TILE.columns else TILE.run
     DEPTH: tl.constexpr = 1 if RESULT.transposed else TILE.depth
     if RESULT.transposed:
-        data, place = tl.trans(data), tiles.flipped(place)
+        place = tiles.flipped(place)
     if BITS is None:
         tiles.write(data_ptr, data, place, TILE, RUN, DEPTH)
     elif TILE.staggered and RESULT.transposed:
         packing.store_staggered(data_ptr, data, place)
     else:
-        packing.store(data_ptr, data, place, BITS, TILE, RUN, DEPTH)
+        packing.store(data_ptr, data, place, BITS, TILE, RUN, DEPTH, FILLED)
+
+
+@triton.jit
+def _encode(
+    scaled: tl.tensor,
+    noise: "Noise",
+    RESULT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> tl.tensor:
+    """A code for each element, in the order of the input."""
+    if noise is not None:
+        noise = _turned(noise[0], RESULT), _turned(noise[1], RESULT)
+    return codec.encode(scaled, noise, ELEMENT, ARCH)
+
+
+@triton.jit
+def _store_codes(
+    data_ptr: tl.tensor,
+    scaled: tl.tensor,
+    noise: "Noise",
+    place: Place,
+    RESULT: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    TILE: tl.constexpr,
+    ARCH: tl.constexpr,
+) -> None:
+    IN_WORDS: tl.constexpr = data_ptr.dtype.element_ty.primitive_bitwidth == 32
+    if IN_WORDS and ARCH >= 89 and (noise is None or ELEMENT.bits == 4):
+        IN_BLOCKS: tl.constexpr = RESULT.scale_rows_are_outer
+        words = packed.encode(_turned(scaled, RESULT), noise, IN_BLOCKS, ELEMENT, ARCH)
+        _store_data(data_ptr, words, place, ELEMENT.bits, RESULT, TILE, packed.width(ELEMENT.bits))
+    else:
+        codes = _turned(_encode(scaled, noise, RESULT, ELEMENT, ARCH), RESULT)
+        _store_data(data_ptr, codes, place, ELEMENT.bits, RESULT, TILE)
 
 
 @triton.jit
@@ -127,24 +169,26 @@ def write_result(
         )
         scaled, scales = search.scale_tile(tile, maximum, importance, AXIS, FORMAT, CAP, ARCH)
     else:
-        scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, ARCH)
+        OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.hadamard
+        scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ARCH)
     noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
-    codes = codec.encode(scaled, noise, ELEMENT, ARCH)
 
     if out.scales_ptr is None:
-        whole_scale = scaling.tensor_scale(maximum) if FORMAT.has_tensor_scale else None
+        codes = _encode(scaled, noise, RESULT, ELEMENT, ARCH)
+        whole_scale = scaling.tensor_scale(maximum, ARCH) if FORMAT.has_tensor_scale else None
         values = scaling.unscale_tile(
             codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
         values = hadamard.inverse(values, AXIS, ARCH) if RESULT.hadamard else values
-        _store_data(out.data_ptr, codec.narrow(values, DTYPE, ARCH), place, None, RESULT, TILE)
+        values = _turned(codec.narrow(values, DTYPE, ARCH), RESULT)
+        _store_data(out.data_ptr, values, place, None, RESULT, TILE)
     else:
-        _store_data(out.data_ptr, codes, place, ELEMENT.bits, RESULT, TILE)
+        _store_codes(out.data_ptr, scaled, noise, place, RESULT, ELEMENT, TILE, ARCH)
         strides = out.outer_stride, out.inner_stride
         scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
     if out.tensor_scale_ptr is not None:
         if tiles.is_first(place):
-            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(maximum))
+            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(maximum, ARCH))
 
 
 @triton.jit
@@ -210,6 +254,8 @@ def quantize_kernel(
     scale = None if scale_ptr is None else tl.load(scale_ptr)
     seed = None if seed_ptr is None else tl.load(seed_ptr)
     tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
+    if TILE.loads_first:
+        tl.debug_barrier()
     first = Buffers(
         first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
         first_tensor_scale_ptr, first_amax_ptr,

@@ -72,6 +72,21 @@ def product(first: tl.tensor, second: tl.tensor, ARCH: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def multiply(first: tl.tensor, second: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    """sm_10x takes two at a time. If a sum follows an inexact one, use `product`."""
+    return ptx.multiply_in_pairs(first, second) if ARCH // 10 == 10 else first * second
+
+
+@triton.jit
+def fma(first: tl.tensor, second: tl.tensor, addend: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    if ARCH // 10 == 10:
+        result = ptx.fma_in_pairs(first, second, addend)
+    else:
+        result = tl.fma(first, second, addend)
+    return result
+
+
+@triton.jit
 def _saturate(values: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     return ptx.saturate(values) if ARCH >= 89 else tl.clamp(values, 0.0, 1.0)
 
@@ -125,19 +140,27 @@ def nearest_value(magnitudes: tl.tensor, ELEMENT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _stochastic(
+def with_noise(
     magnitudes: tl.tensor, noise: "Noise", ELEMENT: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
-    DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
+    """The stochastic codes, not yet saturated, in the place of fp32's exponent and top bits."""
     # With the element's bias, fp32's bits are a code and a fraction of a step, subnormals too.
     fixed_point = bits_of(_saturate(magnitudes * 2.0 ** (ELEMENT.bias - 127), ARCH))
+    return add_noise(fixed_point, noise, ELEMENT, ARCH)
+
+
+@triton.jit
+def add_noise(
+    fixed_point: tl.tensor, noise: "Noise", ELEMENT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
+    """Less than one step."""
     words, halves = noise
-    WEIGHT: tl.constexpr = 1 << (DROPPED - 16)
+    WEIGHT: tl.constexpr = 1 << (7 - ELEMENT.mantissa_bits)
     if ARCH >= 89:
         rounded = ptx.add_weighted_halves(words, WEIGHT << 8 * halves, fixed_point)
     else:
         rounded = (words >> 16 * halves & 0xFFFF) * WEIGHT + fixed_point
-    return tl.minimum(rounded, ELEMENT.max_code << DROPPED) >> DROPPED
+    return rounded
 
 
 @triton.jit
@@ -150,14 +173,14 @@ def encode(
     packs with fewer instructions.
     """
     if noise is None and (89 if ELEMENT.has_nan else 100) <= ARCH:
-        codes = ptx.encode(
-            values if ELEMENT.has_nan else tl.where(is_nan(values), 0.0, values), ELEMENT
-        )
+        codes = ptx.encode(values if ELEMENT.has_nan else ptx.nan_to_zero(values), ELEMENT)
     elif noise is None and ARCH >= 89 and ELEMENT.bits == 6:
-        codes = ptx.encode_fp6(values, ELEMENT)
+        codes = ptx.encode_fp6(ptx.shrink_to_fp8(values, ELEMENT), ELEMENT)
     else:
         if noise is not None:
-            codes = _stochastic(tl.abs(values), noise, ELEMENT, ARCH)
+            DROPPED: tl.constexpr = 23 - ELEMENT.mantissa_bits
+            codes = with_noise(tl.abs(values), noise, ELEMENT, ARCH)
+            codes = tl.minimum(codes, ELEMENT.max_code << DROPPED) >> DROPPED
         elif ELEMENT.name == "e2m1":
             codes = _nearest_e2m1(tl.abs(values), ARCH)
         else:

@@ -11,7 +11,7 @@ _POINTS, _SIGNS = tl.constexpr(HADAMARD_POINTS), tl.constexpr(HADAMARD_SIGNS)
 
 
 @triton.jit
-def _butterflies(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def _butterflies(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     """A value's partner is the sum of their bits less its own. Within a thread that compiles to
     nothing, and between threads to one shuffle, so no layout is forced on the tile."""
     ROWS: tl.constexpr = tile.shape[0]
@@ -28,18 +28,18 @@ def _butterflies(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
         )
         bits = codec.bits_of(pairs)
         partners = codec.float_of(tl.sum(bits, 1, keep_dims=True) - bits)
-        tile = tl.reshape(tl.fma(pairs, signs, partners), (ROWS, COLUMNS))
+        tile = tl.reshape(codec.fma(pairs, signs, partners, ARCH), (ROWS, COLUMNS))
     return tile
 
 
 @triton.jit
-def _with_signs(tile: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+def _with_signs(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
     signs = tl.where(
         (tl.full((), _SIGNS, tl.int32) >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1,
         -1.0,
         1.0,
     )
-    return tile * tl.expand_dims(signs, 1 - AXIS)
+    return codec.multiply(tile, tl.expand_dims(signs, 1 - AXIS), ARCH)  # exact, so a sum may follow
 
 
 @triton.jit
@@ -53,9 +53,9 @@ def forward(
     tile: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """Input of `DTYPE` bf16 is rounded to bf16 again, as in Transformer Engine."""
-    tile = _butterflies(_with_signs(tile, AXIS), AXIS)
+    tile = _butterflies(_with_signs(tile, AXIS, ARCH), AXIS, ARCH)
     # Only from fp32 input can the product underflow, and so need a rounding of its own.
-    tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else tl.fma(tile, 0.25, 0.0)
+    tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else codec.fma(tile, 0.25, 0.0, ARCH)
     if tl.bfloat16 == DTYPE:
         tile = (
             ptx.round_to_bf16(tile) if ARCH >= 89 else codec.widen(codec.narrow(tile, DTYPE, ARCH))
@@ -65,4 +65,4 @@ def forward(
 
 @triton.jit
 def inverse(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    return _quarter(_with_signs(_butterflies(tile, AXIS), AXIS), ARCH)
+    return _quarter(_with_signs(_butterflies(tile, AXIS, ARCH), AXIS, ARCH), ARCH)

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 
 from ...formats import PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS
+from .. import ptx
 from .codec import Noise
+from .pairs import INTERPRETED
 
 _ROUNDS = tl.constexpr(PHILOX_ROUNDS)
 _FIRST_MULTIPLIER, _SECOND_MULTIPLIER = map(tl.constexpr, PHILOX_MULTIPLIERS)
@@ -14,15 +16,24 @@ Words = tuple[tl.tensor, ...]
 
 
 @triton.jit
+def _multiply(words: tl.tensor, FACTOR: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    if INTERPRETED:
+        product = words.to(tl.uint64) * FACTOR
+        low, high = product.to(tl.uint32), (product >> 32).to(tl.uint32)
+    else:
+        low, high = ptx.multiply_wide(words, FACTOR)
+    return low, high
+
+
+@triton.jit
 def _philox(seed: tl.tensor, index: tl.tensor, RESULT: tl.constexpr) -> "Words":
     """Triton's own takes each half of a product by itself, in twice the multiplications."""
     low, high = seed.to(tl.uint32), (seed >> 32).to(tl.uint32)
     a, b = index.to(tl.uint32), (index >> 32).to(tl.uint32)
     c, d = tl.full(a.shape, RESULT, tl.uint32), tl.full(a.shape, 0, tl.uint32)
     for _ in tl.static_range(_ROUNDS):
-        first, second = a.to(tl.uint64) * _FIRST_MULTIPLIER, c.to(tl.uint64) * _SECOND_MULTIPLIER
-        a, b = (second >> 32).to(tl.uint32) ^ b ^ low, second.to(tl.uint32)
-        c, d = (first >> 32).to(tl.uint32) ^ d ^ high, first.to(tl.uint32)
+        first, second = _multiply(a, _FIRST_MULTIPLIER), _multiply(c, _SECOND_MULTIPLIER)
+        a, b, c, d = second[1] ^ b ^ low, second[0], first[1] ^ d ^ high, first[0]
         low, high = low + _LOW_STEP, high + _HIGH_STEP
     return a, b, c, d
 

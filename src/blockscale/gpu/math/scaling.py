@@ -65,16 +65,44 @@ def largest(
 
 
 @triton.jit
+def _by_load(blocks: tl.tensor) -> tl.tensor:
+    """Triton finds a run's maximum twice, with its two loads in either order. Taken load by load,
+    the copies are the same code, and LLVM keeps one."""
+    return tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], 2, blocks.shape[2] // 2))
+
+
+@triton.jit
+def _maxima_of_pairs(blocks: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Compares bf16 two at a time, in the words in which they were loaded."""
+    SHAPE: tl.constexpr = blocks.shape[0], blocks.shape[1], blocks.shape[2] // 2, 2
+    even, odd = tl.split(tl.reshape(blocks.to(tl.uint32, bitcast=True), SHAPE))
+    words = (even >> 16 | odd & 0xFFFF0000).to(tl.int32)
+    if AXIS == 1:
+        if blocks.shape[2] == 16:
+            words = tl.reduce(_by_load(words), 3, ptx.largest_of_pairs)
+        words = tl.reduce(words, 2, ptx.largest_of_pairs)
+        bits = ptx.largest_of_pairs(words, words << 16)
+    else:
+        words = tl.reduce(words, 1, ptx.largest_of_pairs)
+        bits = tl.interleave(words << 16, words)
+    return float_of(bits & 0x7FFF0000)
+
+
+@triton.jit
 def block_maxima(
-    blocks: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
+    blocks: tl.tensor,
+    AXIS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ARCH: tl.constexpr,
+    OF_BF16: tl.constexpr = False,
 ) -> tl.tensor:
     """A NaN wins unless the element type can hold it."""
-    if AXIS == 1 and FORMAT.block_length == 16:
-        # Triton finds these maxima twice, with a run's two loads in either order. Taken load by
-        # load, the copies are the same code, and LLVM keeps one.
-        halves = tl.reshape(blocks, (blocks.shape[0], blocks.shape[1], 2, 8))
-        blocks = largest(halves, 3, FORMAT.element.has_nan, ARCH)
-    amax = largest(blocks, AXIS + 1, FORMAT.element.has_nan, ARCH)
+    if OF_BF16 and ARCH >= 89 and not FORMAT.element.has_nan:
+        amax = _maxima_of_pairs(blocks, AXIS)
+    else:
+        if AXIS == 1 and FORMAT.block_length == 16:
+            blocks = largest(_by_load(blocks), 3, FORMAT.element.has_nan, ARCH)
+        amax = largest(blocks, AXIS + 1, FORMAT.element.has_nan, ARCH)
     if FORMAT.block_lines > 1:
         lines = as_blocks(bits_of(amax) & MAGNITUDE, 1 - AXIS, FORMAT.block_lines)
         squares = tl.broadcast_to(tl.max(lines, 2 - AXIS, keep_dims=True), lines.shape)
@@ -121,8 +149,9 @@ def by_e8m0(
 
 
 @triton.jit
-def tensor_scale(amax: tl.tensor) -> tl.tensor:
-    return _nan_where(~codec.is_finite(amax), tl.div_rn(amax, _TENSOR_RANGE))
+def tensor_scale(amax: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+    scale = ptx.divide(amax, _TENSOR_RANGE) if ARCH >= 89 else tl.div_rn(amax, _TENSOR_RANGE)
+    return _nan_where(~codec.is_finite(amax), scale)
 
 
 @triton.jit
@@ -133,22 +162,29 @@ def e4m3_value(scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tensor_encoding(amax: tl.tensor) -> tl.tensor:
-    """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
-    encoding = tl.where(amax == 0, 1.0, tl.minimum(tl.div_rn(_TENSOR_RANGE, amax), _FMAX))
-    return _nan_where(~codec.is_finite(amax), encoding)
+def tensor_factors(amax: tl.tensor, ARCH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """What takes the tensor's `amax` to the largest code under the largest E4M3 scale, and its
+    reciprocal. A division's branch would keep ptxas from moving loads and other work across it."""
+    if ARCH >= 89:
+        quotient = ptx.divide_constant(_TENSOR_RANGE, amax)
+    else:
+        quotient = tl.div_rn(_TENSOR_RANGE, amax)
+    encoding = tl.where(amax == 0, 1.0, tl.minimum(quotient, _FMAX))  # drops a NaN
+    encoding = _nan_where(~codec.is_finite(amax), encoding)
+    return encoding, ptx.full_reciprocal(encoding) if ARCH >= 89 else tl.div_rn(1.0, encoding)
 
 
 @triton.jit
 def e4m3_factors(scales: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    steps = e4m3_value(scales, ARCH) * decoding
+    steps = codec.multiply(e4m3_value(scales, ARCH), decoding, ARCH)
     if ARCH >= 89:
         # This takes every subnormal whose reciprocal is finite into the normal range.
         lift = tl.where(decoding < 1, 4.0, 1.0)
-        factors = tl.minimum(ptx.reciprocal(steps * lift) * lift, _FMAX)  # drops a NaN
+        lifted = ptx.reciprocal(codec.multiply(steps, lift, ARCH))
+        factors = tl.minimum(codec.multiply(lifted, lift, ARCH), _FMAX)  # drops a NaN
     else:
         factors = tl.minimum(tl.div_rn(1.0, steps), _FMAX)
-    return tl.fma(steps, 0.0, factors)  # NaN where the scale is
+    return codec.fma(steps, 0.0, factors, ARCH)  # NaN where the scale is
 
 
 @triton.jit
@@ -157,7 +193,7 @@ def _nearest_e4m3(
 ) -> tuple[tl.tensor, tl.tensor]:
     SCALE: tl.constexpr = _E4M3.value
     scales = ptx.encode_scale(wanted) if ARCH >= 89 else codec.encode(wanted, None, SCALE, ARCH)
-    return e4m3_factors(scales, decoding, ARCH), scales
+    return e4m3_factors(scales, decoding, ARCH), scales.to(tl.uint8)
 
 
 @triton.jit
@@ -199,13 +235,17 @@ def _error(
 
 @triton.jit
 def by_e4m3(
-    blocks: tl.tensor, amax: tl.tensor, AXIS: tl.constexpr, FORMAT: tl.constexpr, ARCH: tl.constexpr
+    blocks: tl.tensor,
+    block_amax: tl.tensor,
+    amax: tl.tensor,
+    AXIS: tl.constexpr,
+    FORMAT: tl.constexpr,
+    ARCH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     ELEMENT: tl.constexpr = FORMAT.element
     # An Inf in the block or in `amax` goes the way of a NaN: into the scale, with zeros for codes.
-    block_amax = inf_to_nan(block_maxima(blocks, AXIS, FORMAT, ARCH))
-    encoding = tensor_encoding(amax)
-    decoding = tl.div_rn(1.0, encoding)
+    block_amax = inf_to_nan(block_amax)
+    encoding, decoding = tensor_factors(amax, ARCH)
     if FORMAT.scale_rule == "4over6":
         wanted = tl.div_rn(block_amax, ELEMENT.max) * encoding
         factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
@@ -214,9 +254,8 @@ def by_e4m3(
         better = _error(blocks, to_four, larger, amax, AXIS, ELEMENT, ARCH) < error
         factors, scales = tl.where(better, to_four, factors), tl.where(better, larger, scales)
     else:
-        factors, scales = _nearest_e4m3(
-            block_amax * (encoding * (1.0 / ELEMENT.max)), decoding, ARCH
-        )
+        wanted = codec.multiply(block_amax, encoding * (1.0 / ELEMENT.max), ARCH)
+        factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
     return factors, scales
 
 
@@ -249,18 +288,21 @@ def scale_tile(
     AXIS: tl.constexpr,
     FORMAT: tl.constexpr,
     CAP: tl.constexpr,
+    OF_BF16: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The fp32 `tile` in the element's range, and the scales of its blocks along `AXIS`.
 
     The `amax` of the tensor or of each line, and an encoding `scale` in its place, may be `None`.
-    `CAP` is the format's `scale_cap`.
+    `CAP` is the format's `scale_cap`, and `OF_BF16` says that every value is a bf16.
     """
     blocks = as_blocks(tile, AXIS, FORMAT.block_length)
-    if FORMAT.scale_type == "e8m0":
-        factors, scales = by_e8m0(block_maxima(blocks, AXIS, FORMAT, ARCH), FORMAT, ARCH)
-    elif FORMAT.scale_type == "e4m3":
-        factors, scales = by_e4m3(blocks, amax, AXIS, FORMAT, ARCH)
+    if FORMAT.has_byte_scales:
+        block_amax = block_maxima(blocks, AXIS, FORMAT, ARCH, OF_BF16)
+        if FORMAT.has_tensor_scale:
+            factors, scales = by_e4m3(blocks, block_amax, amax, AXIS, FORMAT, ARCH)
+        else:
+            factors, scales = by_e8m0(block_amax, FORMAT, ARCH)
     else:
         blocks = inf_to_nan(blocks)
         if scale is not None:
@@ -269,7 +311,11 @@ def scale_tile(
             if amax is None:
                 amax = block_maxima(blocks, AXIS, FORMAT, ARCH)
             factors, scales = by_fp32(amax, FORMAT, CAP)
-    return tl.reshape(blocks * spread(factors, AXIS), tile.shape), scales
+    if FORMAT.element.bits < 8:
+        blocks = codec.multiply(blocks, spread(factors, AXIS), ARCH)
+    else:  # LLVM pairs these products by itself
+        blocks *= spread(factors, AXIS)
+    return tl.reshape(blocks, tile.shape), scales
 
 
 @triton.jit

@@ -68,9 +68,9 @@ def scale_tile(
         importance = scaling.as_blocks(importance, AXIS, FORMAT.block_length)
         importance = tl.where(importance > 0, tl.minimum(importance, _MAX_IMPORTANCE), 0.0)
     if FORMAT.has_tensor_scale:
-        factors, scales = scaling.by_e4m3(blocks, amax, AXIS, PLAIN, ARCH)
-        unit, tensor_scale = scaling.tensor_encoding(amax), scaling.tensor_scale(amax)
-        inverse_unit = tl.div_rn(1.0, unit)
+        factors, scales = scaling.by_e4m3(blocks, block_amax, amax, AXIS, PLAIN, ARCH)
+        unit, inverse_unit = scaling.tensor_factors(amax, ARCH)
+        tensor_scale = scaling.tensor_scale(amax, ARCH)
     else:
         factors, scales = scaling.by_e8m0(block_amax, PLAIN, ARCH)
         unit = factors

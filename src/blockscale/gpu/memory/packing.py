@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ...formats import Element
+from ..math.packed import even_and_odd, fours
 from ..runtime.launch import Pointer
 from . import tiles
 from .tiles import Place
@@ -38,16 +39,10 @@ def from_row(data_ptr: tl.tensor, row: tl.tensor, place: Place, BITS: tl.constex
 
 
 @triton.jit
-def _pairs(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The even and the odd columns."""
-    return tl.split(tl.reshape(values, (values.shape[0], values.shape[1] // 2, 2)))  # type: ignore[no-any-return]
-
-
-@triton.jit
 def _fold(fields: tl.tensor, WIDTH: tl.constexpr, TARGET: tl.constexpr) -> tl.tensor:
     """Join neighbouring fields of `WIDTH` bits until they have `TARGET`."""
     if WIDTH < TARGET:
-        even, odd = _pairs(fields)
+        even, odd = even_and_odd(fields)
         fields = _fold(even + (odd << WIDTH), 2 * WIDTH, TARGET)
     return fields
 
@@ -83,17 +78,18 @@ def store(
     TILE: tl.constexpr,
     RUN: tl.constexpr,
     DEPTH: tl.constexpr,
+    FILLED: tl.constexpr = None,
 ) -> None:
+    """`codes` come one by one, or in words of which so many bits are `FILLED`."""
     UNIT: tl.constexpr = data_ptr.dtype.element_ty.primitive_bitwidth
+    WIDTH: tl.constexpr = BITS if FILLED is None else FILLED
     place = _in_units(place, BITS, UNIT)
     if BITS != 6:
-        units = _fold(codes, BITS, UNIT)
+        units = _fold(codes, WIDTH, UNIT)
         tiles.write(data_ptr, units, place, TILE, max(1, RUN * BITS // UNIT), DEPTH)
     else:
         STEP: tl.constexpr = UNIT // 4
-        even, odd = _pairs(_fold(tiles.interleave_rows(codes, DEPTH), BITS, 3 * STEP))
-        a, c = _pairs(even)
-        b, d = _pairs(odd)
+        a, b, c, d = fours(_fold(tiles.interleave_rows(codes, DEPTH), WIDTH, 3 * STEP))
         first, second, third = (
             a | b << 3 * STEP,
             b >> STEP | c << 2 * STEP,

@@ -35,6 +35,8 @@ class Tile:
     registers: int | None = None
     #: Whether a transposed result goes through `packing.store_staggered`.
     staggered: bool = False
+    #: Whether a barrier follows the loads. Otherwise ptxas puts some off, to save registers.
+    loads_first: bool = False
     #: Set by `cover` when the tiles fit exactly, so that no access needs a mask.
     whole: bool = False
 
@@ -163,6 +165,17 @@ def indices(
 
 
 @triton.jit
+def run_rows(place: Place, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The rows of `indices` as a sum: the first of each run, and how far below that each lies.
+
+    The first is the same for all of a thread's rows, and the second is a constant for each. So a
+    thread multiplies in 64 bits once, if it adds the second's share to its addresses last.
+    """
+    row = tl.arange(0, ROWS)[:, None]
+    return place.down * ROWS + row % (ROWS // DEPTH) * DEPTH, row // (ROWS // DEPTH)
+
+
+@triton.jit
 def interleave_rows(tile: tl.tensor, DEPTH: tl.constexpr) -> tl.tensor:
     """The first rows of all runs of `DEPTH` rows, then their second rows, and so on.
 
@@ -224,6 +237,7 @@ def store(pointers: tl.tensor, values: tl.tensor, inside: tl.tensor, TILE: tl.co
 @triton.jit
 def _load_runs(
     row_ptrs: tl.tensor,
+    below: tl.tensor,
     column: tl.tensor,
     row_inside: tl.tensor,
     columns: tl.tensor,
@@ -235,15 +249,17 @@ def _load_runs(
     """`WIDTH` elements of each run, from as many loads as that takes."""
     if TILE.vector < WIDTH:
         HALF: tl.constexpr = WIDTH // 2
-        first = _load_runs(row_ptrs, column, row_inside, columns, column_stride, period, HALF, TILE)
+        first = _load_runs(
+            row_ptrs, below, column, row_inside, columns, column_stride, period, HALF, TILE
+        )
         second = _load_runs(
-            row_ptrs, column + HALF, row_inside, columns, column_stride, period, HALF, TILE
+            row_ptrs, below, column + HALF, row_inside, columns, column_stride, period, HALF, TILE
         )
         values = tl.permute(tl.join(first, second), (0, 2, 1))
     else:
         source = column if period is None else tl.where(column < period, column, column - period)
         pointers = row_ptrs + (source if column_stride is None else source * column_stride)
-        values = load(pointers, row_inside & (column < columns), TILE, WIDTH)
+        values = load(pointers + below, row_inside & (column < columns), TILE, WIDTH)
     return tl.reshape(values, (TILE.rows * TILE.columns // TILE.run, WIDTH))
 
 
@@ -266,9 +282,11 @@ def read(
     column = part
     if TILE.vector < TILE.run:
         column = part // TILE.vector * TILE.run + part % TILE.vector
-    row_ptrs, inside = x_ptr + row * row_stride, row < place.rows
+    top, below = run_rows(place, TILE.rows, TILE.depth)
+    row_ptrs, inside = x_ptr + top * row_stride, row < place.rows
+    below *= row_stride
     runs = _load_runs(
-        row_ptrs, column, inside, place.columns, column_stride, period, TILE.run, TILE
+        row_ptrs, below, column, inside, place.columns, column_stride, period, TILE.run, TILE
     )
     return codec.widen(deinterleave_rows(tl.reshape(runs, (TILE.rows, TILE.columns)), TILE.depth))
 
@@ -285,10 +303,9 @@ def write(
     """Store a tile into a contiguous matrix."""
     row, column = indices(place, values.shape[0], values.shape[1], DEPTH)
     inside = (row < place.rows) & (column < place.columns)
-    pointers, values = (
-        base + offsets(row, column, place.columns, RUN),
-        interleave_rows(values, DEPTH),
-    )
+    top, below = run_rows(place, values.shape[0], DEPTH)
+    pointers = base + offsets(top, column, place.columns, RUN) + below * place.columns
+    values = interleave_rows(values, DEPTH)
     if RUN == 1:
         pointers, values, inside = flat(pointers), flat(values), flat(inside)
     store(pointers, values, inside, TILE)

@@ -197,6 +197,12 @@ def _dump(compiled: Any, option: str) -> str:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def count_instructions(compiled: Any) -> int:
+    """Without the padding."""
+    code = miscompilations.parse(_dump(compiled, "-sass"))
+    return sum(instruction.opcode != "NOP" for instruction in code.values())
+
+
 def _resources(compiled: Any) -> Resources:
     usage = dict(re.findall(r"(\w+):(\d+)", _dump(compiled, "-res-usage")))
     threads = 32 * compiled.metadata.num_warps

@@ -44,14 +44,14 @@ class _Instruction(NamedTuple):
 def check_wgmma_operands(sass: str) -> None:
     """A `wgmma` reads the registers of its left operand until it ends. In a pipelined loop, Triton
     3.6 lets the next iteration overwrite them before that."""
-    code = _parse(sass)
+    code = parse(sass)
     if not any("GMMA" in instruction.opcode for instruction in code.values()):
         raise RuntimeError("cuobjdump shows none of the kernel's wgmma, so they cannot be checked")
     if found := min(_overwrites(code), default=None):
         raise RuntimeError(f"at {found:#x}, the kernel would overwrite what a wgmma still reads")
 
 
-def _parse(sass: str) -> dict[int, _Instruction]:
+def parse(sass: str) -> dict[int, _Instruction]:
     lines = re.findall(r"/\*([0-9a-f]+)\*/\s+(@\S+ )?(\S+) ?(.*?) ?;", sass)
     return {
         int(address, 16): _Instruction(bool(guard), opcode, operands.split(", "))
