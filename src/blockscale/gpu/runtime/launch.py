@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, compiler
 
-from ... import torch_private
+from ... import compilations, torch_private
 from ...jobs import Addresses, Kernel
 from ...memory import allocator
 from . import miscompilations, releases
@@ -233,19 +233,50 @@ def is_jit_function(value: object) -> bool:
     return isinstance(value, triton.KernelInterface)
 
 
-@functools.cache  # bounded by the number of variants; a CUDA graph may hold any of them for good
+#: Bounded by the number of variants. A CUDA graph may hold any of them for good.
+_compiled: dict[tuple[Variant, torch.device], Any] = {}
+
+
+def _compile_ahead(variant: Variant, device: torch.device, arch: int) -> None:
+    """All of `_load` that makes no call to CUDA, and so suits any thread."""
+    compiled, _ = compile_variant(variant, arch)
+    _compiled.setdefault((variant, device), compiled)
+    if releases.installed() == (3, 6):  # it builds a launcher for each signature, into its cache
+        from triton.backends.nvidia.driver import CudaLauncher
+
+        CudaLauncher(compiled.src, compiled.metadata)
+
+
+def _announce(launches: Sequence[Launch], device: torch.device) -> None:
+    """Adds those that are new to any compilations that will run side by side."""
+    if (pending := compilations.current.pending) is None:
+        return
+    for variant in map(Launch.variant, launches):
+        if (variant, device) not in _compiled:
+            arch = device_arch(device)
+            if not (_compiled or pending):
+                compiler_key(arch)  # it hashes all of Triton, which each thread would repeat
+                pending["driver"] = lambda: triton.runtime.driver.active  # it builds a module
+            # Triton's hash of a function depends on which others it has hashed before. In the
+            # order of threads, the next process would miss the cache.
+            _ = variant.function.cache_key
+            pending[variant, device] = functools.partial(_compile_ahead, variant, device, arch)
+
+
+@functools.cache
 def _load(variant: Variant, device: torch.device) -> Any:
     arch = device_arch(device)
     try:
-        compiled, _ = compile_variant(variant, arch)
+        if (variant, device) not in _compiled:
+            _compiled[variant, device], _ = compile_variant(variant, arch)
     except Exception as error:  # Triton and ptxas have no common type for their failures
         raise RuntimeError(
             f"Triton {releases.version()} failed to compile {variant.function.fn.__name__} for "
             f"sm_{arch}: {root_cause(error)}"
         ) from error
     with torch.cuda.device(device):
-        compiled._init_handles()
-    return compiled
+        _compiled[variant, device]._init_handles()
+    return _compiled[variant, device]
 
 
 def _plain(value: Any) -> Any:
@@ -346,7 +377,13 @@ def bind(describe: Callable[[bool], Launch | list[Launch]], device: torch.device
     if INTERPRETED or not releases.is_known():
         return ordinary
 
-    entries = functools.cache(lambda aligned: [_entry(one, device) for one in launches(aligned)])
+    @functools.cache
+    def entries(aligned: bool) -> list[_Entry]:
+        with compilations.side_by_side():
+            _announce(launches(aligned), device)
+        return [_entry(one, device) for one in launches(aligned)]
+
+    _announce(launches(True), device)
     device_index, current_device = device.index, torch_private.current_device
     current_stream = torch_private.current_raw_stream
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
+from ... import compilations
 from ...distributed.maxima import Split
 from ...jobs.casts import present
 from ...ops.blocks.split import plan_split
@@ -52,10 +53,15 @@ def plan_step(step: Step, tensors: Tensors, may_split: bool) -> Planned:
     read, given = step.read_by_backward(wanted), present(tensors)
     if not (plans.is_eager(given[0]) and plans.PLAIN_TYPES.issuperset(map(type, given))):
         return Planned(step, wanted, read)
-    forward, split = plan_forward(step, wanted, False, tensors), None
-    if may_split:
-        widths = step.projections[-1].widths
-        split = plan_split(step.result_shape, widths, step.dtype, given[0].device)
+    device = given[0].device
+    with compilations.side_by_side() as new_kernels:
+        forward, split = plan_forward(step, wanted, False, tensors), None
+        if may_split:
+            split = plan_split(step.result_shape, step.projections[-1].widths, step.dtype, device)
+        if new_kernels and any(wanted):  # backward's are then new too, as a rule
+            dy = torch.empty(step.result_shape, dtype=step.dtype, device=device)
+            saved = [t if is_read else None for t, is_read in zip(tensors, read, strict=True)]
+            plan_backward(step, wanted, False, dy, saved)
     return Planned(step, wanted, read, forward, split)
 
 

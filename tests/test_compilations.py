@@ -1,0 +1,69 @@
+"""Kernels that are needed together compile side by side."""
+
+import json
+import textwrap
+import threading
+
+import pytest
+
+from blockscale import compilations
+from tests.support.helpers import run_python
+
+
+def test_compilations_run_at_once_when_the_block_ends_and_a_failure_stops_no_other(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    all_have_started, ended, threads = (
+        threading.Barrier(2, timeout=60),
+        [],
+        threading.active_count(),
+    )
+    with compilations.side_by_side() as pending:
+        pending["fails"] = lambda: 1 / 0
+        for key in "ab":
+            compilations.current.pending[key] = lambda: ended.append(all_have_started.wait())
+        assert not ended
+    assert sorted(ended) == [0, 1]
+    assert compilations.current.pending is None and threading.active_count() == threads
+
+
+def test_a_block_that_raises_compiles_nothing():
+    ran = []
+    with pytest.raises(KeyError), compilations.side_by_side() as pending:
+        pending |= dict.fromkeys("ab", lambda: ran.append(1))
+        raise KeyError
+    assert not ran and compilations.current.pending is None
+
+
+@pytest.mark.slow
+def test_a_first_forward_compiles_the_kernels_of_backward_too():
+    """The device is a CPU that passes for a Hopper, and runs nothing."""
+    pytest.importorskip("triton")
+    code = """
+        import json, threading, types, torch, blockscale as bs
+        from blockscale import torch_private
+        from blockscale.gpu.runtime import launch
+        from blockscale.ops.planning import backends
+        from blockscale.testing import use_backend
+
+        def record(variant, arch):
+            ahead[variant] = threading.current_thread() is not threading.main_thread()
+            return types.SimpleNamespace(), None
+
+        def entry(one, device):
+            if one.function.fn.__name__ != "dequantize_kernel":  # of the CPU's emulated GEMMs
+                needed.append(one.variant())
+            return lambda *_: None, [None] * 4, []
+
+        ahead, needed = {}, []
+        backends._triton_arch = launch.device_arch = lambda device: 90
+        torch_private.current_device = torch_private.current_raw_stream = lambda *_: None
+        launch.compile_variant, launch._entry = record, entry
+        with use_backend("triton"):
+            block = bs.nn.convert(bs.nn.GatedMLP(128, 256, dtype=torch.bfloat16), "fp8_block")
+            y = block(torch.randn(128, 128, dtype=torch.bfloat16))
+            after_forward, needed[:] = dict(ahead), []
+            y.backward(torch.ones_like(y))
+        print(json.dumps([after_forward.get(variant) for variant in needed]))
+    """
+    of_backward = json.loads(run_python(textwrap.dedent(code)))
+    assert len(of_backward) >= 3 and all(of_backward)
