@@ -140,7 +140,7 @@ def test_kernels_that_are_oversized_or_do_not_wait_first_are_rejected(tmp_path):
 @pytest.mark.slow
 def test_kernels_short_of_registers_that_the_pairwise_cover_misses():
     code = """
-        import json, torch, blockscale as bs
+        import dataclasses, json, torch, blockscale as bs
         from blockscale.gpu.audit import checks
         from blockscale.gpu.casts import fused, grouped, quantize
         from blockscale.jobs import Groups
@@ -184,6 +184,8 @@ def test_kernels_short_of_registers_that_the_pairwise_cover_misses():
         spills.append(used(quantize, squares, 100, False).stack_bytes)
         spills.append(used(fused, delayed, 120, False).stack_bytes)
         spills.append(used(grouped, groups, 80, False).stack_bytes)
+        halves = dataclasses.replace(groups, dtype=torch.float16, row_stride=8191, column_stride=1)
+        spills.append(used(grouped, halves, 89, False).stack_bytes)
         spills.append(used(quantize, squares, 80, False).stack_bytes)
         rotated = transposed, Blocking(1, "linear", True, hadamard=True)
         fp6 = fields(4096, 4096, "mxfp6:even", *rotated, dtype=torch.float32)
@@ -191,7 +193,7 @@ def test_kernels_short_of_registers_that_the_pairwise_cover_misses():
         print(json.dumps([spills, ragged.threads * ragged.registers]))
     """
     spills, registers = json.loads(run_python(textwrap.dedent(code)))
-    assert spills == [0] * 8
+    assert spills == [0] * 9
     assert 4 * registers <= REGISTER_FILE
 
 
