@@ -201,7 +201,28 @@ assert_same_lists(scaled_and_norms()[0], scaled)
 torch.testing.assert_close(scaled_and_norms()[1], norms, rtol=1e-5, atol=0)
 """
 
-# Code for a CPU without masks is portable, so LLVM can lower it again for another target.
+# A block is a maximum and one other value, so no neighbour sends it down the general path.
+EVERY_VALUE_UNDER_EVERY_SCALE = """
+exponents = torch.arange(256)
+tops, mantissas = exponents[:, None, None] << 7, torch.tensor([0, 1, 8, 24, 96, 105, 119, 120, 127])
+pairs = torch.broadcast_tensors(tops + 96, exponents[:, None] << 7 | mantissas)
+tops, others = (part.flatten() for part in pairs)
+is_near = (tops - others < 40 << 7) & (others < tops + 128) | (others < 256) | (others >= 255 << 7)
+tops, others = tops[is_near], others[is_near]
+rows = torch.arange(len(tops))
+blocks = torch.zeros(len(rows), 32, dtype=torch.int64)
+blocks[rows, rows % 32], blocks[rows, (rows + 1 + rows // 32 % 31) % 32] = tops, others
+blocks |= torch.randint(2, blocks.shape) << 15
+x = blocks[: len(rows) // 9 * 9].to(torch.int16).view(torch.bfloat16).view(-1, 9 * 32)
+nudged = (x.float().view(torch.int32) | (torch.rand(x.shape) < 0.01)).view(torch.float32)
+for format in "mxfp8", "mxfp8:floor", "mxfp8_e5m2", "mxfp8_e5m2:even":
+    for values, direction in (x, "rowwise"), (nudged, "rowwise"), (x.T.contiguous(), "columnwise"):
+        with use_backend("reference"):
+            expected = bs.quantize(values, format, direction=direction)
+        assert_same_bytes(bs.quantize(values, format, direction=direction), expected)
+"""
+
+# Code for a CPU without masks or packs is portable, so LLVM can lower it again for another target.
 LOWER_FOR_NEON = f"""
 import re, llvmlite.binding as llvm
 from blockscale.cpu.runtime import compiler
@@ -224,11 +245,15 @@ for function in set(step.function for step in steps):
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability()[:3] != "AVX", reason="needs x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "code"),
-    [("haswell", "+f16c", LOWER_FOR_NEON), ("x86-64", "", EVERY_STEP)],
-    ids=["avx2-neon", "sse2"],
+    [
+        ("haswell", "+avx2,+f16c", EVERY_STEP + EVERY_VALUE_UNDER_EVERY_SCALE),
+        ("haswell", "+f16c", LOWER_FOR_NEON),
+        ("x86-64", "", EVERY_STEP),
+    ],
+    ids=["avx2", "neon", "sse2"],
 )
 def test_other_instruction_sets(cpu, features, code, tmp_path, monkeypatch, request):
-    """Like Haswell, Arm widens fp16 in hardware, so the two get the same code."""
+    """Unless AVX2 is named, Haswell gets the code of Arm, which also widens fp16 in hardware."""
     monkeypatch.chdir(request.config.rootpath)  # so that the code can import tests
     run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features, NUMBA_CACHE_DIR=str(tmp_path))
 

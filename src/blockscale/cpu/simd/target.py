@@ -16,6 +16,10 @@ def has_avx512() -> bool:
     return "+avx512bw" in _description()[2]
 
 
+def register_bits() -> int:
+    return 512 if has_avx512() else 256 if "+avx2" in _description()[2] else 128
+
+
 def multiplies_bf16() -> bool:
     features = _description()[2]
     return "+avx512bf16" in features or "+bf16" in features

@@ -142,6 +142,13 @@ class Value:
         convert = self.builder.zext if bits > self.bits else self.builder.trunc
         return self.wrap(convert(self.ir, self._type(ir.IntType(bits))))
 
+    def shift_signed(self, distance: int) -> Value:
+        """To the right."""
+        return self.wrap(self.builder.ashr(self.ir, self.like(distance).ir))
+
+    def below_as_signed(self, other: Operand) -> Value:
+        return self.wrap(self.builder.icmp_signed("<", self.ir, self.like(other).ir))
+
     def where(self, condition: Value, replacement: Operand) -> Value:
         """This value, but `replacement` in the lanes where `condition` holds."""
         return self.wrap(self.builder.select(condition.ir, self.like(replacement).ir, self.ir))
@@ -224,21 +231,3 @@ def transpose_runs(lines: Sequence[Value]) -> Sequence[Value]:
         pairs = zip(lines[: run // 2], lines[run // 2 :], strict=True)
         lines = [line for a, b in pairs for line in interleave(a, b, run)]
     return lines
-
-
-def largest_lanes(vectors: Sequence[Value], run: int = LANES) -> Value:
-    """Lane i is the largest of the i-th `run` of lanes, for a power of two of vectors.
-
-    Two vectors are halved into one at each step, so eight cost little more than two alone.
-    """
-    count, distance = len(vectors), run // 2
-    while distance:
-        half = len(vectors) // 2
-        # Lanes whose `distance` bit is clear go on with the first vector, the rest with the second.
-        kept = [lane + LANES * bool(lane & distance) for lane in range(LANES)]
-        across = [lane ^ distance for lane in kept]
-        pairs = zip(vectors[: half or 1], vectors[half:], strict=True)
-        vectors = [a.shuffle(b, kept).maximum(a.shuffle(b, across)) for a, b in pairs]
-        distance //= 2
-    order = [start + i * (run // count) for i in range(count) for start in range(0, LANES, run)]
-    return vectors[0].pick(order * (LANES // len(order)))

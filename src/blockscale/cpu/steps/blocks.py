@@ -14,7 +14,8 @@ from ..runtime.operands import Panel
 from ..runtime.program import Program, Shape
 from ..simd import memory
 from ..simd.control import Count, Variable, ceil_div, for_chunks, for_vectors, repeat, when
-from ..simd.vector import LANES, Value, join, largest_lanes
+from ..simd.maxima import largest_lanes
+from ..simd.vector import LANES, Value, join
 from .scale_index import Scales
 
 #: Gives the vector at a row and a column of the panel.

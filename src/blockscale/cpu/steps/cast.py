@@ -47,6 +47,7 @@ def cast(
     """`cap` is the bits of `scale_cap`, and the other values are addresses."""
     element, bits, size = format.element, codec.width(dtype), format.scale_dtype.itemsize
     largest, stored, factors, *shifts, spare = table.arrays(bits, 8 * size, 32, bits, bits, bits)
+    shifts = shifts[: shortcut.shift_parts(dtype)]
     weights = Array(spare.address + table.array_bytes * format.block_length, 32)
     ranking = Ranking.for_blocks(format, dtype)
     finds_maxima = format.block_length != WHOLE or (amax is None and scale is None)
@@ -131,8 +132,7 @@ def cast(
         ahead.prefetch(row, column, bits)
         raw = load(row, column, count)
         if takes_shortcut:
-            shift = shortcut.Shift(*map(lanes, shifts))
-            codes = shortcut.encode(raw, shift, format, dtype, through_fp32)
+            codes = shortcut.encode(raw, [*map(lanes, shifts)], format, dtype, through_fp32)
         else:
             codes = through_fp32()
         used = count and codec.packed_bytes(element, count)
