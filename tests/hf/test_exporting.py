@@ -198,14 +198,62 @@ def test_several_recipes_and_a_scale_rule(tmp_path):
         ("nvfp4", None, "none", "written weight-only"),
         ("fp8", "modelopt", "none", "written weight-only"),
         (bs.nn.get_recipe("mxfp4").replace(input="mxfp8"), None, "none", "written weight-only"),
-        (weight_only("fp8_block"), "deepseek", "dynamic", "were unquantized, and are declared"),
     ],
 )
 def test_inputs_are_declared_as_trained_or_noted(tmp_path, recipe, dialect, declared, note):
     notes = export(trained("llama", recipe), tmp_path / "out", dialect=dialect)
     assert note in notes and bool(note) == bool(notes) and "|" not in notes
-    weights = open_model(tmp_path / "out").weights.values()
-    assert {weight.activations for weight in weights if weight.format} == {declared}
+    assert declared_inputs(tmp_path / "out") == {declared}
+
+
+def declared_inputs(folder):
+    return {w.activations for w in open_model(folder).weights.values() if w.format}
+
+
+@pytest.mark.parametrize(
+    ("kind", "recipe", "asked", "remedies"),
+    [
+        ("llama", "fp8_block", {"dialect": "deepseek"}, [{"dialect": "compressed-tensors"}, {}]),
+        ("llama", "mxfp8", {"dialect": "modelopt"}, [{"dialect": "compressed-tensors"}, {}]),
+        ("llama", "mxfp8", {"loaders": "sglang"}, [{"loaders": "vllm"}, {}]),
+        ("qwen3_moe", "fp8", {}, [{"loaders": "transformers"}, {}]),
+        ("qwen3_moe", "fp8_row", {"loaders": "vllm"}, [{"loaders": "blockscale"}, {}]),
+        ("qwen3_moe", "fp8_block", {}, [{"loaders": "blockscale"}, {"loaders": "vllm"}]),
+    ],
+)
+def test_unquantized_inputs_are_quantized_only_on_request(tmp_path, kind, recipe, asked, remedies):
+    model, (exact, quantized) = trained(kind, weight_only(recipe)), remedies
+    with pytest.raises(CheckpointError) as refusal:
+        export(model, tmp_path / "out", **asked)
+    assert not any(tmp_path.iterdir())
+    remedies = {"none": exact, "dynamic": quantized | {"activations": True}}
+    texts = (", ".join(f"{k}={v!r}" for k, v in each.items()) for each in remedies.values())
+    assert str(refusal.value).endswith(f"; {' or '.join(texts)} would work")
+    for declared, remedy in remedies.items():
+        assert "weight-only" not in export(model, tmp_path / declared, **asked | remedy)
+        assert declared_inputs(tmp_path / declared) == {declared}
+        assert_exact(lambda: logits(model), tmp_path / declared)
+
+
+def test_one_weight_only_layer_keeps_its_formats_inputs_unquantized(tmp_path):
+    model = trained("llama", "fp8_block")
+    model.model.layers[0].mlp.down_proj.recipe = weight_only("fp8_block")
+    with pytest.raises(CheckpointError, match="cannot be weight-only"):
+        export(model, tmp_path / "out", dialect="deepseek")
+    assert "written weight-only" in export(model, tmp_path / "out")
+    assert declared_inputs(tmp_path / "out") == {"none"}
+
+
+@pytest.mark.parametrize(
+    ("options", "ending"),
+    [
+        ({"activations": True}, "the source has none; activations=False would work"),
+        ({"dialect": "deepseek"}, "and not nvfp4; dialect='compressed-tensors' would work"),
+    ],
+)
+def test_a_refusal_names_no_option_of_the_command(tmp_path, options, ending):
+    with pytest.raises(CheckpointError, match=f"^((?!--).)*{ending}$"):
+        export(trained("llama", weight_only("nvfp4")), tmp_path / "out", **options)
 
 
 def test_a_tied_head_that_was_quantized_is_untied(tmp_path):

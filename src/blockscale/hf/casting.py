@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..checkpoint import CheckpointError
-from ..checkpoint.conversion.plan import Step, plan_quantizing
+from ..checkpoint.conversion.plan import Step, plan_as_asked
 from ..checkpoint.conversion.request import Request
 from ..checkpoint.conversion.transfer import Transfer
 from ..checkpoint.files.file_names import SUFFIX
@@ -42,11 +42,10 @@ def cast_weights(checkpoint: Model, config: BlockscaleConfig) -> dict[str, Weigh
     """Each is cast when it is read. Experts are left, as the model would only decode them again."""
     request = Request([BLOCKSCALE], config.include, config.exclude)
     try:
-        plan = plan_quantizing(checkpoint, weight_target(config.format), request)
+        plan = plan_as_asked(checkpoint, weight_target(config.format), request)
     except CheckpointError as error:
         # Of the command's options, the config has only these two.
-        message = re.sub(r"--(include|exclude) ", r"\1 ", str(error))
-        raise CheckpointError(message.partition("; --")[0]) from None
+        raise CheckpointError(re.sub(r"--(include|exclude) ", r"\1 ", error.cause)) from None
     transfer = Transfer(plan, CPU)
 
     @functools.lru_cache(1)

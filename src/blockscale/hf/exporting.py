@@ -31,7 +31,7 @@ from ..nn.models.matrices import check_model
 from ..torch_private import without_compile_wrapper
 from .conversions import to_checkpoint
 from .origin import NO_FILES
-from .trained import can_declare, trained_weights
+from .trained import trained_weights
 
 
 @torch.no_grad()
@@ -41,13 +41,15 @@ def export(
     dialect: str | None = None,
     loaders: str | Iterable[str] | None = None,
     overwrite: bool = False,
+    activations: bool = False,
 ) -> None:
     """Write a checkpoint with the codes and scales that the model's forward pass multiplies by.
 
     Those are the casts that it would now make in evaluation mode. Layers without a format for
     their weight stay unquantized, and the model is not changed. If a loader would misread the
     result, or need other values, a `CheckpointError` names the cause and the options that work.
-    Where inputs cannot be declared as they were trained, a `ConversionWarning` says so.
+    That includes a loader that would quantize inputs otherwise than training did. Quantized inputs
+    that the dialect cannot declare are left unquantized, and a `ConversionWarning` says so.
 
     Args:
         model: one with the layers of `nn.convert`, of transformers or of plain torch.
@@ -55,6 +57,8 @@ def export(
         dialect: as in `checkpoint.convert`.
         loaders: as there too. For a model that is not of transformers, the default is "blockscale".
         overwrite: replaces `destination`, unless it holds what no conversion writes.
+        activations: declares all quantized layers' inputs as quantized at run time, even if they
+            were not in training.
     """
     check_model(model)
     path, readers = parse_destination(destination), parse_loaders(loaders)
@@ -72,7 +76,8 @@ def export(
     elif readers is None:
         readers = [BLOCKSCALE]
 
-    plan = plan_exact(Model(NO_FILES, config, None, weights, {}, False, [], {}), dialect, readers)
+    source = Model(NO_FILES, config, None, weights, {}, False, [], {})
+    plan = plan_exact(source, dialect, readers, activations)
     plan = dataclasses.replace(plan, configs=plan.configs | files)
     output = lay_out(plan, path, overwrite, dry_run=False)
     # Warnings come first, so that one which is made an error leaves no checkpoint.
@@ -128,22 +133,15 @@ def _tied(model: Any, weights: Mapping[str, Weight], config: Json) -> set[str]:
 
 
 def _notes_on_inputs(plan: Plan, inputs: Mapping[Format, set[Format | None]]) -> Iterator[str]:
-    """Where the config, as a loader reads it, differs from the recipes."""
+    """Where the config, as a loader reads it, lacks the recipes' quantized inputs."""
     _, declaration, _ = detect(NO_FILES, plan.configs["config.json"])
     assert declaration is not None
     examples = {step.storage.format: name for name, step in plan.steps.items() if step.storage}
     for format, name in examples.items():
-        trained = " or ".join(
-            sorted(each.name if each else "unquantized" for each in inputs[format])
-        )
-        if declaration.claims(name)[0].activations == "none":
-            if any(inputs[format]):
-                yield (
-                    f"the {format.name} layers are written weight-only: their inputs were "
-                    f"{trained}, which this dialect cannot declare, or only with calibration"
-                )
-        elif not can_declare(format, inputs[format]):
+        if declaration.claims(name)[0].activations == "none" and any(inputs[format]):
+            trained = sorted(each.name if each else "unquantized" for each in inputs[format])
             yield (
-                f"the inputs of the {format.name} layers were {trained}, and are declared as "
-                "quantized at run time: the dialect or a loader takes no others"
+                f"the {format.name} layers are written weight-only: their inputs were "
+                f"{' or '.join(trained)}, which this dialect cannot declare, or only with "
+                "calibration"
             )

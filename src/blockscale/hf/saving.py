@@ -12,7 +12,7 @@ import torch
 from transformers.integrations.accelerate import load_offloaded_parameter
 
 from ..checkpoint import CheckpointError, ConversionWarning, experts, roles
-from ..checkpoint.conversion.plan import Plan, plan_quantizing
+from ..checkpoint.conversion.plan import Plan, plan_as_asked
 from ..checkpoint.conversion.request import Request
 from ..checkpoint.conversion.target import Target, decodes_as
 from ..checkpoint.conversion.transfer import Transfer
@@ -74,7 +74,7 @@ def stored_tensors(
     plan, notes = _plan_keeping(model, held, origin, allow_drop)
     if not allow_drop:
         _check_keeps_codes(plan)
-    for note in notes + (plan.notes if plan else []):
+    for note in notes + (plan.remarks if plan else []):
         warnings.warn(note, ConversionWarning, stacklevel=7)
     if plan is None:
         declare(model, {})
@@ -142,7 +142,7 @@ def _plan_keeping(
         refusal = error
     plan, notes = _plan_dropping(kept, held)  # which refuses what no option would mend
     if not allow_drop:
-        lost = "; ".join(notes + (plan.notes if plan else []))
+        lost = "; ".join(notes + (plan.remarks if plan else []))
         raise CheckpointError(f"{refusal}. With allow_drop=True it is saved, with a loss: {lost}")
     return plan, notes
 
@@ -251,7 +251,7 @@ def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
             try:
                 plans.append(_plan_moves(model, formats[0], way, allow_drop))
             except CheckpointError as error:
-                refusal = str(error).partition("; --")[0]  # options of the command are no help
+                refusal = error.cause
         if plans:
             return min(plans, key=lambda p: sum(s.action == "decode" for s in p.steps.values()))
     raise CheckpointError(
@@ -263,7 +263,7 @@ def _plan(model: Model, allow_drop: bool = False) -> Plan | None:
 def _plan_moves(model: Model, format: Format, way: _Way, allow_drop: bool) -> Plan:
     target = weight_target(format.name, way.dialect)
     request = Request(way.loaders, allow_drop=allow_drop, keeps_formats=True)
-    plan = plan_quantizing(model, target, request)
+    plan = plan_as_asked(model, target, request)
     for name, step in plan.steps.items():
         if step.action in ("quantize", "requantize"):
             raise CheckpointError(f"{name!r} would have to be cast anew")

@@ -87,13 +87,13 @@ def trained_weights(model: Module) -> Trained:
             experts = parameter.mT if transposed else parameter
             matrices = [quantize(each, module.recipe.weight).to(CPU) for each in experts]
         format = decodes_as(module.recipe.weight)
-        declared: Activations = "dynamic" if can_declare(format, inputs[format]) else "none"
+        declared: Activations = "dynamic" if _can_declare(format, inputs[format]) else "none"
         for name in names:
             weights[name] = _packed(name, parameter.shape, matrices, transposed, declared)
     return Trained(weights, inputs)
 
 
-def can_declare(format: Format, inputs: set[Format | None]) -> bool:
+def _can_declare(format: Format, inputs: set[Format | None]) -> bool:
     """Whether these are the inputs that loaders quantize at run time beside such weights."""
     wanted = _DYNAMIC_INPUTS.get(format.name)
     return all(each is not None and decodes_as(each).name == wanted for each in inputs)

@@ -1,7 +1,8 @@
 """Finds the options under which a refused conversion would work, by planning it with them."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from ...formats import FORMATS
 from ...names import is_expert
@@ -9,6 +10,7 @@ from .. import roles
 from ..dialects import WRITTEN
 from ..files.container import CheckpointError
 from ..loaders import BLOCKSCALE
+from ..loaders.base import Loader
 from ..loaders.vllm import VLLM, has_architecture
 from ..model import Model
 from .request import Request, loaders_of
@@ -18,68 +20,103 @@ from .target import Target, decodes_as, parse_target
 _FORMATS = "mxfp4", "nvfp4", "mxfp6", "fp8_row", "fp8_128x128", "mxfp8", "fp8"
 
 _Planner = Callable[[Model, Target, Request], object]
-#: Options as the command spells them, with the target and the request that they give.
-_Alternatives = Iterable[tuple[str, Target, Request]]
 
 
-def advice(model: Model, target: Target, request: Request, plan: _Planner) -> str:
-    """The end of a refusal's message. It is empty if nothing works."""
+class Change(NamedTuple):
+    """The options that differ from those of a refused conversion."""
 
-    def first(options: _Alternatives) -> list[str]:
-        for text, other, changed in options:
+    format: str | None = None
+    dialect: str | None = None
+    loader: Loader | None = None
+    #: Patterns of `Request.formats`, each with its new format.
+    formats: Sequence[tuple[str, str]] = ()
+    exclude: Sequence[str] = ()
+    #: Changes only in a request that `keeps_inputs`, which the command never makes.
+    activations: bool | None = None
+
+    @property
+    def flags(self) -> str:
+        """As the command spells them."""
+        values = [
+            ("to", self.format),
+            ("dialect", self.dialect),
+            *(("set", f"{pattern}={format}") for pattern, format in self.formats),
+            ("exclude", ",".join(self.exclude)),
+            ("for", self.loader and self.loader.name.lower()),
+        ]
+        return " ".join(f"--{option} {value}" for option, value in values if value)
+
+    def applied(self, target: Target, request: Request) -> tuple[Target, Request]:
+        """The loaders stay the same in another dialect, unless they are changed too."""
+        new = dict(self.formats)
+        changed = dataclasses.replace(
+            request,
+            loaders=[self.loader] if self.loader else loaders_of(request, target),
+            formats=[(pattern, new.get(pattern, format)) for pattern, format in request.formats],
+            exclude=[*request.exclude, *self.exclude],
+            activations=request.activations if self.activations is None else self.activations,
+            allow_drop=True,
+        )
+        if not (self.format or self.dialect):
+            return target, changed
+        format, dialect = decodes_as(target.format).name, target.dialect.name
+        other = parse_target(self.format or format, self.dialect or dialect, None)
+        assert isinstance(other, Target)
+        return other, changed
+
+
+def working(model: Model, target: Target, request: Request, plan: _Planner) -> list[Change]:
+    """The nearest change of each kind under which `plan` does not raise."""
+
+    def first(changes: Iterable[Change], **more: Any) -> list[Change]:
+        for change in (change._replace(**more) for change in changes):
             try:
-                plan(model, other, dataclasses.replace(changed, allow_drop=True))
+                plan(model, *change.applied(target, request))
             except CheckpointError:
                 continue
-            return [text]
+            return [change]
         return []
 
-    ours = dataclasses.replace(request, loaders=[BLOCKSCALE])
-    found = first(_other_loaders(model, target, request))
-    found += first(_other_targets(model, target, request))
-    found += first(_other_mixes(target, request))
-    found = found or first(_without_experts(model, target, request))
-    found = found or first([("--for blockscale", target, ours)])
-    if not found:
-        found = [f"{text} --for blockscale" for text in first(_other_targets(model, target, ours))]
-    return f"; {' or '.join(found)} would work" if found else ""
+    loaders, targets = _other_loaders(model, target, request), [*_other_targets(target, request)]
+    found = first(loaders) + first(targets) + first(_other_mixes(target, request))
+    if not (found or request.keeps_formats):
+        found = first([_without_experts(model)])
+    found = found or first([Change(), *targets], loader=BLOCKSCALE)
+    if request.keeps_inputs and (request.activations or _lacks_inputs(model)):
+        found += first([Change(), *loaders, *targets], activations=not request.activations)
+    return found
 
 
-def _other_loaders(model: Model, target: Target, request: Request) -> _Alternatives:
+def _lacks_inputs(model: Model) -> bool:
+    return any(each.format and each.activations == "none" for each in model.weights.values())
+
+
+def _other_loaders(model: Model, target: Target, request: Request) -> list[Change]:
     loaders = {loader.name: loader for loader in (*loaders_of(request, target), VLLM)}
-    classes = (model.config or {}).get("architectures")
+    classes = model.config.get("architectures") if model.config else []
     if isinstance(classes, list) and not has_architecture(map(str, classes)):
         del loaders[VLLM.name]
-    for name, loader in loaders.items():
-        yield f"--for {name.lower()}", target, dataclasses.replace(request, loaders=[loader])
+    return [Change(loader=loader) for loader in loaders.values()]
 
 
-def _other_targets(model: Model, target: Target, request: Request) -> _Alternatives:
-    """For the same loaders: another dialect, or else the nearest format."""
+def _other_targets(target: Target, request: Request) -> Iterator[Change]:
+    """Another dialect, or else the nearest format."""
     asked, mixed = decodes_as(target.format).name, _mixed_in(request)
-    request = dataclasses.replace(request, loaders=loaders_of(request, target))
-    for format in (f for f in _nearest(asked) if f == asked or f not in mixed):
-        for dialect in dict.fromkeys([target.dialect.name, *WRITTEN]):
-            try:
-                other = parse_target(format, dialect, None)
-            except CheckpointError:
-                continue
-            assert isinstance(other, Target)
-            options = [f"--to {format}"] * (format != asked)
-            options += [f"--dialect {dialect}"] * (dialect != target.dialect.name)
-            if options:
-                yield " ".join(options), other, request
+    formats = () if request.keeps_formats else _nearest(asked)
+    others = [format for format in formats if format != asked and format not in mixed]
+    dialects = [name for name in WRITTEN if name != target.dialect.name]
+    yield from (Change(dialect=dialect) for dialect in dialects)
+    yield from (Change(format, dialect) for format in others for dialect in (None, *dialects))
 
 
-def _other_mixes(target: Target, request: Request) -> _Alternatives:
+def _other_mixes(target: Target, request: Request) -> Iterator[Change]:
     """The nearest format in place of one that `--set` names."""
     mixed = _mixed_in(request)
     for old in dict.fromkeys(mixed):
+        pairs = zip(request.formats, mixed, strict=True)
+        patterns = [pattern for (pattern, _), name in pairs if name == old]
         for new in (f for f in _nearest(old) if f not in (old, decodes_as(target.format).name)):
-            pairs = list(zip(request.formats, mixed, strict=True))
-            formats = [(pattern, new if name == old else f) for (pattern, f), name in pairs]
-            text = " ".join(f"--set {pattern}={new}" for (pattern, _), name in pairs if name == old)
-            yield text, target, dataclasses.replace(request, formats=formats)
+            yield Change(formats=[(pattern, new) for pattern in patterns])
 
 
 def _mixed_in(request: Request) -> list[str]:
@@ -92,9 +129,8 @@ def _nearest(asked: str) -> list[str]:
     return sorted(_FORMATS, key=lambda f: (f != asked, abs(FORMATS[f].element.bits - bits)))
 
 
-def _without_experts(model: Model, target: Target, request: Request) -> _Alternatives:
+def _without_experts(model: Model) -> Change:
     found = roles.classify(model.config, model.weights)
     names = [name.removesuffix(".weight") for name, role in found.items() if role.is_experts]
     parts = {"experts" if is_expert(name) else ".".join(name.split(".")[-2:]) for name in names}
-    changed = dataclasses.replace(request, exclude=[*request.exclude, *parts])
-    yield f"--exclude {','.join(sorted(parts))}", target, changed
+    return Change(exclude=sorted(parts))

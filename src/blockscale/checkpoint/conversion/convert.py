@@ -120,7 +120,7 @@ def convert(
             calibrated = Calibrated(plan, text, measured, torch.device(device))
             plan = calibrated.plan
         output = lay_out(plan, path, overwrite, dry_run)
-        remarks = plan.notes + output.notes
+        remarks = plan.remarks + output.notes
         transfer = Transfer(plan, torch.device(device), measured)
         if calibrated and not dry_run:
             remarks += calibrated.run(transfer, progress)

@@ -23,6 +23,7 @@ _OF_THE_STORAGE = {
     *("expert_dtype", "moe_quant_algo", "moe_quant_format"),
 }
 _ADJECTIVES = {"none": "unquantized", "dynamic": "dynamic", "static": "calibrated"}
+_UNCALIBRATED = "needs calibrated input scales, and the source has none"
 #: A reader, "layers" or "experts", and the kinds of inputs with which it reads those.
 Allowed = list[tuple[Reader, str, Sequence[Activations]]]
 
@@ -45,6 +46,8 @@ class Declared(NamedTuple):
     #: Those of the source's quantization config that still hold.
     fields: Json
     notes: list[str]
+    #: What the source has and the output has not.
+    dropped: list[str]
 
 
 def declare(
@@ -80,11 +83,10 @@ def declare(
     if lost and not request.allow_drop:
         formats = " and ".join(share.storage.format_name for share in shares)
         raise CheckpointError(
-            f"{formats} in {target.dialect.name} cannot keep {' or '.join(lost)}; "
-            "--allow-drop converts all the same"
+            f"{formats} in {target.dialect.name} cannot keep {' or '.join(lost)}",
+            "--allow-drop converts all the same",
         )
-    notes += [f"dropped {what}" for what in lost]
-    return Declared(inputs, fp8_cache, cache_scales, fields, notes)
+    return Declared(inputs, fp8_cache, cache_scales, fields, notes, lost)
 
 
 def _check_cache(model: Model, request: Request, target: Target) -> None:
@@ -138,7 +140,7 @@ def _obstacle(mode: Activations, share: Share, calibrates: bool) -> str | None:
         is_calibrated = storage.input_scale and (calibrates or _has_input_scales(weights))
         return None if is_calibrated else "has no calibrated input scales"
     if format.has_tensor_scale or dialect == "modelopt":
-        return "needs calibrated input scales, and the source has none; --calibrate finds them"
+        return _UNCALIBRATED
     if format.block_length and any(w.shape[-1] % format.block_length for w in weights):
         return f"needs inputs whose width is a multiple of {format.block_length}"
     return None
@@ -156,7 +158,15 @@ def _inputs(share: Share, request: Request) -> tuple[Activations, list[str]]:
     if request.activations:
         possible = [mode for mode in possible if mode != "none"]
         if not possible:
-            raise CheckpointError(f"--activations: {what} {obstacles['dynamic']}")
+            obstacle = obstacles["dynamic"]
+            raise CheckpointError(
+                f"inputs cannot be declared as quantized: {what} {obstacle}",
+                "--calibrate finds them" if obstacle == _UNCALIBRATED else "omit --activations",
+            )
+    elif request.keeps_inputs and not _has_quantized_inputs(weights):
+        if obstacles["none"]:
+            raise Misread(f"{what} {obstacles['none']}, and so cannot be weight-only")
+        possible = ["none"]
     first, notes = possible[0], []
     for reader, part, modes in allowed:
         taken = [mode for mode in possible if mode in modes]

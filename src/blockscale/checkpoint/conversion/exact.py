@@ -1,51 +1,55 @@
 """Plans an output whose weights keep their codes and scales, or finds the options that would."""
 
-import dataclasses
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from ..dialects import WRITTEN
 from ..files.container import CheckpointError
 from ..fused_layers import unequal_scales
-from ..loaders import BLOCKSCALE, LOADERS
 from ..loaders.base import Loader
-from ..loaders.vllm import has_architecture
 from ..model import Model
 from ..roles import model_types
-from .plan import Plan, plan_quantizing
+from .alternatives import Change, working
+from .plan import Plan, plan_as_asked
 from .request import Request, loaders_of
-from .target import Target, parse_target, spelled_as, with_default_dialect
+from .target import Target, check_stored, parse_dialect, with_default_dialect
 
 
-def plan_exact(model: Model, dialect: str | None, loaders: Sequence[Loader] | None) -> Plan:
-    """No weight is cast or decoded. The plan has no notes on inputs, which may be dropped."""
-    if dialect is not None and spelled_as(dialect, WRITTEN) not in WRITTEN:
-        raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {dialect!r}")
+def plan_exact(
+    model: Model, dialect: str | None, loaders: Sequence[Loader] | None, activations: bool
+) -> Plan:
+    """No weight is cast or decoded. Inputs that the model leaves unquantized are declared so,
+    unless `activations` is set. Quantized ones that the dialect cannot declare are dropped."""
+    format = next(weight.format for weight in model.weights.values() if weight.format)
+    target = Target(format.with_default_rule, parse_dialect(dialect), strict=False)
+    if dialect is None:
+        target = with_default_dialect(target, model_types(model.config))
+    request = Request(
+        loaders, activations=activations, allow_drop=True, keeps_formats=True, keeps_inputs=True
+    )
     try:
-        return _plan(model, dialect, loaders)
+        return _plan(model, target, request)
     except CheckpointError as error:
-        refusal = str(error).partition("; --")[0]  # the command's options might cast anew
-    options = " or ".join(itertools.islice(_working(model, dialect, loaders), 2))
-    if options:
-        raise CheckpointError(f"{refusal}. With {options} it is written as it is")
+        cause = error.cause
+    if options := " or ".join(map(_keywords, working(model, target, request, _plan))):
+        raise CheckpointError(cause, f"{options} would work")
     raise CheckpointError(
-        f"{refusal}. No other dialect or loader takes it as it is; give those layers another "
+        f"{cause}. No other dialect or loader takes it as it is; give those layers another "
         "recipe, or leave them out with skip="
     )
 
 
-def _plan(model: Model, dialect: str | None, loaders: Sequence[Loader] | None) -> Plan:
-    format = next(weight.format for weight in model.weights.values() if weight.format)
-    target = parse_target(format.with_default_rule.name, dialect, None)
-    assert isinstance(target, Target)
-    if dialect is None:
-        target = with_default_dialect(target, model_types(model.config))
-    request = Request(loaders, allow_drop=True, keeps_formats=True)
-    plan = plan_quantizing(model, target, request)
+def _keywords(change: Change) -> str:
+    loader = change.loader and change.loader.name.lower()
+    values = {"dialect": change.dialect, "loaders": loader, "activations": change.activations}
+    return ", ".join(f"{key}={value!r}" for key, value in values.items() if value is not None)
+
+
+def _plan(model: Model, target: Target, request: Request) -> Plan:
+    check_stored(target.dialect, target.format)
+    plan = plan_as_asked(model, target, request)
     if fuser := next((each.name for each in loaders_of(request, target) if each.fuses), None):
         _check_shared_scales(plan, fuser)
     _check_moves(plan)
-    return dataclasses.replace(plan, notes=[note for note in plan.notes if "inputs" not in note])
+    return plan
 
 
 def _check_shared_scales(plan: Plan, fuser: str) -> None:
@@ -80,22 +84,3 @@ def _check_moves(plan: Plan) -> None:
                 f"{name!r} would have to be cast anew: loaders join it with layers of another "
                 "format, or the dialect has no place for its blocks or scales"
             )
-
-
-def _working(model: Model, dialect: str | None, loaders: Sequence[Loader] | None) -> Iterator[str]:
-    """Another dialect for the same loaders, and else the first dialect for each single loader."""
-    classes = (model.config or {}).get("architectures") or ()
-    singles = {
-        name: [loader]
-        for name, loader in LOADERS.items()
-        if loader is BLOCKSCALE or (has_architecture(classes) if loader.fuses else classes)
-    }
-    for name, readers in [(None, loaders), *singles.items()]:
-        for other in dict.fromkeys([dialect, *WRITTEN]) if readers else ():
-            try:
-                _plan(model, other, readers)
-            except CheckpointError:
-                continue
-            options = [f"dialect={other!r}"] * (other != dialect)
-            yield ", ".join(options + [f"loaders={name!r}"] * (name is not None))
-            break

@@ -19,7 +19,7 @@ from ..model import Model
 from ..roles import Kind, is_head, scopes
 from ..storage import Part, Storage
 from ..weights import Weight, swapped
-from .alternatives import advice
+from .alternatives import working
 from .declarations import Allowed, Declared, Share, declare, losses
 from .expert_forms import Split, split_experts, stack_experts
 from .request import Misread, Reader, Request, readers_of
@@ -66,12 +66,18 @@ class Plan:
     steps: dict[str, Step]
     #: config.json and its companions.
     configs: dict[str, Json]
-    #: What the user should know of it.
+    #: What the user should know of it, besides what is `dropped`.
     notes: list[str]
     #: The weights that share a global scale.
     groups: list[list[str]] = field(default_factory=list)
     #: The KV-cache scales that are kept, by their new names.
     cache_scales: dict[str, StoredTensor] = field(default_factory=dict)
+    #: What the source has and the output has not.
+    dropped: list[str] = field(default_factory=list)
+
+    @property
+    def remarks(self) -> list[str]:
+        return [*self.notes, *(f"dropped {what}" for what in self.dropped)]
 
 
 def _plain_step(weight: Weight, dtype: torch.dtype | None, reason: str | None = None) -> Step:
@@ -130,7 +136,7 @@ def plan_decoding(model: Model, dtype: torch.dtype, request: Request) -> Plan:
     _set_dtype(config, dtype)
     configs = {} if model.config is None else {"config.json": config}
     configs |= _params(model, None)
-    return Plan(model, dtype, steps, configs, [f"dropped {what}" for what in lost])
+    return Plan(model, dtype, steps, configs, [], dropped=lost)
 
 
 def _moves(weight: Weight, target: Target, transposed: bool) -> bool:
@@ -182,15 +188,17 @@ def _outcome(
 
 
 def plan_quantizing(model: Model, target: Target, request: Request) -> Plan:
-    """Raises unless each of the request's loaders reads the output rightly."""
+    """As `plan_as_asked`, but a loader's refusal names the command's options that would work."""
     try:
-        return _plan_quantizing(model, target, request)
+        return plan_as_asked(model, target, request)
     except Misread as refusal:
-        options = advice(model, target, request, _plan_quantizing)
-        raise CheckpointError(f"{refusal}{options}") from None
+        options = " or ".join(each.flags for each in working(model, target, request, plan_as_asked))
+        advice = refusal.advice, options and f"{options} would work"
+        raise CheckpointError(refusal.cause, "; ".join(filter(None, advice))) from None
 
 
-def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
+def plan_as_asked(source: Model, target: Target, request: Request) -> Plan:
+    """Raises unless each of the request's loaders reads the output rightly."""
     readers = readers_of(source, target, request)
     split = split_experts(source, target, readers)
     selection = select(split, target, request, readers)
@@ -243,7 +251,9 @@ def _plan_quantizing(source: Model, target: Target, request: Request) -> Plan:
     fields = declared.fields | fields
     config["quantization_config"] = {"quant_method": target.dialect.method} | fields
     configs = {"config.json": config} | configs | _params(model, config["quantization_config"])
-    return Plan(model, target, steps, configs, notes, groups, declared.cache_scales)
+    return Plan(
+        model, target, steps, configs, notes, groups, declared.cache_scales, declared.dropped
+    )
 
 
 def _moved(

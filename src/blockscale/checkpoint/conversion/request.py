@@ -42,6 +42,8 @@ class Request:
     calibration: Calibration | None = None
     #: Whether each quantized weight keeps its format instead.
     keeps_formats: bool = False
+    #: Whether inputs that the source leaves unquantized stay so, unless `activations` is set.
+    keeps_inputs: bool = False
 
 
 class Reader(NamedTuple):

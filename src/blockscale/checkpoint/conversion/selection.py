@@ -93,12 +93,12 @@ def select(split: Split, target: Target, request: Request, readers: Sequence[Rea
     if not chosen:
         counts = collections.Counter(left.values()).most_common()
         why = "; ".join(f"{count} left alone ({text})" for text, count in counts)
-        if _AS_FOUND in left.values():
-            why += "; --include takes what the source left unquantized"
+        could_include = _AS_FOUND in left.values()
         has_conv1d = any(role.kind == "conv1d" for role in found.values())
         error = Misread if refused or has_conv1d else CheckpointError
         raise error(
-            f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}"
+            f"nothing to quantize in {model.source.name}: {why or 'it has no weight matrix'}",
+            "--include takes what the source left unquantized" if could_include else "",
         )
     mixing.check_mix(chosen, targets, readers)
     for used in {targets[name].name: targets[name] for name in chosen}.values():

@@ -89,7 +89,6 @@ def parse_target(
         to = spelled_as(name, FORMATS) + colon + rule.strip().lower()
         to = spelled_as(to, [*_FLOATS, *_SYNONYMS])
         to = _SYNONYMS.get(to, to)
-    dialect = dialect and spelled_as(dialect, WRITTEN)
     scale_rule = scale_rule and spelled_as(scale_rule, {f.scale_rule for f in VARIANTS.values()})
     if to in _FLOATS or to in _FLOATS.values():
         if dialect or scale_rule:
@@ -114,17 +113,26 @@ def parse_target(
     elif not strict and format.name in _RULES_FOR_WEIGHTS:
         format = format.replace(scale_rule=_RULES_FOR_WEIGHTS[format.name])
 
-    chosen = WRITTEN.get(dialect or "compressed-tensors")
-    if chosen is None:
-        raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {dialect!r}")
-    if not _storages(chosen, format):
-        others = [name for name, other in WRITTEN.items() if _storages(other, format)]
-        stored = ", ".join(dict.fromkeys(storage.format_name for storage in chosen.storages))
-        advice = (
-            f"--dialect {others[0]} has it" if others else "blockscale.checkpoint.save stores it"
-        )
-        raise CheckpointError(f"{chosen.name} has {stored}, and not {format.name}; {advice}")
+    chosen = parse_dialect(dialect)
+    check_stored(chosen, format)
     return Target(format, chosen, strict)
+
+
+def parse_dialect(name: str | None) -> Dialect:
+    dialect = WRITTEN.get(spelled_as(name or "compressed-tensors", WRITTEN))
+    if dialect is None:
+        raise CheckpointError(f"the dialect must be one of {', '.join(WRITTEN)}, got {name!r}")
+    return dialect
+
+
+def check_stored(dialect: Dialect, format: Format) -> None:
+    if not _storages(dialect, format):
+        others = [name for name, other in WRITTEN.items() if _storages(other, format)]
+        stored = ", ".join(dict.fromkeys(storage.format_name for storage in dialect.storages))
+        raise CheckpointError(
+            f"{dialect.name} has {stored}, and not {format.name}",
+            f"--dialect {others[0]} has it" if others else "blockscale.checkpoint.save stores it",
+        )
 
 
 def with_default_dialect(target: Target, types: frozenset[str]) -> Target:

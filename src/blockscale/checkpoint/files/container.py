@@ -44,6 +44,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 class CheckpointError(ValueError):
     """A checkpoint that cannot be read or converted. The message names the cause."""
 
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause}; {advice}" if advice else cause)
+        #: The advice names options of the command, so callers that lack those give only the cause.
+        self.cause, self.advice = cause, advice
+
 
 class Spec(NamedTuple):
     #: As safetensors spells it, such as "BF16".
