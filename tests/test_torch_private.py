@@ -20,9 +20,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from blockscale import torch_private as private
-from tests.support.helpers import needs_torchscript
+from tests.support.helpers import needs_torchscript, zero_tensor
 
 HOOKS = "forward_pre_hook", "forward_hook", "full_backward_pre_hook", "full_backward_hook"
+
+
+def test_a_gradient_without_memory_shows():
+    grad = zero_tensor(torch.ones(3))
+    assert private.is_zero_tensor(grad) and not grad.data_ptr()
+    assert not private.is_zero_tensor(grad.clone())
 
 
 def test_dispatch_modes_are_counted():

@@ -163,6 +163,8 @@ def extension_path() -> str:
 mark_written: Callable[[Sequence[Tensor]], None] = _find("torch._C:_increment_version")
 #: A count that every write in place raises. An inference tensor has none.
 version_of: Callable[[Tensor], int] = _find("torch:Tensor._version.__get__")
+#: Whether these are the zeros without memory that some gradients are, such as that of `sgn`.
+is_zero_tensor: Callable[[Tensor], bool] = _find("torch:Tensor._is_zerotensor")
 #: The node whose backward is running, or `None`.
 current_autograd_node: Callable[[], object] = _find("torch._C:_current_autograd_node")
 #: The number of the backward pass that is running.

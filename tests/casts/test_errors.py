@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 
 import blockscale as bs
 from blockscale.testing import Buffer
-from tests.support.helpers import guarded, sample, untouched
+from tests.support.helpers import guarded, sample, untouched, zero_tensor
 
 X = torch.ones(4, 64, dtype=torch.bfloat16)
 CASTS = [bs.quantize, bs.quantize_both, bs.fake_quantize]
@@ -173,6 +173,11 @@ def test_freed_storage(native, start):
     x.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="storage was freed"):
         bs.quantize(x, "mxfp8")
+
+
+def test_zeros_without_memory(native):
+    with pytest.raises(ValueError, match="ZeroTensors"):
+        bs.quantize(zero_tensor(X.to(native)), "mxfp8")
 
 
 @pytest.mark.parametrize(

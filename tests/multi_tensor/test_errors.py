@@ -1,10 +1,14 @@
 """A bad argument is named, and nothing has changed."""
 
+import random
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 from blockscale import multi_tensor, optim
 from blockscale.multi_tensor import adam, norm, scale, sgd
+from tests.support.helpers import zero_tensor
 from tests.support.lists import assert_same_lists, clones, random_list, set_grads
 
 META = torch.ones(6, device="meta")
@@ -30,6 +34,16 @@ CASES = {
     r"tensors\[4\] must be a dense tensor": lambda x: norm([*x, x[0].to_sparse()]),
     r"tensors\[4\] must have dtype .* got torch.float64": lambda x: scale([*x, x[0].double()], 2),
     r"tensors\[1\] is written": lambda x: scale([x[0], x[1][:1].expand(3)], 2),
+    r"tensors\[1\] overlaps tensors\[0\]": lambda x: scale([x[0][:5:2], x[0][2::2]], 2),
+    r"params\[1\] overlaps params\[0\]": lambda x: sgd([x[0][::2], x[0][3:]], [x[1][:3]] * 2),
+    r"out\[0\] overlaps tensors\[0\]": lambda x: scale(
+        [x[0][2:].view(2, 2)], 2, [x[0][:4].view(2, 2).T]
+    ),
+    "scale must not be a negated view": lambda x: scale(x[1:], x[0][0]._neg_view()),
+    r"steps\[0\] must not be a negated": lambda x: sgd(
+        *zip(x[:3]), momentum=0.5, first_run=[x[3][0]._neg_view()]
+    ),
+    "ZeroTensors": lambda x: scale([*x[:3], zero_tensor(x[3])], 2),
     "ord must be 2 or math.inf, got 1": lambda x: multi_tensor.norms(x, 1),
     "grads must have 2 items, as params has, got 1": lambda x: sgd(x[:2], x[2:3]),
     r"grads\[1\] must be a dense": lambda x: sgd(x[:2], [x[2], x[3].to_sparse()]),
@@ -109,3 +123,22 @@ def test_a_named_parameter_is_called_by_its_name():
 def test_bad_options(kind, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         kind([torch.ones(1)], **options)
+
+
+def test_written_views_are_refused_just_if_they_share_an_element():
+    rng, outcomes = random.Random(0), set()
+    for _ in range(400):
+        matrix, views = torch.zeros(6, 8), []
+        for _ in range(3):
+            rows, columns = (
+                slice(start, start + rng.randint(1, 5), rng.randint(1, 3))
+                for start in (rng.randrange(6), rng.randrange(8))
+            )
+            view = matrix[rows, columns].add_(1)
+            views.append(view.T if rng.random() < 0.5 else view)
+        is_shared = bool(matrix.max() > 1)
+        outcomes.add(is_shared)
+        with pytest.raises(ValueError, match="overlaps") if is_shared else nullcontext():
+            scale(views, 0.0)
+        assert matrix.any() == is_shared
+    assert outcomes == {False, True}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from blockscale import multi_tensor
-from tests.support.helpers import DTYPES
+from tests.support.helpers import DTYPES, zero_tensor
 from tests.support.lists import (
     assert_close_lists,
     assert_same_lists,
@@ -181,3 +181,26 @@ def test_opcheck():
         multi_tensor.adam(p, g, m, v, step=steps, masters=[p[0].clone(), None], skip=found)
         multi_tensor.sgd(p, g, m, momentum=0.5)
         multi_tensor.update_scales(v, steps, "fp8")
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_a_negated_view_is_not_taken_for_its_memory(native, place):
+    expected = [torch.rand(70, device=native) for _ in range(4)]
+    tensors = clones(expected)
+    tensors[place] = (-tensors[place])._neg_view()
+    for each in (expected, tensors):  # the first leaves a warm plan
+        multi_tensor.adam(*zip(each), step=2, **ADAM)
+    assert_same_lists([tensor.resolve_neg() for tensor in tensors], expected)
+
+
+def test_a_gradient_without_memory_is_zeros(native):
+    params = [torch.ones(70, device=native) for _ in range(2)]
+    for param, make in zip(params, (torch.zeros_like, zero_tensor), strict=True):
+        multi_tensor.sgd([param], [make(param)], lr=0.5, weight_decay=0.5)
+        assert (param == 0.75).all() and multi_tensor.norm([make(param)]) == 0
+
+
+def test_parameters_may_interleave(native):
+    matrix, grad = torch.ones(5, 6, device=native), torch.ones(5, 2, device=native)
+    multi_tensor.sgd(matrix.split(2, dim=1), [grad, 2 * grad, 3 * grad], lr=1.0)
+    assert matrix.tolist() == [[0, 0, -1, -1, -2, -2]] * 5

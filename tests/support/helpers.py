@@ -173,3 +173,9 @@ def run_python(code, **environment):
     )
     assert process.returncode == 0, process.stderr
     return process.stdout.strip()
+
+
+def zero_tensor(like):
+    """A gradient of zeros that has no memory."""
+    leaf = like.detach().requires_grad_()
+    return torch.autograd.grad(leaf.sgn().sum(), leaf)[0]

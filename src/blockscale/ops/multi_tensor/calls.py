@@ -203,7 +203,7 @@ def _plan(
     # An item's order in memory is its first tensor's, or row by row if that one has gaps.
     models = [t if _is_dense(t) else torch.empty(t.shape, device="meta") for t in firsts]
     spans: dict[str, int] = {}
-    dtypes, writes, versioned, staged, aliases = {}, [], [], [], []
+    dtypes, writes, versioned, staged, aliases, strided = {}, [], [], [], [], {}
     for name in lists:
         part, is_written = slice(len(spans), len(spans) + len(firsts)), name in written
         dtypes[name] = tuple(tensor.dtype for tensor in tensors[part])
@@ -212,10 +212,12 @@ def _plan(
             versioned.append(part)
         for item, tensor in enumerate(tensors[part]):
             first, model, span = firsts[item], models[item], tensor.nbytes
-            if name not in LISTS_OF_SCALARS and span and _order(tensor) != _order(model):
+            is_plain = _order(tensor) == _order(model) and not any(list_plans.lazy_marks(tensor))
+            if name not in LISTS_OF_SCALARS and span and not is_plain:
                 staged.append((part.start + item, model.stride(), is_written))
-                # It may interleave with others, so only its first element surely belongs to it.
-                span = tensor.itemsize * is_written
+                span = 0
+                if is_written:
+                    strided[part.start + item] = list_plans.Strided.of(tensor)
             spans[f"{name}[{item}]"] = span
             is_alike = (tensor.dtype, _order(tensor)) == (first.dtype, _order(first))
             if name in ("out", "masters") and is_alike:
@@ -229,5 +231,5 @@ def _plan(
     sizes = tuple(first.numel() for first in firsts)
     scalar_dtypes = {name: scalar.dtype for name, scalar in on_device.items()}
     job = MultiTensorJob(sizes, Lists(**dtypes), scalar_dtypes, tuple(numbers), settings)
-    footprint = list_plans.Footprint(spans, writes, aliases)
+    footprint = list_plans.Footprint(spans, writes, aliases, strided)
     return _Call(list_plans.ListPlan(planner, job, firsts[0].device, footprint), versioned, staged)

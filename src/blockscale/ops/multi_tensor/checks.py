@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...checks import check_dense, check_list_like, check_scalar, check_tensor
+from ...checks import check_dense, check_list_like, check_not_negated, check_scalar, check_tensor
 from ...formats import FLOAT_DTYPES
 from ..planning.list_plans import SEQUENCES
 
@@ -52,6 +52,7 @@ def check_call(lists: NamedLists, on_device: dict[str, Any], written: Container[
             name = f"{role}[{index}]"
             if role in LISTS_OF_SCALARS:
                 check_scalar(name, tensor, (torch.float32,), device)
+                check_not_negated(name, tensor)
             elif role != "masters" or tensor is not None:
                 check_tensor(name, tensor, _LIST_DTYPES.get(role, FLOAT_DTYPES), device)
                 _check_like(name, tensor, f"{first_name}[{index}]", model)
@@ -62,6 +63,7 @@ def check_call(lists: NamedLists, on_device: dict[str, Any], written: Container[
     for name, scalar in on_device.items():
         integers = (torch.int32,) if name in _MAY_BE_INTEGERS else ()
         check_scalar(name, scalar, (*integers, torch.float32), device)
+        check_not_negated(name, scalar)
 
 
 def _check_like(name: str, tensor: torch.Tensor, model_name: str, model: torch.Tensor) -> None:

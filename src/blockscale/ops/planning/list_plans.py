@@ -11,7 +11,8 @@ import functools
 import itertools
 import struct
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -21,6 +22,7 @@ from numpy.typing import ArrayLike
 from ... import torch_private
 from ...caches import Cache
 from ...jobs import Addresses
+from ...layouts import span
 from . import plans
 
 SEQUENCES = (tuple, list)
@@ -41,6 +43,35 @@ _Job = TypeVar("_Job")
 _address = torch.Tensor.data_ptr
 
 
+class Strided(NamedTuple):
+    """Where a tensor's elements lie, from its address on. Strides count bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> Strided:
+        size = tensor.itemsize
+        return cls(tuple(tensor.shape), tuple(step * size for step in tensor.stride()), size)
+
+    @property
+    def span(self) -> int:
+        return span(self.shape, self.strides) - 1 + self.itemsize
+
+    def runs(self) -> tuple[int, int]:
+        """The largest stride, and the bytes within each such step that hold all elements."""
+        steps = zip(self.strides, self.shape, strict=True)
+        period, count = max(((step, size) for step, size in steps if size > 1), default=(1, 1))
+        return period, self.span - period * (count - 1)
+
+    def at(self, address: int) -> np.ndarray[Any, Any]:
+        """An array that is only for comparing places, since the memory may be a device's."""
+        layout = {"shape": self.shape, "strides": self.strides, "typestr": f"V{self.itemsize}"}
+        interface = layout | {"data": (address, True), "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
 class Footprint:
     """The memory that named tensors take."""
 
@@ -49,8 +80,13 @@ class Footprint:
         spans: dict[str, int],
         written: Sequence[bool],
         aliases: Sequence[tuple[int, int]] = (),
+        strided: Mapping[int, Strided] | None = None,
     ) -> None:
-        """The first tensor of each of the `aliases` may lie exactly where the second does."""
+        """The first tensor of each of the `aliases` may lie exactly where the second does.
+
+        The `strided` tensors are written, and may interleave with others. Their spans are zero.
+        """
+        self._strided = strided or {}
         self._names = list(spans)
         self._spans = np.array(list(spans.values()), np.int64)
         self._written = np.array(written, bool)
@@ -70,6 +106,8 @@ class Footprint:
         if not self._written.any():
             return
         starts = np.asarray(addresses, np.int64)
+        if self._strided:
+            self._check_strided(starts)
         # Most often nothing overlaps at all, which two plain sorts show in a fifth of the time.
         if (np.sort(starts)[1:] >= np.sort(starts + self._spans)[:-1]).all():
             return
@@ -87,6 +125,37 @@ class Footprint:
                 clash = 1 + clashes.argmax()
                 pair = sorted([order[earlier[:clash].argmax()], order[clash]])
                 raise plans.overlap_error(*(self._names[index] for index in pair))
+
+    def _check_strided(self, starts: np.ndarray[Any, Any]) -> None:
+        """Element by element, against each tensor that lies within their reach."""
+        spans, aliases = self._spans.copy(), set(map(tuple, self._aliases.T.tolist()))
+        periods, widths = np.zeros((2, len(spans)), np.int64)
+        for place, layout in self._strided.items():
+            spans[place], (periods[place], widths[place]) = layout.span, layout.runs()
+        ends = starts + spans
+
+        @functools.cache
+        def elements(place: int) -> np.ndarray[Any, Any]:
+            layout = self._strided.get(place) or Strided((int(spans[place]),), (1,), 1)
+            return layout.at(int(starts[place]))
+
+        for place in self._strided:
+            is_near = (starts < ends[place]) & (ends > starts[place]) & (spans > 0)
+            # The columns of one matrix are all near each other, and too many to compare in pairs.
+            period, shifts = periods[place], (starts - starts[place]) % periods[place]
+            is_near &= (periods != period) | (shifts < widths[place]) | (shifts + widths > period)
+            is_near[place], spans[place] = False, 0  # so that each pair is compared once
+            for other in np.flatnonzero(is_near).tolist():
+                i, j = sorted((place, other))
+                is_alias = (i, j) in aliases and starts[i] == starts[j]
+                if not is_alias and np.shares_memory(elements(i), elements(j)):
+                    raise plans.overlap_error(self._names[i], self._names[j])
+
+    def in_memory(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """Without any ZeroTensor of which the kernel only reads a copy."""
+        copied = np.flatnonzero((self._spans == 0) & ~self._written).tolist()
+        exempt = {i for i in copied if torch_private.is_zero_tensor(tensors[i])}
+        return [t for i, t in enumerate(tensors) if i not in exempt] if exempt else tensors
 
 
 class ListPlan:
@@ -127,14 +196,19 @@ def find(
         if key not in checked:
             starts = np.frombuffer(packed, np.int64)
             if starts.min() < plans.LOW_ADDRESS:
-                plans.check_not_freed(tensors)
+                plans.check_not_freed(found.plan.footprint.in_memory(tensors))
             found.plan.footprint.check(starts)
             checked.put(key, None, len(tensors) + _ENTRY_WEIGHT)
     return found, array("q", packed)
 
 
+def lazy_marks(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """With any of these, a tensor's values are not those in its memory."""
+    return tensor.is_neg(), torch_private.is_zero_tensor(tensor)
+
+
 def _signature(options: Hashable, tensors: Sequence[Any], make: Any) -> tuple[Hashable, ...]:
-    each = [(t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in tensors]
+    each = [(t.shape, t.stride(), t.dtype, t.device, t.layout, lazy_marks(t)) for t in tensors]
     return options, *each
 
 

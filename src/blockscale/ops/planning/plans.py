@@ -13,7 +13,12 @@ from ... import torch_private
 from ...caches import Cache
 from ...jobs import Kernel
 from ...layouts import span
-from ...torch_private import dispatch_mode_count, has_func_transforms, is_jit_tracing
+from ...torch_private import (
+    dispatch_mode_count,
+    has_func_transforms,
+    is_jit_tracing,
+    is_zero_tensor,
+)
 
 #: A view of freed storage has its offset for an address, so only such low ones need a closer look.
 LOW_ADDRESS = 1 << 40
@@ -73,8 +78,14 @@ def cached(
 
 
 def check_not_freed(tensors: Sequence[torch.Tensor]) -> None:
-    if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
-        raise ValueError("a tensor of this call has no memory: its storage was freed")
+    for tensor in tensors:
+        if not tensor.untyped_storage().nbytes() and tensor.numel():
+            raise ValueError("a tensor of this call has no memory: its storage was freed")
+        if is_zero_tensor(tensor) and tensor.numel():
+            raise ValueError(
+                "a tensor of this call has no memory: it is one of autograd's ZeroTensors, such "
+                "as the gradient of sgn; clone() gives a plain tensor"
+            )
 
 
 def byte_span(tensor: torch.Tensor) -> int:
