@@ -233,10 +233,12 @@ def test_names_of_scale_rules():
     floor = bs.get_format("mxfp4").replace(scale_rule="floor")
     assert floor == bs.get_format("mxfp4:floor") and floor.name == "mxfp4:floor"
     assert bs.get_format("mxfp4:up").name == "mxfp4"
-    rules = {"mx": 3, "nv": 1, "fp": 2}
+    rules = {"mx": 3, "nv": 9, "fp": 2}
     searched = [name.partition(":")[0] for name in VARIANTS if name.endswith(":search")]
     assert searched == ["mxfp8", "mxfp8_e5m2", "mxfp6", "mxfp6_e3m2", "mxfp4", "nvfp4"]
-    assert len(VARIANTS) == sum(rules[name[:2]] for name in bs.formats.FORMATS) + len(searched)
+    named = bs.formats.NAMED.keys() - {"nvfp4_4over6"}  # which is one of nvfp4's nine
+    assert len(VARIANTS) == sum(rules[name[:2]] for name in named) + len(searched)
+    assert bs.get_format("nvfp4:4over6").name == "nvfp4_4over6"
     assert bs.get_format("nvfp4:nearest").name == "nvfp4"
     assert all(pickle.loads(pickle.dumps(format)) == format for format in VARIANTS.values())
     for name in ("nvfp4:floor", "mxfp4:pow2", "fp8:even"):

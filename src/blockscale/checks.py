@@ -52,8 +52,8 @@ def check_not_negated(name: str, tensor: torch.Tensor) -> None:
 
 
 def check_hadamard(hadamard: object, shape: Sequence[int], axis: int) -> None:
-    if not isinstance(hadamard, int):
-        raise TypeError(f"hadamard must be True or False, got {hadamard!r}")
+    if not (isinstance(hadamard, int) or (isinstance(hadamard, str) and hadamard == "unsigned")):
+        raise TypeError(f"hadamard must be True, False or 'unsigned', got {hadamard!r}")
     length = matrix_shape(shape)[axis]
     if hadamard and length % HADAMARD_POINTS != 0:
         raise ValueError(
@@ -65,6 +65,11 @@ def check_hadamard(hadamard: object, shape: Sequence[int], axis: int) -> None:
 def check_not_searched(format: Format, option: str) -> None:
     """A search picks each scale by the error of rounding the input itself to nearest."""
     check_takes(format, option, lambda other: not other.compares_scales)
+
+
+def check_no_line_scales(format: Format, what: str) -> None:
+    if format.has_line_scales:
+        raise ValueError(f"{what} cannot take {format.name}; use nvfp4, with one tensor scale")
 
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -84,6 +85,8 @@ WHOLE = 0
 TENSOR_RANGE = E2M1.max * E4M3.max
 #: The points of the Hadamard transform. Bit i of the mask is set if input i is negated.
 HADAMARD_POINTS, HADAMARD_SIGNS = 16, 0xD7E8
+#: Whether blocks are transformed. "unsigned" is the transform that negates no input.
+Hadamard = bool | Literal["unsigned"]
 #: Philox4x32-10, the generator of stochastic rounding.
 PHILOX_ROUNDS = 10
 PHILOX_MULTIPLIERS, PHILOX_KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -92,9 +95,14 @@ MAX_IMPORTANCE = 2.0**64
 
 _E8M0, _E4M3, _FP32 = torch.float8_e8m0fnu, torch.float8_e4m3fn, torch.float32
 _SCALE_TYPES = {_E8M0: "e8m0", _E4M3: "e4m3", _FP32: "fp32"}
+#: The rule "4over6", with any of its three changes.
+_FOUR_OVER_SIX = tuple(
+    "4over6" + "".join(itertools.compress(("_256", "_mse", "_fast"), flags))
+    for flags in itertools.product((False, True), repeat=3)
+)
 _OTHER_RULES = {
     _E8M0: ("up", "floor", "even", "search"),
-    _E4M3: ("search",),
+    _E4M3: ("search", *_FOUR_OVER_SIX),
     _FP32: ("exact", "pow2"),
 }
 #: NVFP4's steps take a block's maximum to between about 7 and 3.5. A larger MX scale has no value
@@ -116,16 +124,28 @@ _DEFINITIONS = {
     "fp8_1x128": (E4M3, (1, 128), _FP32, "pow2"),
     "fp8_128x128": (E4M3, (128, 128), _FP32, "pow2"),
 }
-_NAMES = {fields: name for name, fields in _DEFINITIONS.items()} | {
-    (element, block, scale_dtype, rule): f"{name}:{rule}"
-    for name, (element, block, scale_dtype, default) in _DEFINITIONS.items()
+#: What only an option of Transformer Engine asks for. `bench` and `selftest` run these on request.
+_RARE_DEFINITIONS = {
+    "mxfp8_e5m2_32x32": (E5M2, (32, 32), _E8M0, "up", False),
+    "nvfp4_row": (E2M1, (1, 16), _E4M3, "nearest", True),
+    "fp8_e5m2_1x128": (E5M2, (1, 128), _FP32, "pow2", False),
+    "fp8_e5m2_128x128": (E5M2, (128, 128), _FP32, "pow2", False),
+}
+_ALL = {name: (*fields, False) for name, fields in _DEFINITIONS.items()} | _RARE_DEFINITIONS
+_NAMES = {fields: name for name, fields in _ALL.items()}
+_NAMES |= {
+    (element, block, scale_dtype, rule, by_line): f"{name}:{rule}"
+    for name, (element, block, scale_dtype, default, by_line) in _ALL.items()
     for rule in _OTHER_RULES[scale_dtype]
-    if rule != default and (rule != "search" or (block[0] == 1 and default != "4over6"))
+    if default != "4over6"
+    and (element, block, scale_dtype, rule, by_line) not in _NAMES
+    and (rule != "search" or (block[0] == 1 and not by_line))
 }
 _CHOICES = (
-    f"the formats are {', '.join(_DEFINITIONS)}; an MX format's scale rule may be up, floor or "
+    f"the formats are {', '.join(_ALL)}; an MX format's scale rule may be up, floor or "
     "even, and an fp8 format's exact or pow2, as in 'mxfp4:floor'; nvfp4 and the MX formats with "
-    "blocks of one line also take search"
+    "blocks of one line also take search; nvfp4, nvfp4_16x16 and nvfp4_row take 4over6, which may "
+    "be followed by _256, _mse and _fast, in that order"
 )
 
 
@@ -141,15 +161,19 @@ class Format:
     scale_dtype: torch.dtype
     #: How a block's scale follows from its largest magnitude, such as "up" or "pow2".
     scale_rule: str
+    #: Whether each line of NVFP4 has a `tensor_scale` of its own.
+    has_line_scales: bool = False
     #: Follows from the other fields, and `get_format` turns it back into this value.
     name: str = field(init=False, compare=False)
 
     def __post_init__(self) -> None:
-        name = _NAMES.get((self.element, self.block, self.scale_dtype, self.scale_rule))
+        fields = self.element, self.block, self.scale_dtype, self.scale_rule, self.has_line_scales
+        name = _NAMES.get(fields)
         if name is None:
             raise ValueError(
                 f"no format has element={self.element!r}, block={self.block!r}, "
-                f"scale_dtype={self.scale_dtype!r} and scale_rule={self.scale_rule!r}; {_CHOICES}"
+                f"scale_dtype={self.scale_dtype!r} and scale_rule={self.scale_rule!r}"
+                f"{' with line scales' * bool(self.has_line_scales)}; {_CHOICES}"
             )
         object.__setattr__(self, "name", name)
 
@@ -172,8 +196,13 @@ class Format:
 
     @property
     def has_tensor_scale(self) -> bool:
-        """Whether one fp32 multiplies the scales of all blocks."""
+        """Whether an fp32 multiplies the scales of all blocks, or of those of each line."""
         return self.scale_dtype == _E4M3
+
+    @property
+    def tensor_range(self) -> float:
+        """What the largest magnitude becomes under the tensor scale."""
+        return E2M1.max * 256 if "_256" in self.scale_rule else TENSOR_RANGE
 
     @property
     def is_one_block(self) -> bool:
@@ -186,7 +215,26 @@ class Format:
     @property
     def takes_amax(self) -> bool:
         """Whether a cast needs the largest magnitude of the whole tensor."""
-        return self.has_tensor_scale or self.is_one_block
+        return (self.has_tensor_scale and not self.has_line_scales) or self.is_one_block
+
+    @property
+    def takes_line_amax(self) -> bool:
+        """Whether it needs that of each line."""
+        return self.has_line_scales or self.is_one_block_a_line
+
+    @property
+    def is_four_over_six(self) -> bool:
+        return self.scale_rule in _FOUR_OVER_SIX
+
+    @property
+    def squares_errors(self) -> bool:
+        """Whether four over six adds up the squares of errors, and not their magnitudes."""
+        return "_mse" in self.scale_rule
+
+    @property
+    def scales_errors(self) -> bool:
+        """Whether it measures them before the tensor scale is undone, which saves a division."""
+        return "_fast" in self.scale_rule
 
     @property
     def search_steps(self) -> tuple[int, ...]:
@@ -197,11 +245,11 @@ class Format:
     @property
     def compares_scales(self) -> bool:
         """Whether a cast rounds each block under several scales, and compares the errors."""
-        return self.scale_rule in ("4over6", "search")
+        return self.is_four_over_six or self.scale_rule == "search"
 
     @property
     def with_default_rule(self) -> Format:
-        return FORMATS[self.name.partition(":")[0]]
+        return VARIANTS[self.name.partition(":")[0]]
 
     def scale_cap(self, dtype: torch.dtype) -> float:
         """For input of `dtype`: what replaces an fp32 encoding scale that overflows, and the most
@@ -223,10 +271,13 @@ class Format:
         return f"Format({self.name})"
 
 
-#: The named formats, and those with every scale rule.
-FORMATS = {name: Format(*fields) for name, fields in _DEFINITIONS.items()}
+#: Every format, with each of its scale rules.
 VARIANTS = {name: Format(*fields) for fields, name in _NAMES.items()}
-_BY_NAME = VARIANTS | {f"{name}:{format.scale_rule}": format for name, format in FORMATS.items()}
+#: The named formats, and the main ones among them.
+NAMED = {name: VARIANTS[name] for name in _ALL}
+FORMATS = {name: VARIANTS[name] for name in _DEFINITIONS}
+_BY_NAME = {f"{name}:{format.scale_rule}": format for name, format in NAMED.items()} | VARIANTS
+_BY_NAME["nvfp4:4over6"] = NAMED["nvfp4_4over6"]
 
 
 def get_format(format: Format | str) -> Format:
@@ -248,5 +299,14 @@ def get_format(format: Format | str) -> Format:
 def check_takes(format: Format, option: str, takes: Callable[[Format], bool]) -> None:
     """Raise unless `takes(format)`, and name the formats that do take `option`."""
     if not takes(format):
-        names = ", ".join(name for name, other in FORMATS.items() if takes(other))
+        names = ", ".join(name for name, other in NAMED.items() if takes(other))
         raise ValueError(f"{option} does not apply to {format.name}; it applies to {names}")
+
+
+def as_hadamard(value: object) -> Hadamard:
+    """A checked argument, as jobs and encodings hold it."""
+    return "unsigned" if isinstance(value, str) else bool(value)
+
+
+def hadamard_signs(hadamard: Hadamard) -> int:
+    return 0 if hadamard == "unsigned" else HADAMARD_SIGNS

@@ -19,7 +19,7 @@ import torch
 from typing_extensions import Unpack
 
 from .checks import check_input
-from .formats import Format
+from .formats import Format, Hadamard
 from .jobs.casts import Function, FunctionName, Inputs, present
 from .layouts import Layout, block_axes
 from .ops.casts import fused, requests
@@ -242,7 +242,7 @@ def _cast(
     amax: torch.Tensor | Sequence[torch.Tensor] | None = None,
     scale: torch.Tensor | None = None,
     amax_out: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,

@@ -180,7 +180,9 @@ def buffer_specs(
         else:
             extents = (down, across) if axis == 1 else (across, down)
             specs["scales"] = _scale_spec(format, *extents, axis, layout)
-    if format.has_tensor_scale:
+    if format.has_line_scales:
+        specs["tensor_scale"] = _plain_spec((rows, 1) if axis == 1 else (1, columns), torch.float32)
+    elif format.has_tensor_scale:
         specs["tensor_scale"] = _plain_spec(() if groups is None else (groups[0],), torch.float32)
     if groups is not None:
         specs["group_sizes"] = _plain_spec((groups[0],), groups[1])

@@ -13,12 +13,13 @@ from .checks import (
     check_dense,
     check_float_dtype,
     check_hadamard,
+    check_no_line_scales,
     check_not_negated,
     check_not_searched,
     checked_grouping,
     checked_shape,
 )
-from .formats import Format, check_takes, get_format
+from .formats import Format, Hadamard, as_hadamard, check_takes, get_format
 from .layouts import (
     DIRECTIONS,
     BufferSpec,
@@ -45,7 +46,7 @@ class Encoding(NamedTuple):
     direction: Direction
     layout: Layout
     dtype: torch.dtype
-    hadamard: bool = False
+    hadamard: Hadamard = False
     #: The codes at the end of each packed row that stand for no element.
     unused: int = 0
     groups: Grouping | None = None
@@ -58,7 +59,7 @@ class Encoding(NamedTuple):
         axis: int,
         layout: Layout,
         dtype: torch.dtype,
-        hadamard: bool = False,
+        hadamard: Hadamard = False,
         groups: Grouping | None = None,
     ) -> Encoding:
         """For a tensor of `shape`. It checks that the rest fit that shape and each other."""
@@ -70,13 +71,15 @@ class Encoding(NamedTuple):
                 "hadamard=True needs rowwise blocks when there are groups: down the columns it "
                 "needs sizes that are multiples of 16, and the host cannot see them"
             )
+        if groups is not None:
+            check_no_line_scales(format, "a cast in groups")
         check_hadamard(hadamard, shape, axis)
         if hadamard:
             check_not_searched(format, "hadamard=True")
         unused = 0
         while (shape[-1] + unused) % format.element.group != 0:  # an int, even of a symbolic size
             unused += 1
-        return cls(format, DIRECTIONS[axis], layout, dtype, bool(hadamard), unused, groups)
+        return cls(format, DIRECTIONS[axis], layout, dtype, as_hadamard(hadamard), unused, groups)
 
     @property
     def axis(self) -> int:
@@ -126,7 +129,7 @@ class QuantizedTensor:
         shape: Sequence[int] | None = None,
         dtype: torch.dtype = torch.bfloat16,
         tensor_scale: torch.Tensor | None = None,
-        hadamard: bool = False,
+        hadamard: Hadamard = False,
         group_sizes: torch.Tensor | None = None,
     ) -> QuantizedTensor:
         """Check existing buffers and wrap them, without a copy.
@@ -140,7 +143,9 @@ class QuantizedTensor:
             check_takes(format, "tensor_scale", lambda other: other.has_tensor_scale)
             named["tensor_scale"] = tensor_scale
         elif format.has_tensor_scale:
-            raise ValueError(f"{format.name} needs tensor_scale, the fp32 quotient amax / 2688")
+            raise ValueError(
+                f"{format.name} needs tensor_scale, the fp32 value amax / {format.tensor_range:g}"
+            )
         for name, tensor in named.items():
             check_dense(name, tensor)
             check_not_negated(name, tensor)
@@ -188,11 +193,11 @@ class QuantizedTensor:
 
     @property
     def tensor_scale(self) -> torch.Tensor | None:
-        """The fp32 scale of the whole tensor, or of each group. Only NVFP4 has one."""
+        """The fp32 scale of the whole tensor, or of each group or line. Only NVFP4 has one."""
         return self._buffers[2] if self._encoding.format.has_tensor_scale else None
 
     @property
-    def hadamard(self) -> bool:
+    def hadamard(self) -> Hadamard:
         """Whether the blocks were transformed before the cast."""
         return self._encoding.hadamard
 
@@ -285,7 +290,7 @@ class QuantizedTensor:
         return self._signature
 
     def __copy__(self) -> QuantizedTensor:
-        """Itself, so that it cannot miss the new layout that `te`'s grouped swizzle gives."""
+        """Itself, since it is immutable and a copy would share the buffers."""
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -315,7 +320,7 @@ class QuantizedTensor:
     def __repr__(self) -> str:
         fields = f"{self.format.name}, {self.direction}, {self.layout}, dtype={self.dtype}"
         if self.hadamard:
-            fields += ", hadamard"
+            fields += ", unsigned hadamard" if self.hadamard == "unsigned" else ", hadamard"
         if self._encoding.groups is not None:
             fields += f", groups={self._encoding.groups[0]}"
         if isinstance(self._raw_data, torch.Tensor):

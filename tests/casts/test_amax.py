@@ -200,7 +200,7 @@ def test_both_directions_into_a_given_vector(shape_device, per_line):
 def test_a_warm_call_still_refuses_bad_arguments(native):
     x, out = torch.randn(16, 16, device=native), torch.empty(2, device=native)
     bs.amax(x, True, "both", out=out)
-    with pytest.raises(TypeError, match="hadamard must be True or False"):
+    with pytest.raises(TypeError, match="hadamard must be True, False or 'unsigned'"):
         bs.amax(x, 1.0, "both", out=out)
     for bad in (out[:1], out.double(), out.to("meta"), out[:1].expand(2), [0.0, 0.0]):
         with pytest.raises((TypeError, ValueError), match="out must"):

@@ -9,8 +9,8 @@ from blockscale.testing import assert_same_bytes, reference_dequantize
 from tests.support.helpers import MXFP8_FORMATS, RAGGED, TURNS, check_cast, sample
 
 DEFINITIONS = {
-    "mxfp4_1x16": (formats.E2M1, (1, 16), torch.float8_e8m0fnu, "up"),
-    "fp8_e5m2_1x128": (formats.E5M2, (1, 128), torch.float32, "pow2"),
+    "mxfp4_1x16": (formats.E2M1, (1, 16), torch.float8_e8m0fnu, "up", False),
+    "fp8_e5m2_row": (formats.E5M2, (1, formats.WHOLE), torch.float32, "exact", False),
 }
 
 
@@ -22,7 +22,7 @@ def test_the_tests_of_formats_take_every_format():
 def test_a_definition_is_enough(shape_device, monkeypatch, name):
     monkeypatch.setitem(formats._NAMES, DEFINITIONS[name], name)
     format = bs.Format(*DEFINITIONS[name])
-    monkeypatch.setitem(formats.FORMATS, name, format)
+    monkeypatch.setitem(formats.VARIANTS, name, format)
     x = sample(RAGGED, device=shape_device)
     check_cast("both", x, format)
     q = bs.quantize(x, format)

@@ -5,25 +5,25 @@ import torch
 from torch.utils import _pytree as pytree
 
 import blockscale as bs
-from blockscale.formats import FORMATS
+from blockscale.formats import NAMED
 from blockscale.testing import TestTensor
 from tests.support.helpers import guarded, scalar, untouched
 
 X = torch.ones(16, 64, dtype=torch.bfloat16)
 ONE = scalar(1.0)
 CASTS = [bs.quantize, bs.quantize_both, bs.fake_quantize]
-MX = [name for name in FORMATS if name.startswith("mx")]
-NV = [name for name in FORMATS if name.startswith("nv")]
-NOT_SEARCHED = [format for format in FORMATS if format != "nvfp4_4over6"]
+MX = [name for name in NAMED if name.startswith("mx")]
+NV = [name for name in NAMED if name.startswith("nv")]
+NOT_SEARCHED = [format for format in NAMED if format != "nvfp4_4over6"]
 
 
 @pytest.mark.parametrize(
     ("options", "takers"),
     [
-        ({"amax": 1.0}, [*NV, "fp8", "fp8_e5m2", "fp8_row"]),
+        ({"amax": 1.0}, [*NV[:-1], "fp8", "fp8_e5m2", "fp8_row", "nvfp4_row"]),
         ({"scale": 1.0}, ["fp8", "fp8_e5m2"]),
         ({"scale": 1.0, "amax_out": 0.0}, ["fp8", "fp8_e5m2"]),
-        ({"layout": "swizzled"}, [name for name in FORMATS if name in MX + NV]),
+        ({"layout": "swizzled"}, [name for name in NAMED if name in MX + NV]),
         ({"hadamard": True}, NOT_SEARCHED),
         ({"rounding": "stochastic"}, NOT_SEARCHED),
     ],
@@ -32,8 +32,8 @@ NOT_SEARCHED = [format for format in FORMATS if format != "nvfp4_4over6"]
 def test_an_error_names_the_formats_that_take_the_option(options, takers):
     options = {k: scalar(v, "meta") if isinstance(v, float) else v for k, v in options.items()}
     for cast in (bs.quantize, bs.quantize_both if "layout" in options else bs.fake_quantize):
-        for format in FORMATS:
-            if format == "fp8_row" and "amax" in options:  # which takes one for each row
+        for format in NAMED:
+            if format.endswith("_row") and "amax" in options:  # which takes one for each row
                 cast(X.to("meta"), format, amax=torch.ones(len(X), device="meta"))
                 continue
             if format in takers:
@@ -61,7 +61,11 @@ STOCHASTIC = {"rounding": "stochastic"}
         ({"scale": ONE.double()}, TypeError, "scale must have dtype torch.float32"),
         ({"scale": ONE._neg_view()}, ValueError, "scale must not be a negated view"),
         ({"scale": ONE, "amax_out": ONE}, ValueError, "amax_out overlaps scale"),
-        ({"hadamard": "columnwise"}, TypeError, "hadamard must be True or False, got 'columnwise'"),
+        (
+            {"hadamard": "columnwise"},
+            TypeError,
+            "hadamard must be True, False or 'unsigned', got 'columnwise'",
+        ),
         ({"rounding": "up"}, ValueError, "rounding must be 'nearest' or 'stochastic', got 'up'"),
         ({"seed": scalar(1)}, ValueError, "need rounding='stochastic'"),
         ({"generator": torch.Generator()}, ValueError, "need rounding='stochastic'"),
@@ -157,7 +161,7 @@ def test_fp32_scales_must_not_overlap_each_other_or_be_swizzled():
     ("arguments", "error", "message"),
     [
         ((X.double(),), TypeError, "x's dtype must be"),
-        ((X, "columnwise"), TypeError, "hadamard must be True or False"),
+        ((X, "columnwise"), TypeError, "hadamard must be True, False or 'unsigned'"),
         ((X, False, "down"), ValueError, "direction must be 'rowwise', 'columnwise' or 'both'"),
     ],
 )

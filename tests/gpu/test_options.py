@@ -17,9 +17,9 @@ from blockscale.gpu.runtime.launch import Pointer
 #: No backend sees `maxima_out`. A new option must be read by every kernel, or be listed here.
 NOT_PASSED = {
     "plain": {"group_sizes"},
-    "list": {"group_sizes", "seed", "importance"},
-    "grouped": {"second_amax", "importance"},
-    "fused": {"group_sizes", "seed", "skip", "importance"},
+    "list": {"group_sizes", "seed", "importance", "min_amax"},
+    "grouped": {"second_amax", "importance", "min_amax"},
+    "fused": {"group_sizes", "seed", "skip", "importance", "min_amax"},
 }
 DTYPES = {"seed": torch.int64, "group_sizes": torch.int32}
 

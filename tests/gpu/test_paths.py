@@ -110,6 +110,8 @@ def test_fp32_beside_each_tie_and_each_change_of_the_anchor(where):
     [
         ("nvfp4_16x16", torch.bfloat16),
         ("nvfp4_4over6", torch.bfloat16),
+        ("nvfp4_row:4over6_mse", torch.bfloat16),
+        ("nvfp4_16x16:4over6_256_fast", torch.bfloat16),
         ("nvfp4:search", torch.float32),
         ("mxfp4:floor", torch.float16),
         ("mxfp6", torch.float32),

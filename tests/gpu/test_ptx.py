@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from blockscale.formats import E2M1, TENSOR_RANGE
+from blockscale.formats import E2M1, FORMATS, TENSOR_RANGE
 from tests.support.helpers import check_cast, scalar
 
 triton = pytest.importorskip("triton")
@@ -46,9 +46,10 @@ def count(wrong_ptr, differs):
 
 
 @triton.jit
-def tensor_factors_kernel(wrong_ptr):
+def tensor_factors_kernel(wrong_ptr, FORMAT: tl.constexpr):
     amax = tl.abs(every_float(128))
-    quick, exact = scaling.tensor_factors(amax, 89), scaling.tensor_factors(amax, 80)
+    quick = scaling.tensor_factors(amax, FORMAT, 89)
+    exact = scaling.tensor_factors(amax, FORMAT, 80)
     for number in tl.static_range(2):
         count(wrong_ptr, codec.bits_of(quick[number]) != codec.bits_of(exact[number]))
 
@@ -73,7 +74,7 @@ def wrong_programs(kernel, *constants):
 
 
 def test_the_factors_of_every_maximum_are_those_of_exact_divisions():
-    assert wrong_programs(tensor_factors_kernel) == 0
+    assert wrong_programs(tensor_factors_kernel, FORMATS["nvfp4"]) == 0
 
 
 def test_every_float_gets_the_same_e2m1_code_in_a_word_as_alone():

@@ -56,7 +56,9 @@ def test_the_outputs_lose_far_less_than_under_a_plain_cast(format, device):
     bs.testing.assert_same_bytes(q, again)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp4:even", "fp8_row", "fp8_128x128"])
+@pytest.mark.parametrize(
+    "format", ["nvfp4", "nvfp4:4over6_256", "mxfp4:even", "fp8_row", "fp8_128x128"]
+)
 def test_independent_inputs_give_the_plain_cast(format):
     weight, _ = problem()
     q = rounded(weight, Moments(torch.rand(288).diag(), 1000), format)

@@ -110,7 +110,7 @@ def expected_of(call, x, format="mxfp8", layout="linear", hadamard=False, amax=N
             format,
             direction=direction,
             layout=layout,
-            hadamard=hadamard and number == len(results) - 1,
+            hadamard=number == len(results) - 1 and hadamard,
             amax=amax[number] if isinstance(amax, tuple) else amax,
             result=number,
             **options,
@@ -128,7 +128,7 @@ def check_results(results, call, x, format="mxfp8", layout="linear", **options):
 def guarded_results(call, x, format="mxfp8", layout="linear", offset=0, hadamard=False):
     results = results_of(call, x)
     return [
-        guarded(source, format, direction, layout, offset, hadamard and number == len(results))
+        guarded(source, format, direction, layout, offset, number == len(results) and hadamard)
         for number, (source, direction) in enumerate(results, 1)
     ]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..formats import Format
+from ..formats import FORMATS, Format
 from ..layouts import Direction, Layout
 from .cases import Case
 
@@ -25,6 +25,8 @@ def has(case: Case, results: tuple[str, ...]) -> bool:
     format, (rows, columns) = case.format, case.shape
     has_options = case.delayed or case.hadamard or case.stochastic
     if has_options or case.dtype == torch.float16 or not installed():
+        return False
+    if format.with_default_rule.name not in FORMATS:
         return False
     if format.compares_scales or (format.has_byte_scales and format.block_lines > 1):
         return False

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from .. import reference
-from ..formats import FORMATS, WHOLE
+from ..formats import FORMATS, WHOLE, Hadamard
 from ..layouts import buffer_specs
 from ..reference import codec, philox
 from ..tensor import QuantizedTensor
@@ -23,7 +23,9 @@ def _slab_rows(columns: int) -> int:
     return side * max(1, _SLAB_ELEMENTS // (side * columns))
 
 
-def find_amax(x: torch.Tensor, axis: int, hadamard: bool, per_line: bool = False) -> torch.Tensor:
+def find_amax(
+    x: torch.Tensor, axis: int, hadamard: Hadamard, per_line: bool = False
+) -> torch.Tensor:
     """The reference's, of the matrix or of each column."""
     slabs = x.split(_slab_rows(x.shape[1]))
     return torch.stack([reference.find_amax(s, axis, hadamard, per_line) for s in slabs]).amax(0)
@@ -39,7 +41,7 @@ def cast(
     """`q` is result `number` of a cast of the matrix `x`. If it had an `amax=`, the true one."""
     format, axis = q.format, q._encoding.axis
     amax = None
-    if format.takes_amax or _spans_rows(q):
+    if format.takes_amax or _spans_rows(q) or (format.has_line_scales and axis == 0):
         amax = find_amax(x, axis, q.hadamard, per_line=not format.takes_amax)
     noise = None if seed is None else philox.noise(seed, len(x), x.shape[1], number)
     for rows, slab in _slabs(q):
@@ -82,4 +84,5 @@ def _slabs(q: QuantizedTensor) -> Iterator[tuple[slice, QuantizedTensor]]:
         part = slice(start, start + step)
         first, last = scale_shape(start)[0], scale_shape(start + step)[0]
         slab_scales = scales if _spans_rows(q) else scales[first:last]
-        yield part, QuantizedTensor(encoding, (data[part], slab_scales, *tensor_scale))
+        outer = [t[part] if q.format.has_line_scales and axis == 1 else t for t in tensor_scale]
+        yield part, QuantizedTensor(encoding, (data[part], slab_scales, *outer))

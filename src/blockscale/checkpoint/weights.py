@@ -239,7 +239,8 @@ class SavedWeight(Weight):
 
     @property
     def movable(self) -> bool:
-        return self.encoding.axis == 1 and not self.encoding.hadamard and len(self.shape) == 2
+        is_plain = not (self.encoding.hadamard or self.format.has_line_scales)
+        return self.encoding.axis == 1 and is_plain and len(self.shape) == 2
 
     def load(self, device: torch.device) -> QuantizedTensor:
         buffers = {part: stored.load() for part, stored in self.parts.items()}

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..formats import Element, Format
+from ..formats import Element, Format, Hadamard, hadamard_signs
 from ..jobs import Kernel
 from ..jobs.casts import DequantizeJob
 from .math import codec, scaling
@@ -24,6 +24,7 @@ def decode(
     length: int,
     dtype: torch.dtype,
     axis: int,
+    has_line_scales: bool,
     *,
     panel: Panel,
     data: Rows,
@@ -36,10 +37,12 @@ def decode(
     """The step. Formats that differ only in how their scales were chosen share it."""
     size = 4 if scale_type == "fp32" else 1
     stored, factors = table.arrays(8 * size, 32)
-    outer_scale = tensor_scale and memory.load_scalar(tensor_scale, 32).as_float()
+    whole = None if has_line_scales else tensor_scale and memory.load_scalar(tensor_scale, 32)
 
     def find_factors(entry: Value) -> None:
-        factors.store(entry, scaling.decoding_factor(stored.load(entry), scale_type, outer_scale))
+        outer = factors.load(entry) if has_line_scales else whole
+        found = scaling.decoding_factor(stored.load(entry), scale_type, outer and outer.as_float())
+        factors.store(entry, found)
 
     def each_band(blocks: Blocks) -> None:
         def each_vector(row: Value, column: Value, count: Count) -> None:
@@ -51,6 +54,9 @@ def decode(
             target.store(row, column, codec.narrow(values, dtype), count)
 
         blocks.for_scales(scales, size, lambda e, at, n: memory.copy(stored.at(e), at, n * size))
+        if tensor_scale is not None and has_line_scales:
+            first_line = scales.place.row if axis == 1 else scales.place.column
+            blocks.spread_lines(tensor_scale + first_line * 4, factors)
         blocks.for_entries(find_factors)
         blocks.for_each_vector(each_vector)
 
@@ -58,7 +64,7 @@ def decode(
 
 
 def add_decode(
-    program: Program, format: Format, source: Buffers, out: View, transformed: bool
+    program: Program, format: Format, source: Buffers, out: View, transformed: Hadamard
 ) -> None:
     """Decode into `out.window`, by way of fp32 if a Hadamard transform must be undone."""
     axis = buffers.step_axis(format, out.axis)
@@ -66,7 +72,14 @@ def add_decode(
     dtype = torch.float32 if transformed else out.dtype
     program.add(
         decode,
-        *(format.element, format.scale_type, format.block_length, dtype, axis),
+        *(
+            format.element,
+            format.scale_type,
+            format.block_length,
+            dtype,
+            axis,
+            format.has_line_scales,
+        ),
         panel=out.place,
         **source._asdict(),
         table=Table.reserve(program, out.panel, axis, 2),
@@ -76,7 +89,7 @@ def add_decode(
     if transformed:
         program.add(
             hadamard.transform,
-            *(dtype, out.dtype, out.axis, True),
+            *(dtype, out.dtype, out.axis, True, hadamard_signs(transformed)),
             panel=out.place,
             source=target,
             target=out.window,

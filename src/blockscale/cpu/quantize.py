@@ -59,8 +59,9 @@ def _add_result(program: Program, job: QuantizeJob, number: int, view: View) -> 
         amax=_address(job.amax_place(number)),
         scale=_address(job.places.scale),
         importance=_address(job.places.importance),
+        min_amax=_address(job.places.min_amax),
         cap=codec.bits_of(format.scale_cap(job.dtype)),
-        table=Table.reserve(program, view.panel, axis, arrays),
+        table=Table.reserve(program, cast.table_shape(format, view.panel), axis, arrays),
         **target._asdict(),
     )
     if result.layout is None:

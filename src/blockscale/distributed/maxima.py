@@ -20,7 +20,7 @@ class Split(NamedTuple):
 
     def cuts_scales(self, format: Format, axes: Sequence[int]) -> bool:
         """Whether a scale of blocks along these axes depends on values that other ranks hold."""
-        return format.takes_amax or (format.is_one_block_a_line and self.axis in axes)
+        return format.takes_amax or (format.takes_line_amax and self.axis in axes)
 
 
 def largest_of_ranks(maxima: torch.Tensor, group: str) -> torch.Tensor:
@@ -31,7 +31,7 @@ def maxima_of_whole(
     shard: torch.Tensor, format: Format, axes: Sequence[int], hadamard: bool, split: Split | None
 ) -> list[torch.Tensor]:
     """The `amax=` of the cast along each axis. `hadamard` applies to that along axis 0."""
-    per_line = format.is_one_block_a_line
+    per_line = format.takes_line_amax
     maxima: list[torch.Tensor] = []
     for axis in axes:
         if maxima and not (per_line or hadamard):

@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, TypeVar
 import torch
 from typing_extensions import NamedTuple, Self
 
-from ..formats import WHOLE, Format
+from ..formats import Format, Hadamard, hadamard_signs
 from ..layouts import GroupRows
 from . import Groups
 
@@ -30,6 +30,8 @@ class Options(NamedTuple, Generic[_T]):
     skip: _T | None = None
     #: For a search: the weight of the error at each position along the blocks.
     importance: _T | None = None
+    #: The least that a block's maximum counts as.
+    min_amax: _T | None = None
     #: The rows of each group of a `GroupedJob`.
     group_sizes: _T | None = None
     #: Of the tensor or of each line. The second result has the first one's, unless it has its own.
@@ -95,7 +97,17 @@ class Blocking:
     layout: str | None
     #: Whether the buffers hold the matrix's transpose.
     transposed: bool = False
-    hadamard: bool = False
+    hadamard: Hadamard = False
+
+    @property
+    def has_hadamard(self) -> bool:
+        """Triton cannot branch on a string."""
+        return bool(self.hadamard)
+
+    @property
+    def signs(self) -> int:
+        """Bit i is set if the transform negates point i."""
+        return hadamard_signs(self.hadamard)
 
     @property
     def scale_rows_are_outer(self) -> bool:
@@ -204,7 +216,7 @@ class QuantizeJob(MatrixJob):
     @property
     def lacks_maxima(self) -> bool:
         """Whether scales depend on the maximum of the tensor or of lines, and it is not given."""
-        needs_them = self.format.takes_amax or self.format.block_length == WHOLE
+        needs_them = self.format.takes_amax or self.format.takes_line_amax
         return needs_them and not (self.options.amax or self.options.scale)
 
     @property
@@ -249,7 +261,7 @@ class QuantizeJob(MatrixJob):
             differ = len({result.hadamard for result in self.results}) > 1
             results = self.results[: 1 + differ]
             return AmaxJob(*matrix, results, is_zeroed=self.is_zeroed, starts=self.starts)
-        if self.tiles_may_hold_rows:
+        if self.format.is_one_block_a_line and self.tiles_may_hold_rows:
             return None
         return AmaxJob(*matrix, self.results, per_line=True, starts=self.starts)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..formats import WHOLE, Format
+from ..formats import WHOLE, Format, Hadamard
 from ..layouts import matrix_shape
 from .casts import Blocking, DequantizeJob
 
@@ -71,7 +71,7 @@ class Operand(NamedTuple):
     @property
     def outer_scale_count(self) -> int:
         """An outer scale is that of the whole tensor or of a row, so it can wait for the sum."""
-        return self.rows if self.format.is_one_block_a_line else int(self.format.takes_amax)
+        return self.rows if self.format.takes_line_amax else int(self.format.takes_amax)
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class PackedJob:
     input_dtype: torch.dtype
     weight: Operand
     #: Whether the decode must undo the transform.
-    hadamard: bool
+    hadamard: Hadamard
     bias_dtype: torch.dtype | None
     dtype: torch.dtype
     #: Whether the weight stands for an fp16 tensor, and so lies in that range.

@@ -102,7 +102,8 @@ class QuantizedLinear(Packed):
 
     def _describe(self) -> str:
         encoding = self._encoding
-        hadamard = "_hadamard" if encoding.hadamard else ""
+        hadamard = "_unsigned" * (encoding.hadamard == "unsigned")
+        hadamard += "_hadamard" if encoding.hadamard else ""
         size = f"{self.out_features}x{self.in_features}"
         return f"{encoding.format.name}_{size}_{encoding.layout}{hadamard}"
 

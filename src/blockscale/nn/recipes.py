@@ -52,6 +52,8 @@ class Recipe:
         for operand in ("input", "weight", "gradient"):
             if (format := getattr(self, operand)) is not None:
                 object.__setattr__(self, operand, get_format(format))
+        if isinstance(self.hadamard, str):
+            raise ValueError(f"a recipe's hadamard must be True or False, got {self.hadamard!r}")
         if not any(self.formats):
             raise ValueError(
                 "a recipe must quantize the input, the weight or the gradient; "

@@ -43,6 +43,7 @@ def _result(
         scale=options.scale,
         noise=noise,
         importance=options.importance,
+        min_amax=options.min_amax,
     )
     if result.layout is None:
         return [dequantize(parts, job.format, axis, job.dtype, result.hadamard)]

@@ -3,17 +3,17 @@
 import torch
 import torch.nn.functional as F
 
-from ..formats import E4M3, WHOLE, Format
+from ..formats import E4M3, WHOLE, Format, Hadamard
 from . import codec, hadamard, scaling, search
 
 #: Codes, scales and, if the format has one, the tensor scale.
 Parts = tuple[torch.Tensor, ...]
 
 
-def _lines(matrix: torch.Tensor, axis: int, transform: bool) -> torch.Tensor:
+def _lines(matrix: torch.Tensor, axis: int, transform: Hadamard) -> torch.Tensor:
     """What is cast, in fp32, with the blocks along its rows."""
     lines = matrix.detach().float().movedim(axis, 1)
-    return hadamard.forward(lines, matrix.dtype) if transform else lines
+    return hadamard.forward(lines, matrix.dtype, transform) if transform else lines
 
 
 def _blocks(lines: torch.Tensor, format: Format) -> torch.Tensor:
@@ -25,7 +25,7 @@ def _blocks(lines: torch.Tensor, format: Format) -> torch.Tensor:
 
 
 def find_amax(
-    matrix: torch.Tensor, axis: int = 1, transform: bool = False, per_line: bool = False
+    matrix: torch.Tensor, axis: int = 1, transform: Hadamard = False, per_line: bool = False
 ) -> torch.Tensor:
     """The largest finite magnitude of what is cast along `axis`, or zero."""
     magnitudes = scaling.finite_magnitudes(_lines(matrix, axis, transform))
@@ -37,22 +37,23 @@ def quantize(
     format: Format,
     axis: int,
     *,
-    transform: bool = False,
+    transform: Hadamard = False,
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
     noise: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
+    min_amax: torch.Tensor | None = None,
 ) -> Parts:
     """The parts for blocks along `axis`, after the Hadamard `transform` if asked.
 
-    `amax` is the tensor's, or each line's where a line is a block. `scale` is an encoding scale in
+    `amax` is the tensor's, or each line's where a line has a scale. `scale` is an encoding scale in
     its place. With `noise`, 16 random bits for each element, rounding is stochastic. A search
-    weighs the errors along `axis` by their `importance`.
+    weighs the errors along `axis` by their `importance`. No block's maximum is below `min_amax`.
     """
     blocks = _blocks(_lines(matrix, axis, transform), format)
     noise = None if noise is None else _blocks(noise.movedim(axis, 1), format)
-    if amax is None and format.takes_amax:
-        amax = find_amax(matrix, axis, transform)
+    if amax is None and (format.takes_amax or format.has_line_scales):
+        amax = find_amax(matrix, axis, transform, format.has_line_scales)
     amax = None if amax is None else amax.detach().abs().reshape(amax.numel(), 1, 1)
 
     def encode(values: torch.Tensor) -> torch.Tensor:
@@ -69,6 +70,8 @@ def quantize(
     else:
         if amax is None:
             amax = scaling.block_maxima(scaling.finite_magnitudes(blocks), format)
+        if min_amax is not None:
+            amax = scaling.at_least(amax, min_amax.detach().reshape(()))
         if scale is None:
             scale = scaling.encoding_scale(amax, format, matrix.dtype)
         codes, scales = scaling.by_fp32(blocks, encode, scale.detach().reshape(amax.shape))
@@ -76,13 +79,14 @@ def quantize(
 
     tensor_scale = []
     if format.has_tensor_scale and amax is not None:
-        tensor_scale.append(scaling.tensor_scale(amax).view(()))
+        found = scaling.tensor_scale(amax, format.tensor_range)[:, 0].movedim(1, axis)
+        tensor_scale.append(found.contiguous() if format.has_line_scales else found.view(()))
     matrices = codes.flatten(1)[:, : matrix.shape[axis]], scales[:, :, 0]
     return *(part.movedim(1, axis).contiguous() for part in matrices), *tensor_scale
 
 
 def dequantize(
-    parts: Parts, format: Format, axis: int, dtype: torch.dtype, transform: bool = False
+    parts: Parts, format: Format, axis: int, dtype: torch.dtype, transform: Hadamard = False
 ) -> torch.Tensor:
     """Each code's value times its block's scale in fp32, rounded once to `dtype`."""
     codes, scales = (part.movedim(axis, 1) for part in parts[:2])
@@ -90,10 +94,11 @@ def dequantize(
     if format.scale_type == "e8m0":
         factors = codec.decode_scale(scales)
     elif format.has_tensor_scale:
-        factors = codec.decode(scales, E4M3) * parts[2]
+        outer = parts[2].movedim(axis, 1) if format.has_line_scales else parts[2]
+        factors = codec.decode(scales, E4M3) * outer
     else:
         factors = scales.repeat_interleave(format.block_lines or lines, dim=0)[:lines]
     factors = factors.repeat_interleave(format.block_length or length, dim=1)[:, :length]
     values = codec.decode(codes, format.element) * factors
-    values = hadamard.inverse(values) if transform else values
+    values = hadamard.inverse(values, transform) if transform else values
     return codec.narrow(values.movedim(1, axis).contiguous(), dtype)

@@ -55,14 +55,14 @@ def by_power_of_two(
     return torch.where(lost, 0, codes), torch.where(lost, 255, scales)
 
 
-def tensor_scale(amax: torch.Tensor) -> torch.Tensor:
-    quotient = torch.where(amax.isfinite(), divide(amax, TENSOR_RANGE), math.nan)
+def tensor_scale(amax: torch.Tensor, tensor_range: float = TENSOR_RANGE) -> torch.Tensor:
+    quotient = torch.where(amax.isfinite(), divide(amax, tensor_range), math.nan)
     return codec.narrow(quotient, torch.float32)
 
 
-def tensor_encoding(amax: torch.Tensor) -> torch.Tensor:
+def tensor_encoding(amax: torch.Tensor, tensor_range: float = TENSOR_RANGE) -> torch.Tensor:
     """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
-    return torch.where(amax == 0, 1.0, divide(TENSOR_RANGE, amax).clamp(max=_FMAX))
+    return torch.where(amax == 0, 1.0, divide(tensor_range, amax).clamp(max=_FMAX))
 
 
 def e4m3_factor(scales: torch.Tensor, encoding: torch.Tensor) -> torch.Tensor:
@@ -70,24 +70,38 @@ def e4m3_factor(scales: torch.Tensor, encoding: torch.Tensor) -> torch.Tensor:
     return divide(1.0, codec.decode(scales, E4M3) * divide(1.0, encoding)).clamp(max=_FMAX)
 
 
+def _sum_of_square(sums: torch.Tensor, side: int) -> torch.Tensor:
+    """Each line gets the sum of its square's lines, whose two halves are added again and again."""
+    padded = F.pad(sums, (0, 0, 0, 0, 0, -len(sums) % side))
+    squares = padded.view(len(padded) // side, side, *sums.shape[1:])
+    while squares.shape[1] > 1:
+        squares = torch.add(*squares.chunk(2, dim=1))
+    return squares[:, 0].repeat_interleave(side, dim=0)[: len(sums)]
+
+
 def by_e4m3(
     blocks: torch.Tensor, format: Format, encode: Encode, amax: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`amax` is the tensor's."""
+    """`amax` is the tensor's, or each line's."""
     element, block_amax = format.element, block_maxima(blocks.abs(), format)
-    encoding = tensor_encoding(amax)
+    encoding = tensor_encoding(amax, format.tensor_range)
 
     def under(scale: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = codec.encode(scale, E4M3)
         return encode(blocks * e4m3_factor(scales, encoding)), scales
 
     def error(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        values = codec.decode(codes, element) * codec.decode(scales, E4M3) * amax
-        errors = (divide(values, TENSOR_RANGE) - blocks).abs()
+        values = codec.decode(codes, element) * codec.decode(scales, E4M3)
+        if format.scales_errors:
+            errors = values - blocks * encoding
+        else:
+            errors = divide(values * amax, format.tensor_range) - blocks
+        errors = errors * errors if format.squares_errors else errors.abs()
         terms: tuple[torch.Tensor, ...] = errors.split(1, dim=2)
-        return functools.reduce(torch.add, terms)  # in the order of the index
+        sums = functools.reduce(torch.add, terms)  # in the order of the index
+        return _sum_of_square(sums, format.block_lines)
 
-    if format.scale_rule == "4over6":
+    if format.is_four_over_six:
         base = divide(block_amax, element.max) * encoding
         six, four = under(base), under(base * 1.5)
         better = error(*four) < error(*six)
@@ -96,6 +110,11 @@ def by_e4m3(
         codes, scales = under(block_amax * (encoding * (1 / element.max)))
     lost = ~(block_amax.isfinite() & amax.isfinite())
     return torch.where(lost, 0, codes), torch.where(lost, E4M3.nan_code, scales)
+
+
+def at_least(amax: torch.Tensor, least: torch.Tensor) -> torch.Tensor:
+    """A `least` that is not finite has no effect."""
+    return torch.where((amax < least) & least.isfinite(), least, amax)
 
 
 def encoding_scale(amax: torch.Tensor, format: Format, dtype: torch.dtype) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from .. import reference
 from ..checks import check_input
-from ..formats import Format
+from ..formats import Format, Hadamard
 from ..layouts import Direction, Layout, block_axis, buffer_specs, matrix_shape
 from ..ops.casts.allocate import allocate
 from ..ops.planning import backends, list_plans, plans
@@ -47,10 +47,11 @@ def reference_quantize(
     layout: Layout = "linear",
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     seed: torch.Tensor | None = None,
     result: int = 0,
     importance: torch.Tensor | None = None,
+    min_amax: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     """What `quantize` must return, in plain torch on x's device and with none of its planning.
 
@@ -69,6 +70,7 @@ def reference_quantize(
         scale=None if scale is None else scale.to(x.device),
         noise=None if seed is None else philox.noise(seed.to(x.device), *shape, result),
         importance=None if importance is None else importance.to(x.device),
+        min_amax=None if min_amax is None else min_amax.to(x.device),
     )
     if layout == "swizzled":
         scales = reference.swizzle(scales, axis)

@@ -79,16 +79,22 @@ def _raw(buffer: torch.Tensor) -> torch.Tensor:
     return buffer.view(_INTEGERS[buffer.element_size()])
 
 
+def _compare_part(name: str, actual: torch.Tensor, expected: torch.Tensor) -> None:
+    try:
+        _compare_elements(actual, expected)
+    except AssertionError as error:
+        raise AssertionError(f"in {name}, {error}") from None
+
+
 def _compare_blocks(actual: QuantizedTensor, expected: QuantizedTensor) -> None:
     parts = {name: (part, expected._parts()[name]) for name, part in actual._parts().items()}
     unequal = [name for name, pair in parts.items() if not torch.equal(*map(_raw, pair))]
     if not unequal:
         return
     if actual.group_sizes is not None:
-        try:
-            _compare_elements(*parts[unequal[0]])
-        except AssertionError as error:
-            raise AssertionError(f"in {unequal[0]}, {error}") from None
+        _compare_part(unequal[0], *parts[unequal[0]])
+    if "tensor_scale" in unequal and actual.format.has_line_scales:
+        _compare_part("tensor_scale", *parts["tensor_scale"])
     if "tensor_scale" in unequal:
         got, wanted = map(_scale_text, parts["tensor_scale"])
         raise AssertionError(f"tensor_scale is {got}, expected {wanted}")

@@ -9,7 +9,7 @@ from typing_extensions import Self
 
 from .. import reference
 from ..checks import checked_shape
-from ..formats import E4M3, TENSOR_RANGE, Format, get_format
+from ..formats import E4M3, Format, Hadamard, get_format
 from ..layouts import BufferSpec, Direction, Layout, block_axis, matrix_shape, span
 from ..reference import codec
 from ..tensor import Encoding, QuantizedTensor
@@ -42,10 +42,10 @@ class TestTensor:
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cpu",
         offset: int = 0,
-        hadamard: bool = False,
+        hadamard: Hadamard = False,
     ) -> None:
         self._format, self._shape = get_format(format), checked_shape(shape)
-        sides: dict[str, tuple[Direction, bool]] = (
+        sides: dict[str, tuple[Direction, Hadamard]] = (
             {"": ("rowwise", False), _SECOND: ("columnwise", hadamard)}
             if direction == "both"
             else {"": (direction, hadamard)}
@@ -66,6 +66,7 @@ class TestTensor:
             for name, spec in (specs | scalars).items():
                 size = spec.dtype.itemsize
                 of_the_tensor = self._format.is_one_block if name == "scales" else name != "data"
+                of_the_tensor &= self._format.takes_amax
                 self._specs[prefix + name] = spec
                 self._buffers[prefix + name] = (
                     self._buffers[name]
@@ -163,8 +164,9 @@ def _random_buffers(
         scales = integers(scale_shape, highest - 24 if largest < 2**16 else 0, highest)
     elif format.has_tensor_scale:
         scales = integers(scale_shape, 0, E4M3.max_code)
-        buffers["tensor_scale"] = floats(())
-        buffers["amax"] = buffers["tensor_scale"] * TENSOR_RANGE
+        buffers["tensor_scale"] = floats(encoding.specs(shape)["tensor_scale"].shape)
+        if format.takes_amax:
+            buffers["amax"] = buffers["tensor_scale"] * format.tensor_range
     else:
         scales = floats(scale_shape)
         if format.is_one_block:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ...formats import FORMATS, VARIANTS, Format, get_format
+from ...formats import NAMED, VARIANTS, Format, get_format
 from ..dialects import WRITTEN
 from ..dialects.base import Dialect
 from ..files.container import CheckpointError
@@ -34,8 +34,9 @@ def spelled_as(text: str, names: Iterable[str]) -> str:
 @functools.cache
 def decodes_as(format: Format) -> Format:
     """The plainest format with the same buffers: a one-byte scale is stored for each row."""
-    for other in FORMATS.values():
+    for other in NAMED.values():
         same = (other.element, other.scale_dtype) == (format.element, format.scale_dtype)
+        same &= other.has_line_scales == format.has_line_scales
         if same and other.block_length == format.block_length and format.has_byte_scales:
             return other
     return format.with_default_rule
@@ -86,7 +87,7 @@ def parse_target(
 ) -> Target | torch.dtype:
     if isinstance(to, str):
         name, colon, rule = to.removeprefix("torch.").partition(":")
-        to = spelled_as(name, FORMATS) + colon + rule.strip().lower()
+        to = spelled_as(name, NAMED) + colon + rule.strip().lower()
         to = spelled_as(to, [*_FLOATS, *_SYNONYMS])
         to = _SYNONYMS.get(to, to)
     scale_rule = scale_rule and spelled_as(scale_rule, {f.scale_rule for f in VARIANTS.values()})

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from typing_extensions import Self
 
-from ...formats import E4M3, TENSOR_RANGE, Element, Format
+from ...formats import E4M3, TENSOR_RANGE, Format
 from ..simd.control import Variable
 from ..simd.vector import Value
 from . import codec, weights
@@ -18,6 +18,8 @@ _NAN_BYTE = 255
 
 #: Calls its argument with each element of the blocks in turn, and its importance if any.
 Elements = Callable[[Callable[[Value, Value | None], None]], None]
+#: Applies its argument to the `Elements` of each line of the blocks, and adds up the results.
+Lines = Callable[[Callable[[Elements], list[Value]]], list[Value]]
 
 
 class Ranking(NamedTuple):
@@ -78,30 +80,32 @@ def by_power_of_two(amax: Value, format: Format) -> Scaling:
     return Scaling(byte.where(is_nan, _NAN_BYTE).resize(8), factor)
 
 
-def tensor_scale(amax: Value) -> Value:
-    return codec.nan_where(codec.is_special(amax), amax / TENSOR_RANGE)
+def tensor_scale(amax: Value, tensor_range: float = TENSOR_RANGE) -> Value:
+    return codec.nan_where(codec.is_special(amax), amax / tensor_range)
 
 
-def tensor_encoding(amax: Value) -> Value:
+def tensor_encoding(amax: Value, tensor_range: float = TENSOR_RANGE) -> Value:
     """What takes the tensor's `amax` to the largest code under the largest E4M3 scale."""
-    return (TENSOR_RANGE / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
+    return (tensor_range / amax).minimum(_FMAX).where(amax.equals(0.0), 1.0)
 
 
 def e4m3_factor(scale: Value, encoding: Value) -> Value:
     return (1.0 / (scale * (1.0 / encoding))).minimum(_FMAX)
 
 
-def by_e4m3(block_amax: Value, format: Format, amax: Value, elements: Elements) -> Scaling:
-    """`amax` is the tensor's maximum. Only 4over6, which tries two scales, reads `elements`."""
-    element, encoding = format.element, tensor_encoding(amax)
+def by_e4m3(block_amax: Value, format: Format, amax: Value, lines: Lines) -> Scaling:
+    """`amax` is that of the tensor, or of each block's line. Only 4over6, which tries two scales,
+    reads `lines`."""
+    element, encoding = format.element, tensor_encoding(amax, format.tensor_range)
 
     def factor(scale: Value) -> Value:
         return e4m3_factor(scale, encoding)
 
-    if format.scale_rule == "4over6":
+    if format.is_four_over_six:
         base = block_amax / element.max * encoding
         six, four = (codec.nearest_magnitude(scale, E4M3) for scale in (base, base * 1.5))
-        errors = _errors([(six, factor(six)), (four, factor(four))], element, amax, elements)
+        candidates = [(six, factor(six)), (four, factor(four))]
+        errors = lines(lambda elements: _errors(candidates, format, amax, encoding, elements))
         scale = six.where(errors[1] < errors[0], four)
     else:
         scale = codec.nearest_magnitude(block_amax * (encoding * (1 / element.max)), E4M3)
@@ -111,19 +115,33 @@ def by_e4m3(block_amax: Value, format: Format, amax: Value, elements: Elements) 
 
 
 def _errors(
-    candidates: list[tuple[Value, Value]], element: Element, amax: Value, elements: Elements
+    candidates: list[tuple[Value, Value]],
+    format: Format,
+    amax: Value,
+    encoding: Value,
+    elements: Elements,
 ) -> list[Value]:
-    """The absolute error under each scale and its factor, summed in the order of the index."""
+    """The error under each scale and its factor, summed in the order of the index."""
     sums = [Variable(scale.like(0.0)) for scale, _ in candidates]
 
     def add(values: Value, _: Value | None) -> None:
         exact = codec.magnitude(values)
         for total, (scale, factor) in zip(sums, candidates, strict=True):
-            decoded = codec.nearest_magnitude(exact * factor, element) * scale * amax / TENSOR_RANGE
-            total.set(total.get() + codec.magnitude(decoded - exact))
+            decoded = codec.nearest_magnitude(exact * factor, format.element) * scale
+            if format.scales_errors:
+                error = decoded - exact * encoding
+            else:
+                error = decoded * amax / format.tensor_range - exact
+            error = error * error if format.squares_errors else codec.magnitude(error)
+            total.set(total.get() + error)
 
     elements(add)
     return [total.get() for total in sums]
+
+
+def at_least(amax: Value, least: Value) -> Value:
+    """A `least` that is not finite has no effect."""
+    return amax.maximum(least.where(codec.is_special(least), 0.0))
 
 
 def encoding_scale(amax: Value, format: Format, cap: Value) -> Value:

@@ -64,7 +64,7 @@ def by_least_error(
         stored, factor = scaling.by_power_of_two(block_amax, plain)
         unit = factor
     else:
-        stored, factor = scaling.by_e4m3(block_amax, plain, amax, elements)
+        stored, factor = scaling.by_e4m3(block_amax, plain, amax, lambda errors: errors(elements))
         unit = codec.nan_where(codec.is_special(amax), scaling.tensor_encoding(amax))
     candidates = [_candidate(stored, step, unit, amax) for step in format.search_steps]
     errors, least = _errors(candidates, element, unit, elements), factor.like(math.inf)

@@ -24,6 +24,8 @@ Load = Callable[[Value, Value, Count], Value]
 Prefetch = Callable[[Value, Value, int], None]
 #: Takes an entry, the address of its scale, and how many scales from there on are consecutive.
 ScaleRun = Callable[[Value, Value, int], None]
+#: Takes the entry under which `copy_to_lanes` has put one line of a vector of blocks.
+LineSums = Callable[[Value], list[Value]]
 
 _SHORTEST_BLOCK, _LONGEST_BLOCK = 16, 128
 #: The elements of a row whose maxima are found together.
@@ -94,6 +96,14 @@ class Blocks(ABC):
     @abstractmethod
     def for_scales(self, scales: Scales, size: int, body: ScaleRun) -> None:
         """Go through the scales, of `size` bytes each."""
+
+    @abstractmethod
+    def spread_lines(self, words: Value, array: Array) -> None:
+        """Give each block the word of its line, from those of the panel's lines at `words`."""
+
+    @abstractmethod
+    def sum_lines(self, entry: Value, of_line: LineSums) -> list[Value]:
+        """The sums of each square's lines, whose two halves are added again and again."""
 
     @abstractmethod
     def copy_to_lanes(self, load: Load, spare: Array) -> Value:
@@ -193,9 +203,31 @@ class AlongRows(Blocks):
 
         repeat(self.rows, each_row)
 
+    def spread_lines(self, words: Value, array: Array) -> None:
+        def each_row(index: Value) -> None:  # the next row overwrites what reaches into it
+            word = memory.load_scalar(words + (self.first + index) * 4, 32).spread()
+            for_chunks(self.pitch, LANES, lambda at, _: array.store(index * self.pitch + at, word))
+
+        repeat(self.rows, each_row)
+
+    @property
+    def _copy_pitch(self) -> Value:
+        """Each row of a square is copied to whole vectors of its own."""
+        return ceil_div(self.pitch, LANES) * LANES if self.square else self.pitch
+
+    def sum_lines(self, entry: Value, of_line: LineSums) -> list[Value]:
+        def fold(row: int, step: int) -> list[Value]:
+            if step == self.length:
+                sums = of_line(entry + self._copy_pitch * row)
+                return [total.where(self.rows <= row, 0.0) for total in sums]
+            return [*map(Value.__add__, fold(row, 2 * step), fold(row + step, 2 * step))]
+
+        return fold(0, 1)
+
     def copy_to_lanes(self, load: Load, spare: Array) -> Value:
         def copy(row: Value, column: Value, count: Count) -> None:
-            spare.store(self._entry(row, column) * self.length, load(row, column, count))
+            entry = (row - self.first) * self._copy_pitch + self._block(column)
+            spare.store(entry * self.length, load(row, column, count))
 
         def transpose(entry: Value) -> None:
             places = [entry * self.length + i * LANES for i in range(self.length)]
@@ -208,7 +240,7 @@ class AlongRows(Blocks):
                 spare.store(place, vector)
 
         self.for_each_vector(copy)
-        self.for_entries(transpose)
+        for_chunks(self._copy_pitch * self.rows, LANES, lambda entry, _: transpose(entry))
         return self.rows.like(self.length)
 
 
@@ -259,6 +291,15 @@ class AlongColumns(Blocks):
             )
 
         for_chunks(self.columns, LANES, each_vector)
+
+    def spread_lines(self, words: Value, array: Array) -> None:
+        for_vectors(self.columns, lambda at, n: array.store(at, memory.load(words + at * 4, 32, n)))
+
+    def sum_lines(self, entry: Value, of_line: LineSums) -> list[Value]:
+        sums = of_line(entry)
+        for bit in reversed(range(self.length.bit_length() - 1)):
+            sums = [total + total.partners(1 << bit) for total in sums]
+        return sums
 
     def copy_to_lanes(self, load: Load, spare: Array) -> Value:
         def copy(row: Value, column: Value, count: Count) -> None:

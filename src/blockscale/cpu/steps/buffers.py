@@ -45,8 +45,9 @@ def in_scratch(program: Program, format: Format, panel: Shape, axis: int) -> Buf
     """Buffers for one panel."""
     outer, inner = scale_extents(format, *panel, axis)
     scales = program.scratch(outer * inner * format.scale_dtype.itemsize)
+    tensor_scales = outer if format.has_line_scales else 1
     return Buffers(
         program.stage(panel, format.element.bits),
         scale_index.linear(format, scales, STAGED, (inner, 1) if axis == 1 else (1, outer)),
-        program.scratch(4) if format.has_tensor_scale else None,
+        program.scratch(4 * tensor_scales) if format.has_tensor_scale else None,
     )

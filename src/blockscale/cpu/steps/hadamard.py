@@ -2,14 +2,13 @@
 
 import torch
 
-from ...formats import HADAMARD_POINTS, HADAMARD_SIGNS
+from ...formats import HADAMARD_POINTS
 from ..math import codec
 from ..runtime.operands import Panel, Rows
 from ..simd.control import Count, for_chunks, for_vectors
 from ..simd.vector import LANES, Value
 
 _DISTANCES = 1, 2, 4, 8
-_SIGNS = [1.0 - 2.0 * (HADAMARD_SIGNS >> point & 1) for point in range(HADAMARD_POINTS)]
 
 
 def transformed_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -38,13 +37,16 @@ def transform(
     target_dtype: torch.dtype,
     axis: int,
     inverse: bool,
+    negated: int,
     *,
     panel: Panel,
     source: Rows,
     target: Rows,
     ahead: Rows,
 ) -> None:
+    """Bit i of `negated` is set if point i changes its sign."""
     bits = codec.width(dtype)
+    of_points = [1.0 - 2.0 * (negated >> point & 1) for point in range(HADAMARD_POINTS)]
 
     def load(row: Value, column: Value, count: Count, signs: list[float]) -> Value:
         ahead.prefetch(row, column, codec.width(target_dtype) if inverse else bits)
@@ -56,11 +58,11 @@ def transform(
         target.store(row, column, codec.narrow(values, target_dtype), count)
 
     def along_row(row: Value, column: Value, count: Count) -> None:
-        place = row, column, count, _SIGNS * (LANES // HADAMARD_POINTS)
+        place = row, column, count, of_points * (LANES // HADAMARD_POINTS)
         store(*place, _across_lanes(load(*place)))
 
     def along_columns(row: Value, column: Value, count: Count) -> None:
-        places = [(row + i, column, count, [sign] * LANES) for i, sign in enumerate(_SIGNS)]
+        places = [(row + i, column, count, [sign] * LANES) for i, sign in enumerate(of_points)]
         sums = _across_vectors([load(*place) for place in places])
         for place, total in zip(places, sums, strict=True):
             store(*place, total)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...formats import WHOLE, Format
+from ...formats import WHOLE, Format, Hadamard, hadamard_signs
 from ...jobs.casts import Blocking, MatrixJob
 from ...layouts import round_up
 from ..math import codec
@@ -81,7 +81,7 @@ def views(program: Program, job: MatrixJob, plain: View) -> Iterator[View]:
     for result in job.results:
         view = plain._replace(axis=result.axis)
         view = _transposed(program, view) if result.transposed else view
-        yield _transformed(program, view) if result.hadamard else view
+        yield _transformed(program, view, result.hadamard) if result.hadamard else view
 
 
 def _transposed(program: Program, view: View) -> View:
@@ -96,12 +96,12 @@ def _transposed(program: Program, view: View) -> View:
     return View(target, ahead, view.dtype, TRANSPOSED, 1 - view.axis, view.matrix.transposed, panel)
 
 
-def _transformed(program: Program, view: View) -> View:
+def _transformed(program: Program, view: View, kind: Hadamard) -> View:
     dtype = hadamard.transformed_dtype(view.dtype)
     target = program.stage(view.panel, codec.width(dtype))
     program.add(
         hadamard.transform,
-        *(view.dtype, dtype, view.axis, False),
+        *(view.dtype, dtype, view.axis, False, hadamard_signs(kind)),
         panel=view.place,
         source=view.window,
         target=target,

@@ -23,11 +23,11 @@ from ..gemm import block_product
 from ..multi_tensor import adam, histories, norms, scale, sgd
 from ..runtime.launch import Launch
 from ..swizzles import swizzle
-from . import block_probes, fused_probes, grouped_probes, packed_probes
+from . import block_probes, fused_probes, grouped_probes, packed_probes, rare_probes
 
 _FLAGS = (False, True)
 #: The named formats count twice, so that one without other rules is not rare.
-_FORMATS = (*VARIANTS.values(), *FORMATS.values())
+_FORMATS = (*(f for f in VARIANTS.values() if not rare_probes.is_rare(f)), *FORMATS.values())
 #: Searches have few tiles and options. Drawn with the rest, they would crowd out its rare tiles.
 _SEARCHED = tuple(format for format in _FORMATS if format.search_steps)
 _UNSEARCHED = tuple(format for format in _FORMATS if not format.search_steps)
@@ -55,6 +55,9 @@ def launches(arch: int) -> Iterator[Launch]:
             for offsets in (None, (0,)):
                 items = SwizzleListJob((single.lines,), single.axis, single.inverse, offsets)
                 yield swizzle.describe_list(items, arch, aligned)
+    for job, aligned in rare_probes.casts():
+        yield from of_cast(job, arch, aligned)
+    yield from (dequantize.describe(job, arch, True) for job in rare_probes.decodes())
     yield from fused_probes.launches(arch)
     yield from block_probes.launches(arch)
     yield from packed_probes.launches(arch)

@@ -57,6 +57,16 @@ def load(
 
 
 @triton.jit
+def store_lines(
+    base: tl.tensor, values: tl.tensor, place: Place, AXIS: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """A value for each line, as `load` gives them. The line's first tile writes it."""
+    pointers, inside = _lines(base, place, AXIS, TILE)
+    along = place.across if AXIS == 1 else place.down
+    tl.store(pointers, values, mask=inside & (along == 0))
+
+
+@triton.jit
 def raise_to(
     bits_ptr: tl.tensor,
     tile: tl.tensor,
@@ -87,8 +97,8 @@ def raise_result(
     TILE: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> None:
-    if RESULT.hadamard:
-        tile = hadamard.forward(tile, RESULT.axis, DTYPE, ARCH)
+    if RESULT.has_hadamard:
+        tile = hadamard.forward(tile, RESULT, DTYPE, ARCH)
     raise_to(bits_ptr, tile, place, RESULT.axis, PER_LINE, TILE, ARCH)
 
 

@@ -13,6 +13,7 @@ from ..math import codec, hadamard, scaling
 from ..memory import packing, scale_index, tiles
 from ..memory.tiles import Place, Tile
 from ..runtime.launch import Hinted, Launch, Pointer, bind
+from . import amax
 
 
 def choose_tile(job: DequantizeJob) -> Tile:
@@ -43,11 +44,14 @@ def decode_tile(
     ELEMENT: tl.constexpr = FORMAT.element
     codes = packing.load(data_ptr, place, ELEMENT.bits, TILE)
     scales = scale_index.load(scales_ptr, place, strides, BLOCKING, FORMAT, TILE)
-    whole_scale = None if tensor_scale_ptr is None else tl.load(tensor_scale_ptr)
+    if FORMAT.has_line_scales:
+        whole_scale = amax.load(tensor_scale_ptr, place, BLOCKING.axis, True, TILE)
+    else:
+        whole_scale = None if tensor_scale_ptr is None else tl.load(tensor_scale_ptr)
     values = codec.decode(codes, ELEMENT, ARCH)
     values = scaling.unscale_tile(values, scales, whole_scale, BLOCKING.axis, FORMAT, ARCH)
-    if BLOCKING.hadamard:
-        values = hadamard.inverse(values, BLOCKING.axis, ARCH)
+    if BLOCKING.has_hadamard:
+        values = hadamard.inverse(values, BLOCKING, ARCH)
     values = codec.narrow(values, out_ptr.dtype.element_ty, ARCH)
     tiles.write(out_ptr, values, place, TILE, 16, 1)
 

@@ -21,7 +21,8 @@ def fits_one_kernel(job: FusedJob) -> bool:
     fills_registers = format.compares_scales or format.block == (128, 128)
     if format.is_one_block_a_line and job.lacks_maxima and job.tiles_may_hold_rows:
         fills_registers |= job.columns > LONGEST_BLOCK // 2
-    return not (job.has_noise_or_hadamard or fills_registers or job.options.skip)
+    is_rare = format.has_line_scales
+    return not (job.has_noise_or_hadamard or fills_registers or job.options.skip or is_rare)
 
 
 def has_wide_inputs(job: FusedJob) -> bool:

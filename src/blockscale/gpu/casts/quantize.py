@@ -154,32 +154,39 @@ def write_result(
     ARCH: tl.constexpr,
     first_row: tl.tensor = None,  # of a group, since random bits go by the row in the whole result
     importance_ptr: tl.tensor = None,
+    min_amax: tl.tensor = None,
 ) -> None:
     """Cast an fp32 tile of `DTYPE` values, which is zero outside the matrix, and store it."""
     AXIS: tl.constexpr = RESULT.axis
     ELEMENT: tl.constexpr = FORMAT.element
-    if RESULT.hadamard:
-        tile = hadamard.forward(tile, AXIS, DTYPE, ARCH)
+    if RESULT.has_hadamard:
+        tile = hadamard.forward(tile, RESULT, DTYPE, ARCH)
     maximum = None
     if out.amax_ptr is not None:
         maximum = amax.load(out.amax_ptr, place, AXIS, not FORMAT.takes_amax, TILE)
+        if FORMAT.has_line_scales:
+            maximum = tl.abs(maximum)
     if FORMAT.scale_rule == "search":
         importance = (
             None if importance_ptr is None else _importance(importance_ptr, place, AXIS, TILE)
         )
         scaled, scales = search.scale_tile(tile, maximum, importance, AXIS, FORMAT, CAP, ARCH)
     else:
-        OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.hadamard
-        scaled, scales = scaling.scale_tile(tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ARCH)
+        OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.has_hadamard
+        scaled, scales = scaling.scale_tile(
+            tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ARCH, min_amax
+        )
     noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
 
     if out.scales_ptr is None:
         codes = _encode(scaled, noise, RESULT, ELEMENT, ARCH)
-        whole_scale = scaling.tensor_scale(maximum, ARCH) if FORMAT.has_tensor_scale else None
+        whole_scale = (
+            scaling.tensor_scale(maximum, FORMAT, ARCH) if FORMAT.has_tensor_scale else None
+        )
         values = scaling.unscale_tile(
             codec.decode(codes, ELEMENT, ARCH), scales, whole_scale, AXIS, FORMAT, ARCH
         )
-        values = hadamard.inverse(values, AXIS, ARCH) if RESULT.hadamard else values
+        values = hadamard.inverse(values, RESULT, ARCH) if RESULT.has_hadamard else values
         values = _turned(codec.narrow(values, DTYPE, ARCH), RESULT)
         _store_data(out.data_ptr, values, place, None, RESULT, TILE)
     else:
@@ -187,8 +194,11 @@ def write_result(
         strides = out.outer_stride, out.inner_stride
         scale_index.store(out.scales_ptr, scales, place, strides, RESULT, FORMAT, TILE)
     if out.tensor_scale_ptr is not None:
-        if tiles.is_first(place):
-            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(maximum, ARCH))
+        if FORMAT.has_line_scales:
+            of_lines = scaling.tensor_scale(maximum, FORMAT, ARCH)
+            amax.store_lines(out.tensor_scale_ptr, of_lines, place, AXIS, TILE)
+        elif tiles.is_first(place):
+            tl.store(out.tensor_scale_ptr, scaling.tensor_scale(maximum, FORMAT, ARCH))
 
 
 @triton.jit
@@ -228,6 +238,7 @@ def quantize_kernel(
     seed_ptr: tl.tensor,
     skip_ptr: tl.tensor,
     importance_ptr: tl.tensor,
+    min_amax_ptr: tl.tensor,
     FIRST: tl.constexpr,
     SECOND: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -253,6 +264,7 @@ def quantize_kernel(
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     scale = None if scale_ptr is None else tl.load(scale_ptr)
     seed = None if seed_ptr is None else tl.load(seed_ptr)
+    min_amax = None if min_amax_ptr is None else tl.load(min_amax_ptr)
     tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
     if TILE.loads_first:
         tl.debug_barrier()
@@ -261,14 +273,18 @@ def quantize_kernel(
         first_tensor_scale_ptr, first_amax_ptr,
     )  # fmt: skip
     write_result(
-        tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH, None, importance_ptr
-    )
+        tile, place, first, scale, seed, FIRST, DTYPE, FORMAT, CAP, TILE, ARCH,
+        importance_ptr=importance_ptr, min_amax=min_amax,
+    )  # fmt: skip
     if SECOND is not None:
         second = Buffers(
             second_data_ptr, second_scales_ptr, second_outer_stride, second_inner_stride,
             second_tensor_scale_ptr, second_amax_ptr,
         )  # fmt: skip
-        write_result(tile, place, second, scale, seed, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH)
+        write_result(
+            tile, place, second, scale, seed, SECOND, DTYPE, FORMAT, CAP, TILE, ARCH,
+            min_amax=min_amax,
+        )  # fmt: skip
     if amax_out_ptr is not None:
         amax.raise_to(amax_out_ptr, tile, place, 1, False, TILE, ARCH)
 
@@ -307,6 +323,7 @@ def _describe(job: QuantizeJob, numbers: Numbers, arch: int, aligned: bool) -> L
     arguments |= tiles.stack_arguments(job, job.options_end, aligned)
     arguments |= option_arguments(job) | {"prefetch_rows": tile_rules.prefetch_rows(part, tile)}
     arguments["importance_ptr"] = optional(job.places.importance)
+    arguments["min_amax_ptr"] = optional(job.places.min_amax)
     return tile.launch(quantize_kernel, grid, arch, arguments)
 
 

@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from ...formats import HADAMARD_POINTS, HADAMARD_SIGNS
+from ...formats import HADAMARD_POINTS
 from .. import ptx
 from . import codec
 
-_POINTS, _SIGNS = tl.constexpr(HADAMARD_POINTS), tl.constexpr(HADAMARD_SIGNS)
+_POINTS = tl.constexpr(HADAMARD_POINTS)
 
 
 @triton.jit
@@ -33,9 +33,11 @@ def _butterflies(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _with_signs(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+def _with_signs(
+    tile: tl.tensor, AXIS: tl.constexpr, SIGNS: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     signs = tl.where(
-        (tl.full((), _SIGNS, tl.int32) >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1,
+        (tl.full((), SIGNS, tl.int32) >> tl.arange(0, tile.shape[AXIS]) % _POINTS) & 1 == 1,
         -1.0,
         1.0,
     )
@@ -50,10 +52,11 @@ def _quarter(tile: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def forward(
-    tile: tl.tensor, AXIS: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
+    tile: tl.tensor, BLOCKING: tl.constexpr, DTYPE: tl.constexpr, ARCH: tl.constexpr
 ) -> tl.tensor:
     """Input of `DTYPE` bf16 is rounded to bf16 again, as in Transformer Engine."""
-    tile = _butterflies(_with_signs(tile, AXIS, ARCH), AXIS, ARCH)
+    AXIS: tl.constexpr = BLOCKING.axis
+    tile = _butterflies(_with_signs(tile, AXIS, BLOCKING.signs, ARCH), AXIS, ARCH)
     # Only from fp32 input can the product underflow, and so need a rounding of its own.
     tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else codec.fma(tile, 0.25, 0.0, ARCH)
     if tl.bfloat16 == DTYPE:
@@ -64,5 +67,6 @@ def forward(
 
 
 @triton.jit
-def inverse(tile: tl.tensor, AXIS: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    return _quarter(_with_signs(_butterflies(tile, AXIS, ARCH), AXIS, ARCH), ARCH)
+def inverse(tile: tl.tensor, BLOCKING: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    AXIS: tl.constexpr = BLOCKING.axis
+    return _quarter(_with_signs(_butterflies(tile, AXIS, ARCH), AXIS, BLOCKING.signs, ARCH), ARCH)

@@ -9,20 +9,26 @@ import torch
 import triton
 import triton.language as tl
 
-from ...formats import E4M3, TENSOR_RANGE
+from ...formats import E4M3, TENSOR_RANGE, Format
 from .. import ptx
 from . import codec
 from .codec import INF, MAGNITUDE, bits_of, float_of
 
 _SMALLEST_SCALE = tl.constexpr(0x00400000)  # 2^-127, an fp32 subnormal
 _FMAX = tl.constexpr(torch.finfo(torch.float32).max)
-_E4M3, _TENSOR_RANGE = tl.constexpr(E4M3), tl.constexpr(TENSOR_RANGE)
+_E4M3 = tl.constexpr(E4M3)
 
 
 @triton.constexpr_function
 def within(length: int, side: int) -> int:
     """How much of a block's `length` lies in a tile's `side`."""
     return min(length or side, side)
+
+
+@triton.constexpr_function
+def _divides_without_branch(format: Format, arch: int) -> bool:
+    """Those divisions are known to be exact only for NVFP4's usual range."""
+    return arch >= 89 and format.tensor_range == TENSOR_RANGE
 
 
 @triton.jit
@@ -149,8 +155,11 @@ def by_e8m0(
 
 
 @triton.jit
-def tensor_scale(amax: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
-    scale = ptx.divide(amax, _TENSOR_RANGE) if ARCH >= 89 else tl.div_rn(amax, _TENSOR_RANGE)
+def tensor_scale(amax: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    if _divides_without_branch(FORMAT, ARCH):
+        scale = ptx.divide(amax, FORMAT.tensor_range)
+    else:
+        scale = tl.div_rn(amax, FORMAT.tensor_range)
     return _nan_where(~codec.is_finite(amax), scale)
 
 
@@ -162,22 +171,26 @@ def e4m3_value(scales: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def tensor_factors(amax: tl.tensor, ARCH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def tensor_factors(
+    amax: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """What takes the tensor's `amax` to the largest code under the largest E4M3 scale, and its
     reciprocal. A division's branch would keep ptxas from moving loads and other work across it."""
-    if ARCH >= 89:
-        quotient = ptx.divide_constant(_TENSOR_RANGE, amax)
+    if _divides_without_branch(FORMAT, ARCH):
+        quotient = ptx.divide_constant(FORMAT.tensor_range, amax)
     else:
-        quotient = tl.div_rn(_TENSOR_RANGE, amax)
+        quotient = tl.div_rn(FORMAT.tensor_range, amax)
     encoding = tl.where(amax == 0, 1.0, tl.minimum(quotient, _FMAX))  # drops a NaN
     encoding = _nan_where(~codec.is_finite(amax), encoding)
     return encoding, ptx.full_reciprocal(encoding) if ARCH >= 89 else tl.div_rn(1.0, encoding)
 
 
 @triton.jit
-def e4m3_factors(scales: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
+def e4m3_factors(
+    scales: tl.tensor, decoding: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
+) -> tl.tensor:
     steps = codec.multiply(e4m3_value(scales, ARCH), decoding, ARCH)
-    if ARCH >= 89:
+    if _divides_without_branch(FORMAT, ARCH):
         # This takes every subnormal whose reciprocal is finite into the normal range.
         lift = tl.where(decoding < 1, 4.0, 1.0)
         lifted = ptx.reciprocal(codec.multiply(steps, lift, ARCH))
@@ -189,11 +202,11 @@ def e4m3_factors(scales: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr) -> 
 
 @triton.jit
 def _nearest_e4m3(
-    wanted: tl.tensor, decoding: tl.tensor, ARCH: tl.constexpr
+    wanted: tl.tensor, decoding: tl.tensor, FORMAT: tl.constexpr, ARCH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     SCALE: tl.constexpr = _E4M3.value
     scales = ptx.encode_scale(wanted) if ARCH >= 89 else codec.encode(wanted, None, SCALE, ARCH)
-    return e4m3_factors(scales, decoding, ARCH), scales.to(tl.uint8)
+    return e4m3_factors(scales, decoding, FORMAT, ARCH), scales.to(tl.uint8)
 
 
 @triton.jit
@@ -209,28 +222,50 @@ def add_in_order(total: tl.tensor, terms: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _sum_of_square(sums: tl.tensor, AXIS: tl.constexpr, SIDE: tl.constexpr) -> tl.tensor:
+    """Each line gets the sum of its square's lines, whose two halves are added again and again."""
+    STEP: tl.constexpr = sums.shape[1] if AXIS == 1 else 1  # from one line's sum to the next
+    SQUARES: tl.constexpr = sums.shape[0] * sums.shape[1] // (SIDE * STEP)
+    tl.static_assert(SIDE == 16)
+    total = sums
+    for level in tl.static_range(1, 5):
+        total = tl.sum(tl.reshape(total, (SQUARES, 2, (SIDE >> level) * STEP)), 1, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(total, (SQUARES, SIDE, STEP)), sums.shape)
+
+
+@triton.jit
 def _error(
     blocks: tl.tensor,
     factors: tl.tensor,
     scales: tl.tensor,
     amax: tl.tensor,
+    encoding: tl.tensor,
     AXIS: tl.constexpr,
-    ELEMENT: tl.constexpr,
+    FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
 ) -> tl.tensor:
-    """Each block's sum of absolute errors, with every rounding where Transformer Engine has it."""
+    """Each block's sum of errors, with every rounding where Transformer Engine has it."""
+    ELEMENT: tl.constexpr = FORMAT.element
     values = codec.nearest_value(tl.abs(blocks) * spread(factors, AXIS), ELEMENT)
-    values = codec.product(values * spread(e4m3_value(scales, ARCH), AXIS), amax, ARCH)
-    if ARCH >= 89:
-        quotients = ptx.divide(values, _TENSOR_RANGE)
-    else:  # a division of zero would take the slow path, and hold up its whole warp
-        quotients = tl.div_rn(tl.where(values == 0, 1.0, values), _TENSOR_RANGE)
-        quotients = tl.where(values == 0, 0.0, quotients)
-    errors = tl.abs(quotients - tl.abs(blocks))
+    values *= spread(e4m3_value(scales, ARCH), AXIS)  # exact, so a sum may follow
+    if FORMAT.scales_errors:
+        errors = values - codec.product(tl.abs(blocks), spread(encoding, AXIS), ARCH)
+    else:
+        values = codec.product(values, spread(amax, AXIS), ARCH)
+        if _divides_without_branch(FORMAT, ARCH):
+            quotients = ptx.divide(values, FORMAT.tensor_range)
+        else:  # a division of zero would take the slow path, and hold up its whole warp
+            quotients = tl.div_rn(tl.where(values == 0, 1.0, values), FORMAT.tensor_range)
+            quotients = tl.where(values == 0, 0.0, quotients)
+        errors = quotients - tl.abs(blocks)
+    errors = codec.product(errors, errors, ARCH) if FORMAT.squares_errors else tl.abs(errors)
     if AXIS == 0:
         errors = tl.permute(errors, (0, 2, 1))
     total = add_in_order(tl.full(scales.shape, 0, tl.float32), errors)
-    return tl.minimum(total, float("inf"))  # an overflow must lose, where it gave a NaN too
+    total = tl.minimum(total, float("inf"))  # an overflow must lose, where it gave a NaN too
+    if FORMAT.block_lines > 1:
+        total = _sum_of_square(total, AXIS, FORMAT.block_lines)
+    return total
 
 
 @triton.jit
@@ -245,26 +280,29 @@ def by_e4m3(
     ELEMENT: tl.constexpr = FORMAT.element
     # An Inf in the block or in `amax` goes the way of a NaN: into the scale, with zeros for codes.
     block_amax = inf_to_nan(block_amax)
-    encoding, decoding = tensor_factors(amax, ARCH)
-    if FORMAT.scale_rule == "4over6":
+    encoding, decoding = tensor_factors(amax, FORMAT, ARCH)
+    if FORMAT.is_four_over_six:
         wanted = tl.div_rn(block_amax, ELEMENT.max) * encoding
-        factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
-        error = _error(blocks, factors, scales, amax, AXIS, ELEMENT, ARCH)
-        to_four, larger = _nearest_e4m3(wanted * 1.5, decoding, ARCH)
-        better = _error(blocks, to_four, larger, amax, AXIS, ELEMENT, ARCH) < error
+        factors, scales = _nearest_e4m3(wanted, decoding, FORMAT, ARCH)
+        error = _error(blocks, factors, scales, amax, encoding, AXIS, FORMAT, ARCH)
+        to_four, larger = _nearest_e4m3(wanted * 1.5, decoding, FORMAT, ARCH)
+        better = _error(blocks, to_four, larger, amax, encoding, AXIS, FORMAT, ARCH) < error
         factors, scales = tl.where(better, to_four, factors), tl.where(better, larger, scales)
     else:
         wanted = codec.multiply(block_amax, encoding * (1.0 / ELEMENT.max), ARCH)
-        factors, scales = _nearest_e4m3(wanted, decoding, ARCH)
+        factors, scales = _nearest_e4m3(wanted, decoding, FORMAT, ARCH)
     return factors, scales
 
 
 @triton.jit
 def by_fp32(
-    amax: tl.tensor, FORMAT: tl.constexpr, CAP: tl.constexpr
+    amax: tl.tensor, FORMAT: tl.constexpr, CAP: tl.constexpr, min_amax: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor]:
     ELEMENT: tl.constexpr = FORMAT.element
-    if FORMAT.scale_rule == "pow2":
+    if min_amax is not None:
+        amax = tl.where((amax < min_amax) & codec.is_finite(min_amax), min_amax, amax)
+    # A maximum below all values of fp16 would need that dtype's cap.
+    if FORMAT.scale_rule == "pow2" and min_amax is None:
         # The exponent of the quotient max / amax, by comparing their mantissas.
         MANTISSA: tl.constexpr = (ELEMENT.max_code << (23 - ELEMENT.mantissa_bits)) & 0x7FFFFF
         byte = ((bits_of(amax) + (0x7FFFFF - MANTISSA)) >> 23) - ELEMENT.max_exponent
@@ -273,6 +311,8 @@ def by_fp32(
     else:
         factors = tl.where(amax == 0, 1.0, tl.div_rn(ELEMENT.max, amax))
         factors = tl.where(bits_of(factors) == INF, CAP, factors)
+        if FORMAT.scale_rule == "pow2":
+            factors = float_of(bits_of(factors) & INF)
         scales = tl.div_rn(1.0, factors)
     if FORMAT.is_one_block:  # only a given maximum can be so
         lost = ~codec.is_finite(amax)
@@ -290,6 +330,7 @@ def scale_tile(
     CAP: tl.constexpr,
     OF_BF16: tl.constexpr,
     ARCH: tl.constexpr,
+    min_amax: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The fp32 `tile` in the element's range, and the scales of its blocks along `AXIS`.
 
@@ -310,7 +351,7 @@ def scale_tile(
         else:
             if amax is None:
                 amax = block_maxima(blocks, AXIS, FORMAT, ARCH)
-            factors, scales = by_fp32(amax, FORMAT, CAP)
+            factors, scales = by_fp32(amax, FORMAT, CAP, min_amax)
     if FORMAT.element.bits < 8:
         blocks = codec.multiply(blocks, spread(factors, AXIS), ARCH)
     else:  # LLVM pairs these products by itself

@@ -69,8 +69,8 @@ def scale_tile(
         importance = tl.where(importance > 0, tl.minimum(importance, _MAX_IMPORTANCE), 0.0)
     if FORMAT.has_tensor_scale:
         factors, scales = scaling.by_e4m3(blocks, block_amax, amax, AXIS, PLAIN, ARCH)
-        unit, inverse_unit = scaling.tensor_factors(amax, ARCH)
-        tensor_scale = scaling.tensor_scale(amax, ARCH)
+        unit, inverse_unit = scaling.tensor_factors(amax, FORMAT, ARCH)
+        tensor_scale = scaling.tensor_scale(amax, FORMAT, ARCH)
     else:
         factors, scales = scaling.by_e8m0(block_amax, PLAIN, ARCH)
         unit = factors
@@ -82,7 +82,7 @@ def scale_tile(
         byte = tl.maximum(default + ((steps >> 4 * number & 15).to(tl.int32) - 8), 0)
         if FORMAT.has_tensor_scale:
             byte = tl.minimum(byte, _MAX_E4M3_BYTE)
-            encoding = scaling.e4m3_factors(byte.to(tl.uint8), inverse_unit, ARCH)
+            encoding = scaling.e4m3_factors(byte.to(tl.uint8), inverse_unit, FORMAT, ARCH)
             scale = scaling.e4m3_value(byte.to(tl.uint8), ARCH)
             decoding = scale * tensor_scale
         else:

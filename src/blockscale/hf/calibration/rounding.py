@@ -39,7 +39,7 @@ def round_matrix(
     rows, columns = weight.shape
     if format.has_byte_scales and format.block_lines == 1:
         stored = weight.new_empty((len(factor.corners), rows), dtype=torch.uint8)
-        tensor_scale = quantize(weight[:1], format.with_default_rule, amax=amax).tensor_scale
+        tensor_scale = quantize(weight[:1], _first_rule(format), amax=amax).tensor_scale
         scales, choose = stored.T, _search(format, amax, tensor_scale, stored)
     else:  # scales span several blocks or rows, so they are settled first
         plain = quantize(weight, format, amax=amax)
@@ -131,11 +131,16 @@ def _scale_values(
     return values if tensor_scale is None else values * tensor_scale
 
 
+def _first_rule(format: Format) -> Format:
+    """What gives the tensor scale, and the scales around which a search looks."""
+    return format.with_default_rule if format.search_steps else format
+
+
 def _search(
     format: Format, amax: torch.Tensor | None, tensor_scale: torch.Tensor | None, out: torch.Tensor
 ) -> _Scales:
     """Chooses among the rule's scales by the block's own Hessian, and notes the bytes in `out`."""
-    first_rule = format.with_default_rule if format.search_steps else format
+    first_rule = _first_rule(format)
     steps = torch.tensor(format.search_steps or (0,), device=out.device)[:, None]
     largest = E4M3.max_code if format.has_tensor_scale else _LARGEST_E8M0
     every_byte = torch.arange(largest + 1, dtype=torch.uint8, device=out.device)

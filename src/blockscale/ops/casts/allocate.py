@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ...checks import check_dense, checked_grouping, checked_shape
-from ...formats import Format
+from ...formats import Format, Hadamard
 from ...layouts import Direction, Layout, block_axis
 from ...tensor import Encoding, QuantizedTensor
 
@@ -29,7 +29,7 @@ def empty(
     layout: Layout = "linear",
     dtype: torch.dtype = torch.bfloat16,
     device: torch.device | str | int | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     group_sizes: torch.Tensor | None = None,
 ) -> QuantizedTensor:
     """Uninitialised buffers for the cast of a tensor of `shape` and `dtype`, to pass as `out=`.

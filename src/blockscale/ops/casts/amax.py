@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from ...checks import check_hadamard, check_input, check_not_negated, check_tensor
+from ...formats import Hadamard, as_hadamard
 from ...jobs.casts import AmaxJob, Blocking
 from ...layouts import Direction, block_axes, matrix_shape
 from ...memory import Allocator, allocator
@@ -19,7 +20,7 @@ _Out = torch.Tensor | None
 
 def amax(
     x: torch.Tensor,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     direction: Direction | Literal["both"] = "rowwise",
     *,
     per_line: bool = False,
@@ -36,11 +37,12 @@ def amax(
     if plans.is_eager(x):
         return _run(x, hadamard, axes, per_line, out)
     _check(x, hadamard, axes, per_line, out)
-    result: torch.Tensor = _amax_op(x.detach(), bool(hadamard), axes, bool(per_line))
+    is_signed = hadamard != "unsigned"
+    result: torch.Tensor = _amax_op(x.detach(), bool(hadamard), axes, bool(per_line), is_signed)
     return result if out is None else out.copy_(result.view(out.shape))
 
 
-def _check(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> None:
+def _check(x: torch.Tensor, hadamard: Hadamard, axes: _Axes, per_line: bool, out: _Out) -> None:
     check_input(x)
     check_hadamard(hadamard, x.shape, axes[-1])
     if out is None:
@@ -61,7 +63,7 @@ def _shape(x: torch.Tensor, axes: Sequence[int], per_line: bool) -> tuple[int, .
     return (2,) if len(axes) == 2 else ()
 
 
-def _key(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> object:
+def _key(x: torch.Tensor, hadamard: Hadamard, axes: _Axes, per_line: bool, out: _Out) -> object:
     flags = hadamard, type(hadamard), bool(per_line)  # 1.0 equals True, and is refused
     key = flags, axes, x.shape, x.stride(), x.dtype, x.device, x.layout, x.is_neg()
     if out is None:
@@ -70,11 +72,12 @@ def _key(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out
 
 
 def _plan(
-    x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out
+    x: torch.Tensor, hadamard: Hadamard, axes: _Axes, per_line: bool, out: _Out
 ) -> tuple[plans.Plan, Allocator]:
     _check(x, hadamard, axes, per_line, out)
     *first, last = axes
-    results = *[Blocking(axis, None) for axis in first], Blocking(last, None, False, bool(hadamard))
+    transformed = Blocking(last, None, False, as_hadamard(hadamard))
+    results = *[Blocking(axis, None) for axis in first], transformed
     job = AmaxJob(x.dtype, *matrix_view(x), results, bool(per_line))
     named = None if out is None else {"x": x, "out": out}
     shape = _shape(x, axes, per_line)
@@ -85,7 +88,9 @@ def _plan(
 _cached_plan = plans.cached(_key, _plan)
 
 
-def _run(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out) -> torch.Tensor:
+def _run(
+    x: torch.Tensor, hadamard: Hadamard, axes: _Axes, per_line: bool, out: _Out
+) -> torch.Tensor:
     plan, new = _cached_plan(x, hadamard, axes, per_line, out)
     result = new() if out is None else out
     plan.run((x, result))
@@ -96,10 +101,14 @@ def _run(x: torch.Tensor, hadamard: bool, axes: _Axes, per_line: bool, out: _Out
 
 # Not through `register`: `vmap` can loop only over an op that takes no list and writes nothing.
 @torch.library.custom_op("blockscale::amax", mutates_args=())
-def _amax_op(x: torch.Tensor, hadamard: bool, axes: Sequence[int], per_line: bool) -> torch.Tensor:
-    return _run(x, hadamard, tuple(axes), per_line, None)
+def _amax_op(
+    x: torch.Tensor, hadamard: bool, axes: Sequence[int], per_line: bool, is_signed: bool = True
+) -> torch.Tensor:
+    return _run(x, hadamard if is_signed else "unsigned", tuple(axes), per_line, None)
 
 
 @_amax_op.register_fake
-def _(x: torch.Tensor, hadamard: bool, axes: Sequence[int], per_line: bool) -> torch.Tensor:
+def _(
+    x: torch.Tensor, hadamard: bool, axes: Sequence[int], per_line: bool, is_signed: bool = True
+) -> torch.Tensor:
     return x.new_empty(_shape(x, axes, per_line), dtype=torch.float32)

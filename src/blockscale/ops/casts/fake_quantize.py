@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ...checks import check_input
-from ...formats import Format, get_format
+from ...formats import Format, Hadamard, as_hadamard, get_format
 from ...jobs.casts import Blocking, Options, QuantizeJob, mapped, named, present
 from ...layouts import Direction, block_axis
 from ...torch_private import is_in_dual_level
@@ -26,17 +26,20 @@ def fake_quantize(
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
     amax_out: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     importance: torch.Tensor | None = None,
+    min_amax: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`dequantize(quantize(x, format, ...))` with no codes in memory, and with a straight-through
     gradient. The options are those of `quantize`."""
     check_input(x)
     request = Request(format, "linear", (block_axis(direction),), False, hadamard)
-    options = gather(x, amax, scale, amax_out, rounding, seed, generator, None, importance)
+    options = gather(
+        x, amax, scale, amax_out, rounding, seed, generator, None, importance, min_amax
+    )
     result = torch.empty_like(x, memory_format=torch.contiguous_format)
     if plans.is_eager(x):
         _run(x, request, options, result)
@@ -83,7 +86,7 @@ def _plan(
     x: torch.Tensor, request: Request, options: TensorOptions, out: torch.Tensor
 ) -> plans.Plan:
     requests.check(x, request, None, options)
-    result = Blocking(request.axes[0], layout=None, hadamard=bool(request.hadamard))
+    result = Blocking(request.axes[0], layout=None, hadamard=as_hadamard(request.hadamard))
     format, dtypes = get_format(request.format), mapped(lambda tensor: tensor.dtype, options)
     job = QuantizeJob(x.dtype, *matrix_view(x), (result,), format, ((0, 0),), dtypes)
     tensors = None if options.amax_out is None else {"x": x, "the result": out} | named(options)

@@ -162,7 +162,8 @@ def _check_maxima(
         return
     holds_rows = request.axes == (1,) and like.shape[-1] <= LONGEST_BLOCK and not function.sums
     is_one_pass = holds_rows and not request.hadamard and options.seed is None
-    if format.takes_amax or (format.is_one_block_a_line and not is_one_pass):
+    is_one_pass &= format.is_one_block_a_line
+    if format.takes_amax or (format.takes_line_amax and not is_one_pass):
         raise ValueError(
             f"here {format.name} needs the maximum before the pass that casts the values; give "
             f"{'scale= or ' * format.is_one_block}amax=, or cast in a second step"

@@ -26,7 +26,7 @@ from . import loops
 
 def plan_quantize(job: QuantizeJob, device: torch.device) -> Kernel | None:
     if job.is_empty:  # it still has a maximum, and the scales of whole tensors and rows
-        has_scales = job.format.takes_amax or not job.format.block_length
+        has_scales = job.format.has_tensor_scale or not job.format.block_length
         return reference.plan_quantize(job) if has_scales else None
     first, backend = job.amax_pass(), backends.choose(device)
     if first and (first.per_line or len(first.results) > 1 or not backend.arch):
@@ -125,7 +125,8 @@ def plan_grouped_dequantize(job: GroupedDequantizeJob, device: torch.device) -> 
 def plan_quantize_list(job: QuantizeListJob, device: torch.device) -> Kernel:
     arch = backends.choose(device).arch
     # These options leave no registers for a table's addresses, and are not bound by launches.
-    if arch and not job.items[0].has_noise_or_hadamard:
+    # Line scales are too rare for kernels of their own.
+    if arch and not (job.items[0].has_noise_or_hadamard or job.items[0].format.has_line_scales):
         from ...gpu.casts import lists
 
         return lists.plan_quantize_list(job, device, arch)

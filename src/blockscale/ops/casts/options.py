@@ -14,7 +14,7 @@ from ...checks import (
     check_scalar,
     check_tensor,
 )
-from ...formats import check_takes
+from ...formats import Format, Hadamard, check_takes
 from ...jobs.casts import Options, named
 from ...layouts import matrix_shape
 from ...tensor import Encoding
@@ -34,7 +34,7 @@ class OptionKeywords(TypedDict, total=False):
     amax: torch.Tensor | Sequence[torch.Tensor] | None
     scale: torch.Tensor | None
     amax_out: torch.Tensor | None
-    hadamard: bool
+    hadamard: Hadamard
     rounding: Rounding
     seed: torch.Tensor | None
     generator: torch.Generator | None
@@ -50,22 +50,30 @@ def gather(
     generator: torch.Generator | None = None,
     skip: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
+    min_amax: torch.Tensor | None = None,
     seed_shape: tuple[int, ...] = (),
 ) -> TensorOptions:
     """The keywords as a record, with a new seed if one is needed. `check` looks at the tensors."""
     if rounding != "nearest" or seed is not None or generator is not None:
         seed = _seed(x, rounding, seed, generator, seed_shape)
     elif (
-        amax is None and scale is None and amax_out is None and skip is None and importance is None
+        amax is None
+        and scale is None
+        and amax_out is None
+        and skip is None
+        and importance is None
+        and min_amax is None
     ):
         return NO_OPTIONS
     if amax is None or isinstance(amax, torch.Tensor) or not isinstance(amax, SEQUENCES):
-        return Options(scale, amax_out, seed, skip, importance, amax=amax)  # type: ignore[arg-type]
+        return Options(scale, amax_out, seed, skip, importance, min_amax, amax=amax)  # type: ignore[arg-type]
     if len(amax) != 2:
         raise TypeError(f"amax must be a tensor or a pair of them, got {len(amax)} items")
     check_dense("amax", amax[0])
     check_dense("amax[1]", amax[1])
-    return Options(scale, amax_out, seed, skip, importance, amax=amax[0], second_amax=amax[1])
+    return Options(
+        scale, amax_out, seed, skip, importance, min_amax, amax=amax[0], second_amax=amax[1]
+    )
 
 
 def _seed(
@@ -127,8 +135,8 @@ def check(
     if options.amax is not None:
         if count is not None:
             check_takes(format, f"amax= for each {part}", lambda other: other.takes_amax)
-        check_takes(format, "amax=", lambda other: other.takes_amax or other.is_one_block_a_line)
-        if not is_pair and results == 2 and format.is_one_block_a_line:
+        check_takes(format, "amax=", lambda other: other.takes_amax or other.takes_line_amax)
+        if not is_pair and results == 2 and format.takes_line_amax:
             raise ValueError(f"for {format.name} amax must be a pair: of rows, and of columns")
         if is_pair and results == 1:
             raise TypeError("amax must be one tensor: only quantize_both takes a pair")
@@ -157,7 +165,7 @@ def check(
             continue
         if count is not None:
             _check_vector(name, tensor, count, part, device)
-        elif format.is_one_block_a_line:
+        elif format.takes_line_amax:
             _check_vector(name, tensor, matrix_shape(shape)[axis], ("row", "column")[axis], device)
         else:
             check_scalar(name, tensor, (torch.float32,), device)
@@ -173,6 +181,8 @@ def check(
         check_flag("skip", options.skip, device)
     if options.importance is not None:
         _check_importance(options.importance, encodings[0], shape, device, count is not None)
+    if options.min_amax is not None:
+        _check_min_amax(options.min_amax, format, device, count is not None)
     if options.maxima_out is not None:
         maxima = results if hadamard else 1
         _check_vector("maxima_out", options.maxima_out, maxima, "maximum", device)
@@ -196,6 +206,16 @@ def _check_importance(
     length, part = matrix_shape(shape)[encoding.axis], ("row", "column")[encoding.axis]
     _check_vector("importance", importance, length, part, device)
     check_not_negated("importance", importance)
+
+
+def _check_min_amax(
+    min_amax: torch.Tensor, format: Format, device: torch.device, has_parts: bool
+) -> None:
+    check_takes(format, "min_amax=", lambda f: not f.has_byte_scales and f.block_length > 0)
+    if has_parts:
+        raise ValueError("min_amax= does not apply to a list; cast each tensor by itself")
+    check_scalar("min_amax", min_amax, (torch.float32,), device)
+    check_not_negated("min_amax", min_amax)
 
 
 def _check_vector(

@@ -8,7 +8,7 @@ import torch
 from typing_extensions import Unpack
 
 from ...checks import check_dense
-from ...formats import Format
+from ...formats import Format, Hadamard
 from ...jobs import Groups
 from ...jobs.casts import GroupedJob, Options, named
 from ...layouts import Direction, Layout, block_axis
@@ -34,6 +34,7 @@ def quantize(
     layout: Layout = ...,
     out: QuantizedTensor | None = ...,
     importance: torch.Tensor | None = ...,
+    min_amax: torch.Tensor | None = ...,
     **options: Unpack[OptionKeywords],
 ) -> QuantizedTensor: ...
 @overload
@@ -57,11 +58,12 @@ def quantize(  # type: ignore[misc]
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
     amax_out: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     importance: torch.Tensor | None = None,
+    min_amax: torch.Tensor | None = None,
 ) -> Any:
     """Cast `x`, seen as a matrix `[M, K]`, to a block-scaled format.
 
@@ -78,20 +80,25 @@ def quantize(  # type: ignore[misc]
         out: filled and returned. It must match what the call would allocate.
         skip: int32 or fp32. If non-zero, `out` and `amax_out` are left as they were.
         amax: fp32, in place of the largest magnitude of what is cast, which saves a pass.
-            For `fp8_row` it is a vector, with that of each row or column.
+            For `fp8_row` and `nvfp4_row` it is a vector, with that of each row or column.
         scale: fp32, for delayed scaling. Elements are multiplied by it.
         amax_out: fp32, with `scale`. It is raised to x's largest finite magnitude.
         hadamard: applies a 16-point random Hadamard transform along the blocks first.
+            With "unsigned" it leaves out the random signs.
         rounding: of the elements, to "nearest" or "stochastic".
         seed: int64, for stochastic rounding. Without it one is drawn, from `generator` if given.
         importance: fp32, for the scale rule "search", and not for a list. It has an entry for each
             column, or each row if columnwise, which multiplies the errors of its elements.
+        min_amax: one fp32 element, for FP8 in blocks of 128, and not for a list. A block whose
+            largest magnitude is smaller is scaled as if it were this.
     """
     request = Request(format, layout, (block_axis(direction),), False, hadamard)
     if type(x) is not torch.Tensor and isinstance(x, SEQUENCES):  # the first test is quicker
-        keywords = amax, scale, amax_out, rounding, seed, generator, skip, importance
+        keywords = amax, scale, amax_out, rounding, seed, generator, skip, importance, min_amax
         return lists.cast(x, request, out, keywords)
-    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip, importance)
+    options = gather(
+        x, amax, scale, amax_out, rounding, seed, generator, skip, importance, min_amax
+    )
     run = _run if plans.is_eager(x) else _run_traced
     return run(x, request, None if out is None else (out,), options)[0]
 
@@ -104,6 +111,7 @@ def quantize_both(
     layout: Layout | None = ...,
     transposed: bool = ...,
     out: Sequence[QuantizedTensor] | None = ...,
+    min_amax: torch.Tensor | None = ...,
     **options: Unpack[OptionKeywords],
 ) -> _Pair: ...
 @overload
@@ -127,10 +135,11 @@ def quantize_both(
     amax: torch.Tensor | Sequence[torch.Tensor] | None = None,
     scale: torch.Tensor | None = None,
     amax_out: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
+    min_amax: torch.Tensor | None = None,
 ) -> Any:
     """The rowwise and the columnwise cast of `x`, as a rule from one read of it.
 
@@ -143,11 +152,11 @@ def quantize_both(
         layout = requests.gemm_layout(format)
     request = Request(format, layout, (1, 0), bool(transposed), hadamard)
     if type(x) is not torch.Tensor and isinstance(x, SEQUENCES):  # the first test is quicker
-        keywords = amax, scale, amax_out, rounding, seed, generator, skip
+        keywords = amax, scale, amax_out, rounding, seed, generator, skip, None, min_amax
         return lists.cast(x, request, out, keywords)
     if out is not None:
         requests.check_pair(out)
-    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip)
+    options = gather(x, amax, scale, amax_out, rounding, seed, generator, skip, None, min_amax)
     first, second = (_run if plans.is_eager(x) else _run_traced)(x, request, out, options)
     return first, second
 
@@ -164,7 +173,7 @@ def quantize_grouped(
     amax: torch.Tensor | None = None,
     scale: torch.Tensor | None = None,
     amax_out: torch.Tensor | None = None,
-    hadamard: bool = False,
+    hadamard: Hadamard = False,
     rounding: Rounding = "nearest",
     seed: torch.Tensor | None = None,
     generator: torch.Generator | None = None,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from ...checks import check_input, checked_grouping
-from ...formats import Format, get_format
+from ...formats import Format, Hadamard, as_hadamard, get_format
 from ...jobs.casts import Blocking, QuantizeJob, mapped
 from ...layouts import Layout, matrix_shape
 from ...memory import Allocator, allocator
@@ -31,17 +31,17 @@ class Request(NamedTuple):
     #: Of the last result: whether it is the rowwise cast of the transpose, which has the blocks
     #: of axis 0, and whether those blocks are transformed first.
     transposed: bool = False
-    hadamard: bool = False
+    hadamard: Hadamard = False
 
     @property
     def blockings(self) -> tuple[Blocking, ...]:
         *first, last = self.axes
-        transformed = Blocking(last, self.layout, bool(self.transposed), bool(self.hadamard))
+        transformed = Blocking(last, self.layout, bool(self.transposed), as_hadamard(self.hadamard))
         return *[Blocking(axis, self.layout) for axis in first], transformed
 
     def normalized(self) -> Request:
         """With values of the types that a registered op takes."""
-        flags = bool(self.transposed), bool(self.hadamard)
+        flags = bool(self.transposed), as_hadamard(self.hadamard)
         return Request(get_format(self.format), self.layout, self.axes, *flags)
 
 

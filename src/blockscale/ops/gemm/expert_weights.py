@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from ...checks import check_no_line_scales
 from ...formats import Format
 from ...jobs.gemm import Buffers, as_floats
 from ...tensor import Encoding, QuantizedTensor
@@ -56,6 +57,7 @@ def stack(casts: Iterable[QuantizedTensor], experts: int, parts: int) -> ExpertW
     """Copies alike casts with linear scales, one at a time and expert by expert."""
     stacked: list[torch.Tensor] = []
     for index, q in zip(range(experts * parts), casts, strict=True):
+        check_no_line_scales(q.format, "packed experts")
         stacked = stacked or [b.new_empty(experts, parts, *b.shape) for b in q._buffers]
         for whole, buffer in zip(stacked, q._buffers, strict=True):
             whole[divmod(index, parts)] = buffer

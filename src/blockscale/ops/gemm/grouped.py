@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ... import reference
-from ...checks import check_device, check_float_dtype, checked_grouping
+from ...checks import check_device, check_float_dtype, check_no_line_scales, checked_grouping
 from ...jobs import Groups, Kernel
 from ...jobs.gemm import Bias
 from ...jobs.grouped import GroupedMatmulJob, GroupedOperand, Tensors, pitch
@@ -81,8 +81,8 @@ def _check(
         _check_blocks(name, q, grouping[0])
     if a.hadamard != b.hadamard or (a.hadamard and a.direction == "columnwise"):
         raise ValueError(
-            "the Hadamard transform must cancel in each sum: both operands need it or neither, and "
-            "it cannot run along the tokens, where it would mix groups"
+            "the Hadamard transform must cancel in each sum: both operands need the same or none, "
+            "and it cannot run along the tokens, where it would mix groups"
         )
     if bias is not None:
         if a.direction == "columnwise":
@@ -120,6 +120,7 @@ def check_features(a: Sequence[int], b: Sequence[int], width: int) -> None:
 
 def _check_blocks(name: str, q: QuantizedTensor, count: int) -> None:
     groups, format = q._encoding.groups, q.format
+    check_no_line_scales(format, "a grouped product")
     if groups is not None and groups[0] != count:
         raise ValueError(f"{name} was cast in {groups[0]} groups, and group_sizes has {count}")
     has_fp32_blocks = not format.has_byte_scales and format.block_length

@@ -10,7 +10,7 @@ from torch.torch_version import TorchVersion
 
 from ... import forks, torch_private
 from ...checks import check_float_dtype, check_input
-from ...formats import E2M1, E4M3, E5M2, WHOLE, Format, get_format
+from ...formats import E2M1, E4M3, E5M2, WHOLE, Format, Hadamard, get_format
 from ...jobs.gemm import has_whole_chunks, term_count
 from ...layouts import matrix_shape
 from ...tensor import QuantizedTensor
@@ -39,7 +39,7 @@ class Packed(NamedTuple):
     format: Format
     rows: int
     depth: int
-    hadamard: bool
+    hadamard: Hadamard
 
 
 class Gpu(NamedTuple):
@@ -184,6 +184,8 @@ def choose_packed(tokens: int, dtype: torch.dtype, weight: Packed, device: torch
         return Path(
             False, f"no kernel for packed weights undoes a Hadamard transform, so {decodes}"
         )
+    if weight.format.has_line_scales:
+        return Path(False, f"no kernel for packed weights reads {weight.format.name}, so {decodes}")
     if backend.is_numba:
         with forks.postponed:
             from ...cpu.gemm import most_tokens
@@ -276,6 +278,8 @@ def _gemm(a: Format, b: Format, out_dtype: torch.dtype, gpu: Gpu) -> tuple[str |
     per_tensor = a.is_one_block and b.is_one_block
     # torch takes E5M2 on one side at most, and not in blocks. Its kernels for rows differ by GPU.
     if not alike or bits == 6 or (a.element, b.element).count(E5M2) > (1 if per_tensor else 0):
+        return None, "", False
+    if a.has_line_scales or b.has_line_scales:
         return None, "", False
     if a.has_byte_scales:
         if a.has_tensor_scale or bits == 8:

@@ -48,6 +48,11 @@ def check_operands(a: QuantizedTensor, b: QuantizedTensor) -> None:
     check_operand("a", a)
     check_operand("b", b)
     check_shapes(a.shape, b.shape)
+    if a.hadamard and b.hadamard and a.hadamard != b.hadamard:
+        raise ValueError(
+            f"a has hadamard={a.hadamard!r} and b has hadamard={b.hadamard!r}; only the same "
+            "transform cancels"
+        )
     if a.hadamard != b.hadamard:
         raise ValueError(
             f"only {'a' if a.hadamard else 'b'} has the Hadamard transform; cast both operands "
