@@ -23,6 +23,8 @@ QUANTIZERS = {
 
 
 def make_quantizer(format, **attributes):
+    if format == "nvfp4_row":
+        format, attributes = "nvfp4", attributes | {"row_scaled_nvfp4": True}
     quantizer = QUANTIZERS[format]()
     vars(quantizer).update(attributes)
     return quantizer

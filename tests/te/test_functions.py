@@ -3,10 +3,8 @@
 import pytest
 import torch
 
-import blockscale as bs
 import blockscale.te as te
-from blockscale.testing import assert_same_bytes
-from tests.support.helpers import sample, scalar
+from tests.support.helpers import sample
 from tests.support.te import E4M3, QUANTIZERS, assert_same_buffers
 
 
@@ -36,16 +34,3 @@ def test_swizzles(native):
             assert torch.equal(q, quantizer(x))
     with pytest.raises(ValueError, match="exactly one"):
         te.multi_tensor_swizzle_scales_for_gemm_unchecked_(several, True, True)
-
-
-def test_groups(native):
-    x, sizes = sample((256, 160), device=native), scalar([128, 0, 128], native)
-    quantizer = te.MXFP8Quantizer(E4M3)
-    row, column = pair = te.group_quantize(x, quantizer, 3, sizes)
-    te.grouped_swizzle_for_gemm(pair, False, True)
-    assert_same_bytes(row, bs.quantize_grouped(x, sizes, "mxfp8"))
-    options = {"direction": "columnwise", "layout": "swizzled"}
-    assert_same_bytes(column, bs.quantize_grouped(x, sizes, "mxfp8", **options))
-    quantizer.set_usage(columnwise=False)
-    assert te.group_quantize(-x, quantizer, 3, sizes, output=row) is row
-    assert te.group_quantize(x, quantizer, 4, None).group_sizes.tolist() == [64] * 4

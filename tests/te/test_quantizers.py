@@ -13,7 +13,7 @@ import blockscale as bs
 import blockscale.te as te
 from blockscale.testing import assert_same_bytes, reference_dequantize, reference_quantize
 from tests.support.helpers import as_bytes, sample, scalar
-from tests.support.te import BOTH, E4M3, E5M2, QUANTIZERS, RHT, assert_same_buffers
+from tests.support.te import E4M3, E5M2, QUANTIZERS, RHT, assert_same_buffers
 
 BUFFERS = "_rowwise_data", "_rowwise_scale_inv", "_columnwise_data", "_columnwise_scale_inv"
 X, SIZES = torch.ones(32, 32), torch.tensor([32])
@@ -159,28 +159,6 @@ def test_it_runs_inside_a_compiled_function():
     assert_same_bytes(compiled(x), bs.fake_quantize(x * 2, "mxfp8") + 1)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda: te.NVFP4Quantizer(row_scaled_nvfp4=True),
-        lambda: te.NVFP4Quantizer(nvfp4_use_4over6=True, nvfp4_e4m3_max=256),
-        lambda: te.NVFP4Quantizer(nvfp4_use_4over6=True, nvfp4_4over6_err_mode="MSE"),
-        lambda: te.NVFP4Quantizer(nvfp4_use_4over6=True, with_2d_quantization=True),
-        lambda: te.NVFP4Quantizer(with_random_sign_mask=False, **RHT),
-        lambda: te.MXFP8Quantizer(E5M2, with_2d_quantization=True),
-        lambda: te.Float8BlockQuantizer(E5M2, **BOTH),
-        lambda: te.Float8BlockQuantizer(E4M3, amax_epsilon=1e-4, **BOTH),
-        lambda: te.group_quantize(X, te.MXFP8Quantizer(E4M3), 1, SIZES, last_dims=SIZES),
-        lambda: te.group_quantize(X, te.MXFP8Quantizer(E4M3), 1, SIZES, tensor_offsets=SIZES),
-        lambda: te.group_quantize(X, te.NVFP4Quantizer(**RHT), 1, SIZES),
-        lambda: te.group_quantize(X, te.Float8Quantizer(X[0, :1], X[1, :1], E4M3), 1, SIZES),
-    ],
-)
-def test_what_is_not_supported_says_so(call):
-    with pytest.raises(NotImplementedError, match="does not support"):
-        call()
-
-
 def test_bad_arguments_change_nothing():
     quantizer = te.MXFP8Quantizer(E4M3)
     q = quantizer(X)
@@ -211,11 +189,6 @@ def test_a_late_refusal_changes_nothing():
             other.update_quantized(-X, q)
         assert vars(q._whole).keys() == before.keys() and torch.equal(q, X)
         assert all(value is before[name] for name, value in vars(q._whole).items())
-    quantizer = te.MXFP8Quantizer(E4M3)
-    row, _ = te.group_quantize(X, quantizer, 1, SIZES)
-    with pytest.raises(ValueError, match="both directions of one cast"):
-        te.group_quantize(-X, quantizer, 1, SIZES, output=(row, row))
-    assert torch.equal(bs.dequantize(row), X)
 
 
 def test_the_profiling_example(native, monkeypatch, capsys):

@@ -79,9 +79,6 @@ def test_a_bad_value_is_named(name, options):
         (te.CustomRecipe(qfactory=print), "CustomRecipe"),
         (te.DelayedScaling(amax_compute_algo=max), "amax_compute_algo"),
         (te.MXFP8BlockScaling(backward_override="dequantized"), "backward_override"),
-        (te.Float8BlockScaling(fp8_format=te.Format.HYBRID), "HYBRID"),
-        (te.NVFP4BlockScaling(row_scaled_activation=True), "row_scaled_activation"),
-        (te.NVFP4BlockScaling(nvfp4_4over6="all"), "nvfp4_4over6"),
     ],
 )
 def test_what_is_lacking_is_refused_at_its_use(recipe, cause):

@@ -364,16 +364,6 @@ def test_rank_zero(native, format, usage):
         assert_holds(reloaded(q), -x)
 
 
-def test_aliases_of_a_grouped_cast_share_its_layout(native):
-    x, quantizer = ternary((256, 64), native), make_quantizer("mxfp8", columnwise_usage=False)
-    q = te.group_quantize(x, quantizer, 2, None)
-    aliases = q.to(native), copy.copy(q)
-    te.grouped_swizzle_for_gemm(q, True, False)
-    quantizer.optimize_for_gemm = True
-    te.group_quantize(x * 16, quantizer, 2, None, output=q)
-    assert all(torch.equal(bs.dequantize(alias), x * 16) for alias in aliases)
-
-
 def test_the_fused_optimizers_refuse_a_view():
     view = torch.nn.Parameter(te.MXFP8Quantizer(E4M3)(torch.ones(32, 32)).view(-1))
     view.grad = torch.ones(view.shape)

@@ -11,6 +11,8 @@ from . import (
     distributed,
     dtypes,
     functions,
+    group_functions,
+    grouped,
     master_shards,
     modules,
     multi_tensor,
@@ -32,6 +34,8 @@ from .casting import Quantizer
 from .distributed import *
 from .dtypes import *
 from .functions import *
+from .group_functions import *
+from .grouped import *
 from .master_shards import *
 from .modules import *
 from .multi_tensor import *
@@ -45,10 +49,10 @@ from .tensors import *
 from .transformer import *
 from .views import *
 
-_SAVED = quantizers, storages, tensors, views
+_SAVED = grouped, quantizers, storages, tensors, views
 _TRAINING = availability, distributed, modules, quantization, random_states, recipes
 _ATTENTION = attention, transformer
-_OTHERS = dtypes, functions, master_shards, multi_tensor, optimizers
+_OTHERS = dtypes, functions, group_functions, master_shards, multi_tensor, optimizers
 
 __all__ = ["QuantizedTensorStorage", "Quantizer", "install"]
 __all__ += [name for module in _SAVED + _OTHERS + _TRAINING + _ATTENTION for name in module.__all__]

@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from .. import ops
 from ..checks import check_dense, checked_shape
-from ..formats import Format
+from ..formats import Format, Hadamard
 from ..layouts import DIRECTIONS, packed_length, round_up, scale_extents, swizzled_extents
 from ..tensor import QuantizedTensor
 from .dtypes import DType
@@ -52,7 +52,7 @@ class Fields(TypedDict, total=False):
     fp8_dtype: DType
     fp4_dtype: DType
     with_gemm_swizzled_scales: bool
-    with_rht: bool
+    with_rht: Hadamard
     is_2D_scaled: bool
     row_scaled_nvfp4: bool
     nvfp4_use_4over6: bool
@@ -86,7 +86,7 @@ class QuantizedTensorStorage(Decodable):
     _buffers_and_flags: ClassVar[Callable[[Any], tuple[Any, ...]]]
 
     _with_gemm_swizzled_scales = False
-    _with_rht = False
+    _with_rht: Hadamard = False
     #: The `Quantizer` that last wrote this storage, and the `Targets` that it left for next time.
     _quantizer: Any
     _targets: Any = None
@@ -214,7 +214,8 @@ class QuantizedTensorStorage(Decodable):
             scales = scales[:rows, :columns]
             scales = scales if format.has_byte_scales or format.block_lines > 1 else scales.T
         if format.has_tensor_scale and tensor_scale is None:
-            tensor_scale = data.new_empty((), dtype=torch.float32)  # for a cast to write
+            lines = rows if format.has_line_scales else 1
+            tensor_scale = data.new_empty((lines, 1), dtype=torch.float32)  # for a cast to write
         return QuantizedTensor.from_buffers(
             data.view(*shape[:-1], packed_length(format.element, shape[-1])),
             scales,

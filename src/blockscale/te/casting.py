@@ -132,11 +132,7 @@ class Quantizer:
         `shape` and `dtype` are those of the tensors that will be cast into it.
         """
         check_float_dtype("dtype", dtype)
-        if device is None:
-            device = "cuda" if torch.cuda.is_available() and not pin_memory else "cpu"
-        device = torch.device(device)
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        device = default_device("cpu" if device is None and pin_memory else device)
         if self.internal and requires_grad:
             raise ValueError("with internal=True the result is no tensor, and has no gradient")
         result = self._allocate(shape, dtype, device, pin_memory)
@@ -148,11 +144,19 @@ class Quantizer:
     def _allocate(
         self, shape: Sequence[int], dtype: torch.dtype, device: torch.device, pinned: bool = False
     ) -> Any:
-        whole, format = self._STORAGE(shape, dtype), self._format()
-        vars(whole).update(self._flags(), _quantizer=self.copy())
-        whole._with_gemm_swizzled_scales = self._swizzles(format)
+        whole, format = self._new_storage(shape, dtype), self._format()
         for axis in self._axes():
             whole._allocate(format, axis, device, pinned)
+        return self._wrapped(whole, device)
+
+    def _new_storage(self, shape: Sequence[int], dtype: torch.dtype) -> QuantizedTensorStorage:
+        """With this quantizer's flags, and no buffers yet."""
+        whole = self._STORAGE(shape, dtype)
+        vars(whole).update(self._flags(), _quantizer=self.copy())
+        whole._with_gemm_swizzled_scales = self._swizzles(self._format())
+        return whole
+
+    def _wrapped(self, whole: QuantizedTensorStorage, device: torch.device) -> Any:
         return whole if self.internal else self._TENSOR._viewing(whole, device)
 
     def quantize(self, tensor: Tensor, *, out: Any = None, dtype: Any = None) -> Any:
@@ -247,6 +251,8 @@ class Quantizer:
         check_fits(src, dst._shape, dst._device())
         if dst._format().block != format.block and not format.has_byte_scales:
             raise ValueError(f"dst has blocks of {dst._format().block}, and not of {format.block}")
+        if dst._format().has_line_scales != format.has_line_scales:
+            raise ValueError(f"dst has the maxima of {dst._format().name}, not of {format.name}")
         axes, flags = self._axes(), self._flags()
         if flags.get("_with_rht"):
             check_hadamard(True, src.shape or (1,), COLUMNWISE)
@@ -299,6 +305,16 @@ def cast_list(xs: Sequence[Tensor], each: Sequence[Targets]) -> None:
         sources = [_transposed(x) if each[0].transposes else x for x in xs]
         views = [targets.views[0] for targets in each]
         ops.quantize(sources, format, direction=DIRECTIONS[axes[0]], layout=layout, out=views)
+
+
+def default_device(device: torch.device | str | int | None) -> torch.device:
+    """With its index. For `None` it is the GPU, if there is one."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(device)
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
 
 
 def check_source(x: Tensor, name: str) -> None:

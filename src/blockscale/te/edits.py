@@ -85,7 +85,7 @@ def _cover(whole: Storage, place: Place, quantizer: Quantizer | None) -> Box:
     if not place.is_all_of(whole._shape, whole._dtype):
         quantizer._check_flags(whole, "a cast into a part of a tensor")
     format = quantizer._format()
-    if format.takes_amax:
+    if format.takes_amax or format.has_line_scales:
         return Box.all_of(whole._shape)
     box = place.bounds(whole._shape, whole._dtype)
     for axis in whole._axes():

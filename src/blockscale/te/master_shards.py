@@ -59,6 +59,8 @@ def _shards_of(weight: Any, master: Tensor | None, start: int | None, out: Any) 
     whole = _whole_of(weight)
     if getattr(whole._get_quantizer(), "nvfp4_use_4over6", False):
         raise refuse("shards of a weight with nvfp4_use_4over6")
+    if whole._format().has_line_scales:
+        raise refuse("shards of a weight with row_scaled_nvfp4")
     if master is None:
         master, start, out = torch.empty(0, device=weight.device), 0, None
     count, in_a_byte = master.numel(), 8 // whole._format().element.bits

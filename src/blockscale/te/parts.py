@@ -46,6 +46,13 @@ def buffer_of(whole: Storage, place: Place, name: str) -> Tensor | None:
             if name == names.scales and not whole._format().is_one_block:
                 return _scales(whole, _box(whole, place), axis)
             shared: Tensor = getattr(whole, name)
+            if whole._format().has_line_scales:
+                box = _box(whole, place)
+                return (
+                    shared[box.top : box.bottom]
+                    if axis == ROWWISE
+                    else shared[box.left : box.right]
+                )
             return shared
     return None
 

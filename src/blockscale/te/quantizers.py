@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..checks import check_scalar
-from ..formats import Format, get_format
+from ..checks import check_scalar, check_tensor
+from ..formats import Format, Hadamard, get_format
 from ..jobs.casts import Options
-from ..layouts import matrix_shape
+from ..layouts import DIRECTIONS, matrix_shape
 from ..ops.casts.options import Rounding, TensorOptions, gather
 from ..ops.planning.plans import is_eager
 from ..torch_private import foreach_copy
 from . import storages, tensors
 from .buffers import COLUMNWISE, ROWWISE, checked_sizes
 from .casting import LOST_GROUP, Quantizer, Targets
-from .dtypes import DType, fp8_name, refuse
+from .dtypes import DType, four_over_six_rule, fp8_name, nvfp4_name
 
 __all__ = [
     "Float8BlockQuantizer",
@@ -29,7 +29,7 @@ __all__ = [
 ]
 
 
-def _reduce_over_ranks(maxima: Tensor, group: Any) -> None:
+def reduce_over_ranks(maxima: Tensor, group: Any) -> None:
     if group == LOST_GROUP:
         raise RuntimeError("a saved quantizer has no process group; set its amax_reduction_group")
     torch.distributed.all_reduce(maxima, torch.distributed.ReduceOp.MAX, group)
@@ -73,16 +73,15 @@ class MXFP8Quantizer(_BlockQuantizer):
         super().__init__(rowwise=rowwise, columnwise=columnwise)
 
     def _format(self) -> Format:
-        name = fp8_name("mxfp8", self.dtype)
-        if self.with_2d_quantization and name != "mxfp8":
-            raise refuse("with_2d_quantization=True for MXFP8 with E5M2 elements")
-        return get_format("mxfp8_32x32" if self.with_2d_quantization else name)
+        name = "mxfp8_32x32" if self.with_2d_quantization else "mxfp8"
+        return get_format(fp8_name(name, self.dtype))
 
 
 class Float8BlockQuantizer(_BlockQuantizer):
-    """E4M3 with fp32 scales, in blocks of 128x128 or, with `block_scaling_dim=1`, of 1x128.
+    """FP8 with fp32 scales, in blocks of 128x128 or, with `block_scaling_dim=1`, of 1x128.
 
-    `force_pow_2_scales` rounds the scales to powers of two. `amax_epsilon` must be 0.
+    `force_pow_2_scales` rounds the scales to powers of two. `amax_epsilon` is the least maximum
+    that a block is scaled by.
     """
 
     _TENSOR, _STORAGE = tensors.Float8BlockwiseQTensor, storages.Float8BlockwiseQTensorStorage
@@ -104,13 +103,17 @@ class Float8BlockQuantizer(_BlockQuantizer):
     def _format(self) -> Format:
         if self.block_scaling_dim not in (1, 2):
             raise ValueError(f"block_scaling_dim must be 1 or 2, got {self.block_scaling_dim!r}")
-        if self.amax_epsilon:
-            raise refuse("amax_epsilon for blockwise FP8")
         rule = "pow2" if self.force_pow_2_scales else "exact"
         return storages.blockwise_format(self.dtype, self.block_scaling_dim == 2, rule)
 
     def _flags(self) -> dict[str, Any]:
         return {"_fp8_dtype": self.dtype, "_is_2D_scaled": self.block_scaling_dim == 2}
+
+    def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
+        if not self.amax_epsilon:
+            return gather(x, skip=skip)
+        least = torch.full((), self.amax_epsilon, dtype=torch.float32, device=x.device)
+        return gather(x, skip=skip, min_amax=least)
 
 
 class NVFP4Quantizer(_BlockQuantizer):
@@ -121,8 +124,10 @@ class NVFP4Quantizer(_BlockQuantizer):
         with_rht: transforms columnwise blocks by a Hadamard matrix. It needs `with_post_rht_amax`.
         stochastic_rounding: rounds the elements at random, with torch's default generator.
         nvfp4_use_4over6: maps each block's maximum to 4 or to 6, whichever errs less.
-        row_scaled_nvfp4, nvfp4_e4m3_max, nvfp4_4over6_err_mode, with_random_sign_mask: only the
-            defaults are supported.
+        nvfp4_e4m3_max, nvfp4_4over6_err_mode: for that, the scale of the largest block (448 or
+            256), and whether errors are absolute ("MAE") or squared ("MSE").
+        row_scaled_nvfp4: takes a maximum for each row and, columnwise, for each column.
+        with_random_sign_mask: negates some of the inputs of the Hadamard transform.
     """
 
     _TENSOR, _STORAGE = tensors.NVFP4Tensor, storages.NVFP4TensorStorage
@@ -157,36 +162,54 @@ class NVFP4Quantizer(_BlockQuantizer):
     def _format(self) -> Format:
         if self.dtype != DType.kFloat4E2M1:
             raise ValueError(f"fp4_dtype must be DType.kFloat4E2M1, got {self.dtype!r}")
-        if self.row_scaled_nvfp4:
-            raise refuse("row_scaled_nvfp4=True")
-        if self.with_rht and not self.with_random_sign_mask:
-            raise refuse("with_random_sign_mask=False")
+        name = nvfp4_name(self.with_2d_quantization, self.row_scaled_nvfp4)
+        if self.row_scaled_nvfp4 and (
+            self.with_rht or self.stochastic_rounding or self.with_amax_reduction
+        ):
+            raise ValueError(
+                "row_scaled_nvfp4 cannot go with with_rht, stochastic_rounding or "
+                "with_amax_reduction"
+            )
         if not self.nvfp4_use_4over6:
-            return get_format("nvfp4_16x16" if self.with_2d_quantization else "nvfp4")
+            return get_format(name)
         if self.with_rht or self.stochastic_rounding:
             raise ValueError("nvfp4_use_4over6 cannot go with with_rht or stochastic_rounding")
-        if self.with_2d_quantization:
-            raise refuse("with_2d_quantization=True together with nvfp4_use_4over6")
-        for name, default in (("nvfp4_e4m3_max", 448), ("nvfp4_4over6_err_mode", "MAE")):
-            if getattr(self, name) != default:
-                raise refuse(f"{name}={getattr(self, name)!r}")
-        return get_format("nvfp4_4over6")
+        return get_format(
+            f"{name}:{four_over_six_rule(self.nvfp4_e4m3_max, self.nvfp4_4over6_err_mode)}"
+        )
 
-    def _has_hadamard(self) -> bool:
-        return bool(self.with_rht and self.columnwise_usage)
+    def _has_hadamard(self) -> Hadamard:
+        if not (self.with_rht and self.columnwise_usage):
+            return False
+        return True if self.with_random_sign_mask else "unsigned"
+
+    def _check_transform(self) -> None:
+        if self.with_rht and not self.with_post_rht_amax:
+            raise ValueError("with_rht=True needs with_post_rht_amax=True")
 
     def _flags(self) -> dict[str, Any]:
         return {
+            "_row_scaled_nvfp4": self.row_scaled_nvfp4,
             "_nvfp4_use_4over6": self.nvfp4_use_4over6,
+            "_nvfp4_e4m3_max": self.nvfp4_e4m3_max if self.nvfp4_use_4over6 else 448,
             "_with_rht": self._has_hadamard(),
             "_is_2D_scaled": self.with_2d_quantization,
         }
+
+    def _attributes(self, dst: Any) -> tuple[Any, ...]:
+        """The rule of four over six also depends on an environment variable."""
+        return *super()._attributes(dst), self.nvfp4_use_4over6 and self._format()
 
     def _amax_buffers(self, dst: Any) -> tuple[list[Tensor], Tensor | None]:
         """The distinct buffers of maxima, and a vector that spans them if a kernel can fill it."""
         if self._has_hadamard() and dst._amax_columnwise is dst._amax_rowwise:
             dst._amax_columnwise = dst._amax_rowwise.clone()
         names = [dst._NAMES[axis].amax for axis in self._axes()]
+        if self.row_scaled_nvfp4:
+            for axis, name in zip(self._axes(), names, strict=True):
+                buffer = dst._checked_buffer(name, dst._amax_shape(axis))
+                check_tensor(name, buffer, (torch.float32,), dst._device())
+            return [getattr(dst, name) for name in names], None
         for name in names:
             check_scalar(name, getattr(dst, name), (torch.float32,), dst._device())
         first, last = getattr(dst, names[0]), getattr(dst, names[-1])
@@ -197,8 +220,7 @@ class NVFP4Quantizer(_BlockQuantizer):
         return [first, last], first.as_strided((2,), (1,)) if is_pair else None
 
     def _cast_options(self, x: Tensor, targets: Targets, skip: Tensor | None) -> TensorOptions:
-        if self.with_rht and not self.with_post_rht_amax:
-            raise ValueError("with_rht=True needs with_post_rht_amax=True")
+        self._check_transform()
         buffers, vector = targets.amax_buffers
         in_place = vector is not None and skip is None
         if in_place and not self.with_amax_reduction and is_eager(x) and x.numel():
@@ -208,10 +230,16 @@ class NVFP4Quantizer(_BlockQuantizer):
 
         hadamard = self._has_hadamard()
         direction: Any = "both" if hadamard and self.rowwise_usage else "columnwise"
-        found = ops.amax(x, hadamard, direction, out=vector if in_place else None)
-        if self.with_amax_reduction:
-            _reduce_over_ranks(found, self.amax_reduction_group)
-        maxima = found.view(-1, 1).expand(len(buffers), 1).unbind() if not in_place else buffers
+        maxima: Sequence[Tensor] = buffers
+        if self.row_scaled_nvfp4:
+            direction = "both" if len(buffers) == 2 else DIRECTIONS[self._axes()[0]]
+            maxima = ops.amax(x, False, direction, per_line=True).split([*map(len, buffers)])
+        else:
+            found = ops.amax(x, hadamard, direction, out=vector if in_place else None)
+            if self.with_amax_reduction:
+                reduce_over_ranks(found, self.amax_reduction_group)
+            if not in_place:
+                maxima = found.view(-1, 1).expand(len(buffers), 1).unbind()
         if skip is not None:
             for old, new in zip(buffers, maxima, strict=True):
                 torch.where(skip.view(()) != 0, old, new.view(old.shape), out=old)
@@ -290,7 +318,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
             return gather(x, skip=skip)
         found = ops.amax(x)
         if self.with_amax_reduction:
-            _reduce_over_ranks(found, self.amax_reduction_group)
+            reduce_over_ranks(found, self.amax_reduction_group)
         if self.amax_epsilon:
             found.clamp_(min=self.amax_epsilon)
         return gather(x, found, skip=skip)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from ..nn import recipes as planned
-from .dtypes import refuse
+from .dtypes import four_over_six_rule, nvfp4_name, refuse, with_e5m2
 
 __all__ = [
     "CustomRecipe",
@@ -111,7 +111,7 @@ class Recipe:
 
     def _gradient_format(self, name: str) -> str:
         self._check_choice("fp8_format", Format.E4M3, Format.HYBRID)
-        return name + "_e5m2" * (self.fp8_format is Format.HYBRID)
+        return with_e5m2(name) if self.fp8_format is Format.HYBRID else name
 
     def _casts(self, prefix: str) -> list[QParams]:
         """Of the input, the weight and the gradient."""
@@ -246,7 +246,7 @@ class MXFP8BlockScaling(Recipe):
 @_dropping_unknown_keywords
 @dataclass
 class Float8BlockScaling(Recipe):
-    """E4M3 in blocks of 1x128 or, for the one operand whose `dim` is 2, of 128x128.
+    """FP8 in blocks of 1x128 or, for the one operand whose `dim` is 2, of 128x128.
 
     Scales are powers of two unless `use_f32_scales`.
     """
@@ -279,9 +279,8 @@ class Float8BlockScaling(Recipe):
         return rows
 
     def _as_planned(self) -> planned.Recipe:
-        if self.fp8_format is not Format.E4M3:
-            raise refuse(f"Float8BlockScaling with {self.fp8_format}; use Format.E4M3")
-        names = [f"fp8_{rows}x128" for rows in self._block_rows()]
+        x, weight, gradient = (f"fp8_{rows}x128" for rows in self._block_rows())
+        names = x, weight, self._gradient_format(gradient)
         return _planned(*map(_with_rule, names, self._casts("fp8")))
 
 
@@ -290,7 +289,11 @@ class Float8BlockScaling(Recipe):
 class NVFP4BlockScaling(Recipe):
     """NVFP4, with the Hadamard transform, stochastic gradients and weights in blocks of 16x16.
 
-    `row_scaled_activation` and `nvfp4_4over6` must keep their defaults.
+    Args:
+        row_scaled_activation: gives each row of the input a maximum of its own.
+        nvfp4_4over6: where four over six applies: to "none", "weights", "activations" or "all".
+            For activations it needs `disable_rht`.
+        nvfp4_4over6_e4m3_use_256: where its largest block has the scale 256, and not 448.
     """
 
     disable_rht: bool = _switch("NVFP4_DISABLE_RHT")
@@ -299,7 +302,7 @@ class NVFP4BlockScaling(Recipe):
     row_scaled_activation: bool = _switch("NVFP4_ROW_SCALED_ACTIVATION")
     nvfp4_4over6: str = _variable("NVFP4_4OVER6", "none")
     nvfp4_4over6_e4m3_use_256: str = _variable("NVFP4_4OVER6_E4M3_USE_256", "all")
-    nvfp4_4over6_err_mode: str = "MAE"
+    nvfp4_4over6_err_mode: str = _variable("NVFP4_4OVER6_ERR_MODE", "MAE")
     fp4_format: Format = Format.E2M1
     fp8_format: Format = Format.E4M3
     fp8_dpa: bool = False
@@ -312,6 +315,7 @@ class NVFP4BlockScaling(Recipe):
         self._check_choice("fp8_format", Format.E4M3)
         self._check_choice("nvfp4_4over6", *_SCOPES)
         self._check_choice("nvfp4_4over6_e4m3_use_256", *_SCOPES)
+        self.nvfp4_4over6_err_mode = str(self.nvfp4_4over6_err_mode).upper()
         self._check_choice("nvfp4_4over6_err_mode", "MAE", "MSE")
         self.fp4_quant_fwd_inp = QParams(random_hadamard_transform=not self.disable_rht)
         self.fp4_quant_fwd_weight = QParams(fp4_2d_quantization=not self.disable_2d_quantization)
@@ -319,18 +323,24 @@ class NVFP4BlockScaling(Recipe):
             self.fp4_quant_fwd_inp, stochastic_rounding=not self.disable_stochastic_rounding
         )
 
+    def _format_name(self, cast: QParams, scope: str) -> str:
+        is_row_scaled = self.row_scaled_activation and scope == "activations"
+        name = nvfp4_name(cast.fp4_2d_quantization, is_row_scaled)
+        if scope == "gradients" or self.nvfp4_4over6 not in (scope, "all"):
+            return name
+        if cast.random_hadamard_transform:
+            raise ValueError(f"nvfp4_4over6={self.nvfp4_4over6!r} needs disable_rht=True")
+        e4m3_max = 256 if self.nvfp4_4over6_e4m3_use_256 in (scope, "all") else 448
+        return f"{name}:{four_over_six_rule(e4m3_max, self.nvfp4_4over6_err_mode)}"
+
     def _as_planned(self) -> planned.Recipe:
-        if self.row_scaled_activation:
-            raise refuse("row_scaled_activation=True")
-        if self.nvfp4_4over6 != "none":
-            raise refuse(f"nvfp4_4over6={self.nvfp4_4over6!r} in a recipe")
         casts = x, weight, gradient = self._casts("fp4")
         hadamard = x.random_hadamard_transform
         if weight.random_hadamard_transform or gradient.random_hadamard_transform != hadamard:
             raise refuse("random_hadamard_transform, except for the input and gradient together")
         if x.stochastic_rounding or weight.stochastic_rounding:
             raise refuse("stochastic_rounding of the input or the weight")
-        names = ["nvfp4_16x16" if cast.fp4_2d_quantization else "nvfp4" for cast in casts]
+        names = map(self._format_name, casts, ("activations", "weights", "gradients"))
         return _planned(*names, hadamard=hadamard, stochastic=gradient.stochastic_rounding)
 
 

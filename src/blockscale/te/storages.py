@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from typing_extensions import Unpack
 
-from ..checks import check_dense
-from ..formats import TENSOR_RANGE, Format, get_format
+from ..formats import Format, get_format
 from ..tensor import QuantizedTensor
 from .buffers import COLUMNWISE, ROWWISE, BufferNames, Fields, QuantizedTensorStorage
-from .dtypes import DType, fp8_name, refuse
+from .dtypes import DType, four_over_six_rule, fp8_name, nvfp4_name
+from .places import as_matrix
 
 __all__ = [
     "Float8BlockwiseQTensorStorage",
@@ -55,15 +55,21 @@ class NVFP4TensorStorage(QuantizedTensorStorage):
     _is_2D_scaled: bool
 
     def _format(self) -> Format:
-        if self._row_scaled_nvfp4:
-            raise refuse("row-scaled NVFP4")
-        if self._nvfp4_e4m3_max != 448:
-            raise refuse(f"nvfp4_e4m3_max={self._nvfp4_e4m3_max}")
-        return get_format("nvfp4_16x16" if self._is_2D_scaled else "nvfp4")
+        name = nvfp4_name(self._is_2D_scaled, self._row_scaled_nvfp4)
+        if self._nvfp4_e4m3_max == 448:
+            return get_format(name)
+        return get_format(f"{name}:{four_over_six_rule(self._nvfp4_e4m3_max, 'MAE')}")
+
+    def _amax_shape(self, axis: int) -> tuple[int]:
+        return (as_matrix(self._shape)[1 - axis] if self._row_scaled_nvfp4 else 1,)
 
     def _allocate(self, format: Format, axis: int, device: Any, pinned: bool = False) -> None:
         super()._allocate(format, axis, device, pinned)
         name, other_name = self._NAMES[axis].amax, self._NAMES[1 - axis].amax
+        if self._row_scaled_nvfp4:
+            options: dict[str, Any] = {"device": device, "pin_memory": pinned}
+            setattr(self, name, torch.zeros(self._amax_shape(axis), dtype=torch.float32, **options))
+            return
         other = getattr(self, other_name)
         # One pass finds the maxima, and writes them in place if they are one tensor or neighbours.
         if other is not None and not self._with_rht:
@@ -75,10 +81,10 @@ class NVFP4TensorStorage(QuantizedTensorStorage):
             setattr(self, other_name, pair[axis].copy_(other))
 
     def _view_to_decode(self, axis: int) -> QuantizedTensor:
-        name = self._NAMES[axis].amax
-        check_dense(name, amax := getattr(self, name))
+        amax = self._checked_buffer(self._NAMES[axis].amax, self._amax_shape(axis)).view(-1, 1)
         # A GPU would divide by a number through its reciprocal.
-        return self._view(axis, tensor_scale=amax / torch.full_like(amax, TENSOR_RANGE))
+        divisor = torch.full_like(amax, self._format().tensor_range)
+        return self._view(axis, tensor_scale=amax / divisor)
 
 
 class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
@@ -94,9 +100,7 @@ class Float8BlockwiseQTensorStorage(QuantizedTensorStorage):
 
 
 def blockwise_format(dtype: DType, is_square: bool, rule: str) -> Format:
-    if fp8_name("fp8", dtype) != "fp8":
-        raise refuse("blockwise FP8 with E5M2 elements")
-    return get_format(f"fp8_{128 if is_square else 1}x128:{rule}")
+    return get_format(fp8_name(f"fp8_{128 if is_square else 1}x128:{rule}", dtype))
 
 
 class Float8TensorStorage(QuantizedTensorStorage):

@@ -115,7 +115,8 @@ class QuantizedTensor(QuantizedView, QuantizedTensorStorage):
         whole, place = self._whole, Place.of(self)
         if not isinstance(source, QuantizedTensor) or source.shape != self.shape:
             return False
-        if whole._format().takes_amax and not place.is_all_of(whole._shape, whole._dtype):
+        has_outer_scale = whole._format().takes_amax or whole._format().has_line_scales
+        if has_outer_scale and not place.is_all_of(whole._shape, whole._dtype):
             return False  # the source's scale would have to serve the rest too
         other = source._as_storage()
         if type(other) is not type(whole) or other is None:

@@ -15,8 +15,8 @@ _OF_PYTORCH = """
     module module.base module.fp8_padding module.fp8_unpadding module.grouped_linear
     module.layernorm module.layernorm_linear module.layernorm_mlp module.linear module.rmsnorm
     optimizers optimizers.fused_adam optimizers.fused_sgd optimizers.multi_tensor_apply
-    tensor tensor.float8_blockwise_tensor tensor.float8_tensor tensor.mxfp8_tensor
-    tensor.nvfp4_tensor tensor.quantized_tensor tensor.utils
+    tensor tensor.float8_blockwise_tensor tensor.float8_tensor tensor.grouped_tensor
+    tensor.mxfp8_tensor tensor.nvfp4_tensor tensor.quantized_tensor tensor.utils
     tensor.storage tensor.storage.float8_blockwise_tensor_storage
     tensor.storage.float8_tensor_storage tensor.storage.mxfp8_tensor_storage
     tensor.storage.nvfp4_tensor_storage

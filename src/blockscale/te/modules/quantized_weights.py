@@ -23,7 +23,13 @@ def quantizer_of(format: Format, columnwise: bool) -> Quantizer:
     e4m3, is_square = DType.kFloat8E4M3, format.block_lines > 1
     options: dict[str, Any] = {"rowwise": True, "columnwise": columnwise}
     if format.has_tensor_scale:
-        return quantizers.NVFP4Quantizer(with_2d_quantization=is_square, **options)
+        return quantizers.NVFP4Quantizer(
+            with_2d_quantization=is_square,
+            nvfp4_use_4over6=format.is_four_over_six,
+            nvfp4_e4m3_max=int(format.tensor_range / format.element.max),
+            nvfp4_4over6_err_mode="MSE" if format.squares_errors else "MAE",
+            **options,
+        )
     if format.has_byte_scales:
         return quantizers.MXFP8Quantizer(e4m3, with_2d_quantization=is_square, **options)
     options["force_pow_2_scales"] = format.scale_rule == "pow2"
@@ -66,7 +72,7 @@ def checked_storage(weight: QuantizedView, format: Format) -> QuantizedTensorSto
         (one.element, one.scale_dtype, one.block_length if one.has_byte_scales else one.block)
         for one in (held, format)
     ]
-    if storage is None or storage._with_rht or facts[0] != facts[1]:
+    if storage is None or storage._with_rht or held.has_line_scales or facts[0] != facts[1]:
         raise RuntimeError(
             f"Recipe mismatch for a weight that is held as {held.name}: autocast's recipe needs "
             f"{format.name}; give quantized_model_init and autocast the same recipe"
