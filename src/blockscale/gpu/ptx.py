@@ -245,14 +245,6 @@ def merge_bits(low: tl.tensor, high: tl.tensor, MASK: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def round_to_bf16(values: tl.tensor) -> tl.tensor:
-    """As fp32 still: a pair of bf16 whose low half is zero."""
-    ASM: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
-    bits = tl.inline_asm_elementwise(ASM, "=r,f", [values], tl.int32, is_pure=True, pack=1)
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def round_up_to_e8m0(values: tl.tensor) -> tl.tensor:
     """The byte of the smallest power of two that is no less, at most 254 (sm_100)."""
     ASM: tl.constexpr = "{ .reg .b16 t; cvt.rp.satfinite.ue8m0x2.f32 t, 0f00000000, $1; "

@@ -47,15 +47,6 @@ class Outputs(NamedTuple):
 
 
 @triton.jit
-def _rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
-    if tl.bfloat16 == DTYPE and ARCH >= 89:
-        values = ptx.round_to_bf16(values)
-    else:
-        values = codec.widen(codec.narrow(values, DTYPE, ARCH))
-    return values
-
-
-@triton.jit
 def _prefetch(base: tl.tensor, place: Place, row_stride: tl.tensor, TILE: tl.constexpr) -> None:
     if base is not None:
         tiles.prefetch(base, place, row_stride, TILE.columns, TILE)
@@ -223,7 +214,7 @@ def fused_kernel(
             slope = activations.slope(tile, gated, FUNCTION, ARCH)
             if BOTH_HALVES:
                 beside = Place(place.down, place.across + half // TILE.columns, rows, columns)
-                of_up = _rounded(grad * (tile * gated), DTYPE, ARCH)
+                of_up = codec.rounded(grad * (tile * gated), DTYPE, ARCH)
                 _write(
                     of_up, beside, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH
                 )
@@ -234,7 +225,7 @@ def fused_kernel(
                 slope = tl.where(column < half, up * slope, tile * gated)
             tile = grad * slope
     if FUNCTION != "identity":
-        tile = _rounded(tile, DTYPE, ARCH)
+        tile = codec.rounded(tile, DTYPE, ARCH)
     _write(tile, place, out, first, second, DTYPE, FIRST, SECOND, FORMAT, CAP, TILE, ARCH)
 
 

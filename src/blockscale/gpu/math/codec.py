@@ -66,6 +66,16 @@ def narrow(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr, ARCH: tl.constexpr) -> tl.tensor:
+    """As `narrow`, but as fp32 still."""
+    if tl.bfloat16 == DTYPE and ARCH >= 89:
+        values = float_of(ptx.round_to_pair(0.0, values))
+    else:
+        values = widen(narrow(values, DTYPE, ARCH))
+    return values
+
+
+@triton.jit
 def product(first: tl.tensor, second: tl.tensor, ARCH: tl.constexpr) -> tl.tensor:
     """For one that a sum follows, and that must be rounded before it."""
     return ptx.multiply(first, second) if ARCH >= 100 else first * second
@@ -157,10 +167,10 @@ def add_noise(
     words, halves = noise
     WEIGHT: tl.constexpr = 1 << (7 - ELEMENT.mantissa_bits)
     if ARCH >= 89:
-        rounded = ptx.add_weighted_halves(words, WEIGHT << 8 * halves, fixed_point)
+        total = ptx.add_weighted_halves(words, WEIGHT << 8 * halves, fixed_point)
     else:
-        rounded = (words >> 16 * halves & 0xFFFF) * WEIGHT + fixed_point
-    return rounded
+        total = (words >> 16 * halves & 0xFFFF) * WEIGHT + fixed_point
+    return total
 
 
 @triton.jit

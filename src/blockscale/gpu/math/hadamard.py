@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 
 from ...formats import HADAMARD_POINTS
-from .. import ptx
 from . import codec
 
 _POINTS = tl.constexpr(HADAMARD_POINTS)
@@ -59,11 +58,7 @@ def forward(
     tile = _butterflies(_with_signs(tile, AXIS, BLOCKING.signs, ARCH), AXIS, ARCH)
     # Only from fp32 input can the product underflow, and so need a rounding of its own.
     tile = _quarter(tile, ARCH) if tl.float32 == DTYPE else codec.fma(tile, 0.25, 0.0, ARCH)
-    if tl.bfloat16 == DTYPE:
-        tile = (
-            ptx.round_to_bf16(tile) if ARCH >= 89 else codec.widen(codec.narrow(tile, DTYPE, ARCH))
-        )
-    return tile
+    return codec.rounded(tile, DTYPE, ARCH) if tl.bfloat16 == DTYPE else tile
 
 
 @triton.jit
