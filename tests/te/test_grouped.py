@@ -151,10 +151,16 @@ def test_members_of_any_shapes_view_the_buffers(format):
 
 def test_columnwise_nvfp4_needs_whole_blocks():
     quantizer, x, _ = problem("nvfp4", "cpu")
-    with pytest.raises(ValueError, match="multiples of 16 rows"):
-        te.group_quantize(x, quantizer, 8, None)
+    for count, sizes in (8, None), (2, scalar([100, 92])):
+        with pytest.raises(ValueError, match="multiples of 16 rows"):
+            te.group_quantize(x, quantizer, count, sizes)
+
+
+@pytest.mark.cuda
+def test_partial_blocks_that_the_host_cannot_see_decode_to_nan():
+    quantizer, x, _ = problem("nvfp4", "cuda")
     quantizer.set_usage(rowwise=False)
-    grouped = te.group_quantize(x, quantizer, 2, scalar([100, 92]))
+    grouped = te.group_quantize(x, quantizer, 2, scalar([100, 92], "cuda"))
     assert te.group_dequantize(grouped, BF16).rowwise_data[: 176 * 160].isnan().all()
     with pytest.raises(ValueError, match="multiples of 16 rows"):
         grouped.split_into_quantized_tensors()

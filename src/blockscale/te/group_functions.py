@@ -156,6 +156,8 @@ def group_quantize(
     sizes = _sizes(num_tensors, first_dims, shape[0], tensor.device)
     if first_dims is None:
         check_rows(quantizer, [shape[0] // num_tensors])
+    elif sizes.is_cpu:
+        check_rows(quantizer, sizes.tolist())
     check_skippable("noop_flag", noop_flag, output)
     if output is not None:
         check_type("output", output, GroupedTensor)
