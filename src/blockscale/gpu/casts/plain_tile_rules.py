@@ -13,8 +13,6 @@ from . import tile_rules
 
 def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     usual, format = tile_rules.choose(job, arch, aligned), job.format
-    if format.has_tensor_scale and len(job.results) > 1 and arch >= 89:
-        usual = replace(usual, loads_first=True)
     is_round_trip = job.results[0].layout is None
     has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
     if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
@@ -33,6 +31,11 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return _along_rows(job, usual, arch, aligned)
     if is_pair and job.transposes and job.rows <= 512 and job.columns > 2048:
         return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
+    if is_pair and format.element.bits == 4 and job.transposes:
+        if format.has_tensor_scale:
+            return replace(usual, registers=128)
+        if job.columns > 64 and not job.results[0].transposed:  # taller, it takes 133 registers
+            return Tile(64, 128, 4, run=8).reading(job, aligned, deep=True)
     if is_pair and format.element.bits == 6:  # 16 codes are three whole words
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"

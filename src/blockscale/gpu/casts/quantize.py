@@ -266,8 +266,6 @@ def quantize_kernel(
     seed = None if seed_ptr is None else tl.load(seed_ptr)
     min_amax = None if min_amax_ptr is None else tl.load(min_amax_ptr)
     tile = tiles.read(x_ptr, place, row_stride, column_stride, TILE)
-    if TILE.loads_first:
-        tl.debug_barrier()
     first = Buffers(
         first_data_ptr, first_scales_ptr, first_outer_stride, first_inner_stride,
         first_tensor_scale_ptr, first_amax_ptr,

@@ -35,8 +35,6 @@ class Tile:
     registers: int | None = None
     #: Whether a transposed result goes through `packing.store_staggered`.
     staggered: bool = False
-    #: Whether a barrier follows the loads. Otherwise ptxas puts some off, to save registers.
-    loads_first: bool = False
     #: Set by `cover` when the tiles fit exactly, so that no access needs a mask.
     whole: bool = False
 
