@@ -11,11 +11,12 @@ HEIGHT = 0.27
 
 
 def read_table(page: Path) -> tuple[list[str], dict[str, list[float | None]]]:
-    """The names of the rows, and each column's times."""
-    section = page.read_text(encoding="utf-8").split("## Speed")[1].split("\n## ")[0]
+    """Of the first table on speed: the names of the rows, and each column's times."""
+    section = page.read_text(encoding="utf-8").split("## Speed")[1]
+    table = next(block for block in section.split("\n\n") if block.startswith("|"))
     head, _, *rows = (
         [cell.strip() for cell in line.split("|")]
-        for line in re.findall(r"^\|(.*)\|$", section, re.M)
+        for line in re.findall(r"^\|(.*)\|$", table, re.M)
     )
     times = {
         name: [float(row[place]) if row[place] else None for row in rows]
