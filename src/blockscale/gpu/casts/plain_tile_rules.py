@@ -32,6 +32,7 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if is_pair and job.transposes and job.rows <= 512 and job.columns > 2048:
         return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
     if is_pair and format.element.bits == 4 and job.transposes:
+        # Up to 128 registers, four programs fit at once. With three, the cast is a tenth slower.
         if format.has_tensor_scale:
             return replace(usual, registers=128)
         if job.columns > 64 and not job.results[0].transposed:  # taller, it takes 133 registers
