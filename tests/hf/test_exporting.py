@@ -339,6 +339,13 @@ def test_what_no_checkpoint_holds(tmp_path, one_rank):
     refuse(model, "parametrization")
 
 
+@pytest.mark.parametrize("format", ["nvfp4_row", "fp8_e5m2_1x128", "fp8_e5m2_128x128:exact"])
+def test_a_format_of_no_dialect_is_named(tmp_path, format):
+    layer = bs.nn.Linear(128, 128, recipe=bs.nn.Recipe(None, format, None))
+    with pytest.raises(CheckpointError, match=f"'0.weight' is {format}, which no dialect has"):
+        export(torch.nn.Sequential(layer), tmp_path / "out")
+
+
 def test_an_adapter_must_be_merged_first(tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)

@@ -16,7 +16,7 @@ from ..checkpoint.rows import take_rows
 from ..checkpoint.storage import Storage
 from ..checkpoint.weights import PackedWeight, Weight
 from ..checks import is_dtensor
-from ..formats import Format
+from ..formats import FORMATS, Format
 from ..names import leaf_of, unwrapped
 from ..nn.blocks.classes import has_replaced_forward
 from ..nn.blocks.experts import RecipeExperts
@@ -135,6 +135,11 @@ def _casts(model: Module, state: dict[str, torch.Tensor]) -> Iterator[_Cast]:
         names = [*map(unwrapped, matrix.names)]
         if is_layer(module):
             names = [f"{name}.weight".lstrip(".") for name in names]
+        if decodes_as(format := module.recipe.weight).name not in FORMATS:
+            raise CheckpointError(
+                f"{names[0]!r} is {format.name}, which no dialect has; give those layers another "
+                "recipe, or leave them out with skip="
+            )
         if missing := [name for name in names if name not in state]:
             raise CheckpointError(
                 f"the state dict has no {missing[0]!r}; remove any parametrization or pruning of "
