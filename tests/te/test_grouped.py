@@ -1,6 +1,8 @@
 """`GroupedTensor`, and the functions on groups. A member must be the cast of its rows alone."""
 
+import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -147,6 +149,47 @@ def test_members_of_any_shapes_view_the_buffers(format):
     file.seek(0)
     for member, x in zip(torch.load(file).split_into_quantized_tensors(), xs, strict=True):
         assert torch.equal(member, quantizer(x) if quantizer else x)
+
+
+@pytest.mark.parametrize(
+    "copied", [copy.copy, copy.deepcopy, lambda g: pickle.loads(pickle.dumps(g))]
+)
+def test_the_members_of_a_copy_view_its_buffers(copied):
+    quantizer, x = make_quantizer("mxfp8"), sample((32, 64), torch.float32)
+    make = te.GroupedTensor.make_grouped_tensor_with_shapes
+    grouped = copied(make(1, [x.shape], quantizer, "cpu"))
+    grouped.quantize([x])
+    assert_same_buffers(grouped.quantized_tensors[0], quantizer(x))
+
+
+@pytest.mark.parametrize("change", ["format", "layout", "usage", "member swizzle", "group swizzle"])
+def test_a_write_that_the_group_would_misread_is_refused(change):
+    quantizer, x = make_quantizer("mxfp8"), sample((128, 64))
+    grouped = te.group_quantize(x, quantizer, 2, None)
+    member, other = grouped.split_into_quantized_tensors()[1], quantizer.copy()
+    other.update_quantized(x[64:], member)
+    writes = [lambda: other.update_quantized(4 * x[:64], member)]
+    if change == "format":
+        other.dtype = E5M2
+    elif change == "layout":
+        other.optimize_for_gemm = True
+    elif change == "usage":
+        other.set_usage(columnwise=False)
+    else:
+        writes += [lambda: member[:32].mul_(4), lambda: member.copy_(quantizer(x[:64]))]
+        if change == "member swizzle":
+            te.swizzle_scales_for_gemm_(member)
+        else:
+            te.grouped_swizzle_for_gemm(grouped, True, True)
+            quantizer.optimize_for_gemm = True
+    for write in writes:
+        with pytest.raises(ValueError, match="would misread its member"):
+            write()
+    assert_members(grouped, quantizer, x, [64, 64])
+    other.update_quantized(x[:64], member.clone())
+    del grouped
+    for write in writes:
+        write()
 
 
 def test_columnwise_nvfp4_needs_whole_blocks():

@@ -197,6 +197,8 @@ class Quantizer:
         return dst
 
     def _update(self, src: Tensor, dst: QuantizedTensorStorage, noop_flag: Tensor | None) -> None:
+        if dst._group is not None:
+            dst._check_group(self._axes(), self._swizzles(self._format()), self._flags())
         targets, before, attributes = dst._targets, None, self._attributes(dst)
         try:
             if (

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..checks import check_flag, check_list_like
 from ..formats import FLOAT_DTYPES
-from .buffers import COLUMNWISE, ROWWISE, BufferNames, checked_sizes
+from .buffers import COLUMNWISE, ROWWISE, BufferNames, QuantizedTensorStorage, checked_sizes
 from .casting import Quantizer, check_fits, default_device
 from .places import as_matrix
 
@@ -228,7 +228,37 @@ class GroupedTensor:
                     setattr(whole, own, part)
         for whole in wholes if quantizer._format().is_one_block else ():
             vars(whole).update(_transpose_invalid=COLUMNWISE not in axes)
+        for whole in wholes:
+            whole._group = weakref.ref(self)
         return [quantizer._wrapped(whole, whole._device()) for whole in wholes]
+
+    def _check_write(
+        self,
+        member: QuantizedTensorStorage,
+        axes: Sequence[int],
+        swizzled: bool,
+        flags: dict[str, Any],
+    ) -> None:
+        """A write to shared codes must reach the scales and the other direction too."""
+
+        def shares(axis: int, part: str) -> bool:
+            own = getattr(self, getattr(NAMES[axis], part))
+            other = getattr(member, getattr(member._NAMES[axis], part))
+            return other is not None and other.untyped_storage() is own.untyped_storage()
+
+        held = self._axes()
+        if not any(shares(axis, "data") for axis in held):
+            return
+        if (
+            swizzled != self._with_gemm_swizzled_scales
+            or any(flags[name] != value for name, value in self._conforming(held)._flags().items())
+            or not all(a in axes and shares(a, "data") and shares(a, "scales") for a in held)
+        ):
+            raise ValueError(
+                "a GroupedTensor would misread its member after this write, since they would "
+                "differ in format, directions or scales. Split it anew after a swizzle and cast "
+                "with its own quantizer, or write to the member's clone()"
+            )
 
     def _conforming(self, axes: Sequence[int]) -> Quantizer:
         """A copy of the quantizer that casts to these directions, in this tensor's layout."""
@@ -254,7 +284,17 @@ class GroupedTensor:
 
     def copy(self) -> GroupedTensor:
         """A shallow copy: the buffers are shared."""
-        return copy.copy(self)
+        new = object.__new__(type(self))
+        vars(new).update(vars(self))
+        return new
+
+    __copy__ = copy
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """pickle gives each view a memory of its own, so the members are taken anew."""
+        vars(self).update(state)
+        if self.quantized_tensors is not None:
+            self.quantized_tensors = self.split_into_quantized_tensors()
 
     def clear(self) -> None:
         """Drop the buffers and the members."""
