@@ -170,7 +170,8 @@ def run_rows(place: Place, ROWS: tl.constexpr, DEPTH: tl.constexpr) -> tuple[tl.
     thread multiplies in 64 bits once, if it adds the second's share to its addresses last.
     """
     row = tl.arange(0, ROWS)[:, None]
-    return place.down * ROWS + row % (ROWS // DEPTH) * DEPTH, row // (ROWS // DEPTH)
+    below = (row // (ROWS // DEPTH)).to(tl.int64)  # under an ordinary launch, a stride may be int32
+    return place.down * ROWS + row % (ROWS // DEPTH) * DEPTH, below
 
 
 @triton.jit
