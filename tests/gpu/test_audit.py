@@ -216,7 +216,9 @@ def test_known_miscompilations_stay_out():
         decode = launch.compile_variant(dequantize.describe(job, 100, True).variant(), 100)[0]
         products = decode.asm["ptx"].count("mul.rn.f32 ")
         quarters = cast("mxfp4", rotated, 100).asm["ptx"].count("mul.rn.f32 ")
-        squares = cast("nvfp4_16x16", Blocking(1, "linear"), 90, torch.float32).asm["ptx"]
+        # A round trip, since stored codes take the packed conversion that scales must not.
+        squares = cast("nvfp4_16x16", Blocking(1, None), 90, torch.float32).asm["ptx"]
+        assert "cvt.rn.satfinite.e4m3x2.f32" in squares
 
         # Four lanes share a row, so the other three bits of a lane wrap around its 4 runs of rows.
         tile_rules.choose = lambda *_: Tile(32, 16, 1, run=4, vector=4, depth=8)
