@@ -192,6 +192,47 @@ def test_a_write_that_the_group_would_misread_is_refused(change):
         write()
 
 
+@pytest.mark.parametrize("write", ["quantize", "output", "member", "part of a member"])
+@pytest.mark.parametrize("change", ["group swizzle", "copy swizzle", "member swizzle", "direction"])
+@pytest.mark.parametrize("internal", [False, True])
+def test_earlier_members_and_copies_follow_a_write(change, write, internal):
+    quantizer = make_quantizer("nvfp4_16x16" if change == "direction" else "mxfp8")
+    quantizer.set_usage(columnwise=change != "direction")
+    quantizer.internal, x = internal and write != "part of a member", sample((128, 64))
+    grouped = te.group_quantize(x, quantizer, 2, None)
+    twin, earlier = grouped.copy(), copy.copy(grouped.split_into_quantized_tensors()[1])
+    if change == "direction":
+        earlier.update_usage(columnwise_usage=True)
+    elif change == "member swizzle":
+        te.swizzle_scales_for_gemm_(earlier)
+    else:
+        te.grouped_swizzle_for_gemm(twin if change == "copy swizzle" else grouped, True, True)
+        quantizer.optimize_for_gemm = True
+    new = x.flip(0) * torch.arange(128)[:, None]
+    if write == "quantize":
+        grouped.quantize(new.chunk(2))
+    elif write == "output":
+        te.group_quantize(new, quantizer, 2, None, output=grouped)
+    elif write == "member":
+        grouped.split_into_quantized_tensors()[1].quantize_(new[64:])
+    else:
+        grouped.split_into_quantized_tensors()[1][:32].copy_(new[64:96])
+    expected = grouped.split_into_quantized_tensors()[1]
+    assert not torch.equal(expected.dequantize(), quantizer(x[64:]).dequantize())
+    assert_same_buffers(earlier, expected)
+    assert_same_buffers(twin.split_into_quantized_tensors()[1], expected)
+
+
+def test_a_copy_takes_the_sizes_of_a_later_cast():
+    quantizer, x = make_quantizer("mxfp8"), sample((192, 64))
+    grouped = te.group_quantize(x, quantizer, 2, scalar([64, 128]), None, scalar([0, 4096, 12288]))
+    twin = grouped.copy()
+    te.group_quantize(-x, quantizer, 2, scalar([128, 64]), output=grouped)
+    grouped.clear()
+    assert twin.tensor_offsets.tolist() == [0, 8192, 12288]
+    assert_members(twin, quantizer, -x, [128, 64])
+
+
 def test_columnwise_nvfp4_needs_whole_blocks():
     quantizer, x, _ = problem("nvfp4", "cpu")
     for count, sizes in (8, None), (2, scalar([100, 92])):

@@ -92,8 +92,8 @@ class QuantizedTensorStorage(Decodable):
     _targets: Any = None
     #: Counts casts and copies into it: under torch's dispatch, its buffers' versions do not.
     _writes = 0
-    #: A weak reference to the `GroupedTensor` whose member it is.
-    _group: Any = None
+    #: Its `Membership`, if it views a `GroupedTensor`.
+    _membership: Any = None
 
     def __init__(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, **fields: Unpack[Fields]
@@ -133,16 +133,13 @@ class QuantizedTensorStorage(Decodable):
         """The copy shares the buffers, and so must share the flags that say how to read them."""
         new = object.__new__(type(self))
         new.__dict__ = self.__dict__
+        if self._membership is not None:
+            self._membership.enrol(new)
         return new
 
     def __getstate__(self) -> dict[str, Any]:
-        unsaved = "_targets", "_group"
+        unsaved = "_targets", "_membership"
         return {name: value for name, value in vars(self).items() if name not in unsaved}
-
-    def _check_group(self, axes: Sequence[int], swizzled: bool, flags: dict[str, Any]) -> None:
-        """Before a member is written in this form, which its group must be able to read."""
-        if (group := self._group()) is not None:
-            group._check_write(self, axes, swizzled, flags)
 
     def _format(self) -> Format:
         """A format that decodes these buffers."""

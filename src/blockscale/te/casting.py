@@ -197,8 +197,9 @@ class Quantizer:
         return dst
 
     def _update(self, src: Tensor, dst: QuantizedTensorStorage, noop_flag: Tensor | None) -> None:
-        if dst._group is not None:
-            dst._check_group(self._axes(), self._swizzles(self._format()), self._flags())
+        if dst._membership is not None:
+            form = self._axes(), self._swizzles(self._format()), self._flags()
+            dst._membership.before_write(dst, *form)
         targets, before, attributes = dst._targets, None, self._attributes(dst)
         try:
             if (

@@ -120,6 +120,7 @@ def _copy(new: GroupedTensor, output: GroupedTensor, skip: Tensor | None) -> Non
     wanted, found = _reading(new), _reading(output)
     if differing := [name for name in wanted if wanted[name] != found[name]]:
         raise ValueError(f"output must be the result of a like call, and differs in {differing[0]}")
+    output._rejoin(range(output.num_tensors))
     for name in (*BUFFERS, "first_dims"):
         if (old := getattr(output, name)) is None:
             continue
@@ -127,9 +128,8 @@ def _copy(new: GroupedTensor, output: GroupedTensor, skip: Tensor | None) -> Non
             old.copy_(getattr(new, name))
         else:
             torch.where(skip.view(()) != 0, old, getattr(new, name), out=old)
-    output._offsets = new._offsets if skip is None else None
     if not output.all_same_shape():
-        output.tensor_shapes = output.quantized_tensors = None
+        output._replace(_offsets=new._offsets if skip is None else None, tensor_shapes=None)
 
 
 def group_quantize(
@@ -246,7 +246,7 @@ def grouped_swizzle_for_gemm(tensor: GroupedTensor, rowwise: bool, columnwise: b
         NAMES[axis].scales: _layout_of(tensor, axis).swizzle(getattr(tensor, NAMES[axis].scales))
         for axis in tensor._axes()
     }
-    vars(tensor).update(swizzled, _with_gemm_swizzled_scales=True, quantized_tensors=None)
+    tensor._replace(**swizzled, _with_gemm_swizzled_scales=True)
 
 
 def group_requantize_inplace(
@@ -281,8 +281,9 @@ def group_requantize_inplace(
         second = quantizer.copy()
         second.rowwise_usage, second.optimize_for_gemm = False, True
         added = group_quantize(values, second, num_tensors, tensor.first_dims)
-        tensor.columnwise_data = added.columnwise_data
-        tensor.columnwise_scale_inv, tensor.quantized_tensors = added.columnwise_scale_inv, None
+        tensor._replace(
+            columnwise_data=added.columnwise_data, columnwise_scale_inv=added.columnwise_scale_inv
+        )
     return values if return_dequantized else None
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from ..formats import FLOAT_DTYPES
 from .buffers import COLUMNWISE, ROWWISE, BufferNames, QuantizedTensorStorage, checked_sizes
 from .casting import Quantizer, check_fits, default_device
 from .places import as_matrix
+from .sharers import Membership, Sharers
 
 __all__ = ["GroupedTensor"]
 
@@ -90,6 +90,7 @@ class GroupedTensor:
         self.first_dims, self.last_dims, self._offsets = first_dims, last_dims, tensor_offsets
         self._with_gemm_swizzled_scales = with_gemm_swizzled_scales
         self.quantized_tensors: list[Any] | None = None
+        self._sharers = Sharers(self)
 
     @staticmethod
     def make_grouped_tensor_with_shapes(
@@ -217,6 +218,13 @@ class GroupedTensor:
             raise RuntimeError("this GroupedTensor holds no data in either direction")
         if self.quantizer is None:
             return self._parts(NAMES[axes[0]].data, shapes)
+        wholes = self._storages(shapes)
+        for index, whole in enumerate(wholes):
+            Membership(self._sharers, index).enrol(whole)
+        return [whole._quantizer._wrapped(whole, whole._device()) for whole in wholes]
+
+    def _storages(self, shapes: Sequence[_Shape]) -> list[QuantizedTensorStorage]:
+        axes = self._axes()
         quantizer = self._conforming(axes)
         if self.tensor_shapes is None:
             check_rows(quantizer, [rows for rows, _ in shapes])
@@ -228,9 +236,30 @@ class GroupedTensor:
                     setattr(whole, own, part)
         for whole in wholes if quantizer._format().is_one_block else ():
             vars(whole).update(_transpose_invalid=COLUMNWISE not in axes)
-        for whole in wholes:
-            whole._group = weakref.ref(self)
-        return [quantizer._wrapped(whole, whole._device()) for whole in wholes]
+        return wholes
+
+    def _replace(self, **attributes: Any) -> None:
+        """In its shallow copies too, which would otherwise miss the scales of a later cast."""
+        codes = NAMES[self._axes()[0]].data
+        for group in self._sharers.groups:
+            if getattr(group, codes) is getattr(self, codes):
+                vars(group).update(attributes, quantized_tensors=None)
+
+    def _rejoin(self, indexes: Iterable[int]) -> None:
+        """Before these members are written. One that views the codes beside buffers of its own,
+        as after a swizzle of either side, takes the group's buffers and layout again."""
+        buffers = [getattr(self, name) for name in BUFFERS]
+        memories = {buffer.untyped_storage() for buffer in buffers if buffer is not None}
+        strays = [
+            (index, member)
+            for index in indexes
+            for member in self._sharers.members[index]
+            if len({part.untyped_storage() in memories for part in member._present_buffers()}) > 1
+        ]
+        fresh = self._storages(self._shapes()) if strays else []
+        for index, member in strays:
+            if member._shape == fresh[index]._shape:
+                vars(member).update(vars(fresh[index]))
 
     def _check_write(
         self,
@@ -278,6 +307,7 @@ class GroupedTensor:
             check_fits(tensor, member._owner()._shape, member._owner()._device())
         if noop_flag is not None:
             check_flag("noop_flag", noop_flag, tensors[0].device)
+        self._rejoin(range(self.num_tensors))  # in one split, and not in one for each member
         for tensor, member in zip(tensors, members, strict=True):
             member.quantize_(tensor, noop_flag=noop_flag)
         return members
@@ -286,19 +316,23 @@ class GroupedTensor:
         """A shallow copy: the buffers are shared."""
         new = object.__new__(type(self))
         vars(new).update(vars(self))
+        self._sharers.groups.add(new)
         return new
 
     __copy__ = copy
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_sharers"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         """pickle gives each view a memory of its own, so the members are taken anew."""
-        vars(self).update(state)
+        vars(self).update(state, _sharers=Sharers(self))
         if self.quantized_tensors is not None:
             self.quantized_tensors = self.split_into_quantized_tensors()
 
     def clear(self) -> None:
         """Drop the buffers and the members."""
-        vars(self).update(vars(GroupedTensor((0, 0), self.fake_dtype, num_tensors=0)))
+        self.__setstate__(GroupedTensor((0, 0), self.fake_dtype, num_tensors=0).__getstate__())
 
     def __repr__(self) -> str:
         format = "plain" if self.quantizer is None else self.quantizer._format().name

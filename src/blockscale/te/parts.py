@@ -67,8 +67,8 @@ def take(whole: Storage, place: Place, axes: Sequence[int] = AXES) -> Storage:
 def put(whole: Storage, place: Place, part: Storage) -> None:
     """Copy the bytes of `part`, in either layout, into the whole's buffers."""
     format, swizzled = whole._format(), whole._with_gemm_swizzled_scales
-    if whole._group is not None:
-        whole._check_group(whole._axes(), swizzled, vars(whole))
+    if whole._membership is not None:
+        whole._membership.before_write(whole, whole._axes(), swizzled, vars(whole))
     whole._writes += 1
     same_scales = whole._shape == part._shape and swizzled == part._with_gemm_swizzled_scales
     for axis in whole._axes():
