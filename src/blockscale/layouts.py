@@ -92,6 +92,16 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether some step fails to clear all shorter ones, as after `expand` or `unfold`."""
+    steps = [(stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1]
+    for stride, size in steps:  # unsorted, since Dynamo cannot sort dynamic strides
+        reach = sum([step * (count - 1) for step, count in steps if step <= stride])
+        if reach - stride * (size - 1) >= stride:
+            return 0 not in shape
+    return False
+
+
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     """`[M, K]`: the product of the leading dimensions, and the last one."""
     rows = 1

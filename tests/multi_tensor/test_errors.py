@@ -34,6 +34,7 @@ CASES = {
     r"tensors\[4\] must be a dense tensor": lambda x: norm([*x, x[0].to_sparse()]),
     r"tensors\[4\] must have dtype .* got torch.float64": lambda x: scale([*x, x[0].double()], 2),
     r"tensors\[1\] is written": lambda x: scale([x[0], x[1][:1].expand(3)], 2),
+    r"params\[0\] is written": lambda x: sgd([x[0].unfold(0, 4, 2)], [torch.ones(2, 4)]),
     r"tensors\[1\] overlaps tensors\[0\]": lambda x: scale([x[0][:5:2], x[0][2::2]], 2),
     r"params\[1\] overlaps params\[0\]": lambda x: sgd([x[0][::2], x[0][3:]], [x[1][:3]] * 2),
     r"out\[0\] overlaps tensors\[0\]": lambda x: scale(
@@ -142,3 +143,20 @@ def test_written_views_are_refused_just_if_they_share_an_element():
             scale(views, 0.0)
         assert matrix.any() == is_shared
     assert outcomes == {False, True}
+
+
+def test_no_view_that_overlaps_itself_is_written():
+    rng, refused = random.Random(0), 0
+    for _ in range(300):
+        shape, strides = ([rng.randint(low, 6) for _ in range(3)] for low in (1, 0))
+        strides[rng.randrange(3)] *= 8
+        places = torch.arange(400.0).as_strided(shape, strides)
+        if places.unique().numel() < places.numel():
+            refused += 1
+            with pytest.raises(ValueError, match="memory of their own"):
+                scale([places], 2)
+        dense = torch.ones(shape).permute(rng.sample(range(3), 3))
+        view = dense[tuple(slice(None, None, rng.randint(1, 4)) for _ in range(3))]
+        scale([view], 2)
+        assert dense.sum() == dense.numel() + view.numel()
+    assert refused > 100

@@ -3,6 +3,7 @@
 import torch
 
 from ...checks import check_device
+from ...layouts import may_overlap_itself
 from ...tensor import Encoding, QuantizedTensor
 
 
@@ -28,7 +29,7 @@ def check_out(
             raise ValueError(f"{name} must have {field} {expected} for this call, got {actual}")
     check_device(name, out._raw_data, device)
     scales = out._raw_scales
-    if scales.dim() == 2 and not any(_lie_apart(scales, axis) for axis in (0, 1)):
+    if scales.dim() == 2 and may_overlap_itself(scales.shape, scales.stride()):
         raise ValueError(
             f"the rows of {name}.scales overlap: their stride must be at least "
             f"{scales.shape[1]}, got strides {scales.stride()}"
@@ -38,12 +39,3 @@ def check_out(
 def _grouping(encoding: Encoding) -> str:
     groups = encoding.groups
     return "none" if groups is None else f"of {groups[0]} {groups[1]} sizes"
-
-
-def _lie_apart(matrix: torch.Tensor, axis: int) -> bool:
-    """Whether a step along `axis` goes past all the elements along the other one."""
-    count, length = matrix.shape[axis], matrix.shape[1 - axis]
-    if count == 0 or length == 0:
-        return True
-    step = matrix.stride(1 - axis) if length > 1 else 1
-    return step > 0 and (count == 1 or matrix.stride(axis) > step * (length - 1))

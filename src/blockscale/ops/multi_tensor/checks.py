@@ -7,6 +7,7 @@ import torch
 
 from ...checks import check_dense, check_list_like, check_not_negated, check_scalar, check_tensor
 from ...formats import FLOAT_DTYPES
+from ...layouts import may_overlap_itself
 from ..planning.list_plans import SEQUENCES
 
 #: By the names, and in the order, of the job's `Lists`. The first gives the others their shapes.
@@ -59,7 +60,7 @@ def check_call(lists: NamedLists, on_device: dict[str, Any], written: Container[
                 if role == "histories":
                     _check_history(name, tensor)
                 if role in written:
-                    _check_not_expanded(name, tensor)
+                    _check_writable(name, tensor)
     for name, scalar in on_device.items():
         integers = (torch.int32,) if name in _MAY_BE_INTEGERS else ()
         check_scalar(name, scalar, (*integers, torch.float32), device)
@@ -86,9 +87,8 @@ def _check_history(name: str, tensor: torch.Tensor) -> None:
         )
 
 
-def _check_not_expanded(name: str, tensor: torch.Tensor) -> None:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    if tensor.numel() and any(size > 1 and not stride for size, stride in steps):
+def _check_writable(name: str, tensor: torch.Tensor) -> None:
+    if may_overlap_itself(tensor.shape, tensor.stride()):
         raise ValueError(
             f"{name} is written, so its elements need memory of their own, "
             f"got strides {tensor.stride()}"

@@ -7,7 +7,7 @@ import torch
 
 from ...checks import check_dense, check_device, check_group_sizes, checked_shape
 from ...jobs.swizzles import ScaleLines
-from ...layouts import grouped_swizzled_size, swizzled_size
+from ...layouts import grouped_swizzled_size, may_overlap_itself, swizzled_size
 
 Tensors = Sequence[torch.Tensor]
 Shape = tuple[int, ...]
@@ -95,9 +95,6 @@ def scale_lines(
         shape, strides = result, (result[1], 1)
     else:
         shape, strides = result, out.stride()
-        reach = 1
-        for stride, size in sorted(zip(strides, shape, strict=True)):
-            if size > 1 and stride < reach and out.numel():
-                raise ValueError(f"the elements of out{index} overlap: its strides are {strides}")
-            reach += stride * (size - 1)
+        if may_overlap_itself(shape, strides):
+            raise ValueError(f"the elements of out{index} overlap: its strides are {strides}")
     return ScaleLines(shape[1 - axis], shape[axis], strides[1 - axis], strides[axis])
