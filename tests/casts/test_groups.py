@@ -195,6 +195,13 @@ def test_random_bits_go_by_the_row_of_the_whole_result(shape_device, columns):
     assert_same_bytes(q.data, reference_quantize(x.cpu(), "mxfp4", seed=scalar(7)).data)
 
 
+def test_ragged_squares_round_stochastically_by_the_row_of_the_whole_result(shape_device):
+    x, format = sample((200, 141), device=shape_device), "fp8_128x128"
+    options = {"rounding": "stochastic", "seed": scalar(7, shape_device)}
+    q = bs.quantize_grouped(x, sizes_on(shape_device, [128, 72]), format, **options)
+    assert_same_bytes(q.data, reference_quantize(x.cpu(), format, seed=scalar(7)).data)
+
+
 def test_skip(shape_device):
     x, sizes = sample((50, 64), device=shape_device), sizes_on(shape_device, [20, 25])
     out, _ = poisoned(x, sizes, "nvfp4")

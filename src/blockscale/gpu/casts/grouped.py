@@ -181,8 +181,8 @@ def choose_tile(job: GroupedJob, arch: int, aligned: bool) -> Tile:
     has_short_blocks = not format.compares_scales and 0 < format.block_length < 128
     fits_64 = tile_rules.fits_64_elements(job, arch, aligned)
     if format.block == (128, 128) and job.stochastic and not fits_64:
-        # In 8 warps it takes every register, and any change to the kernel may make it spill.
-        return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)
+        # In 8 warps it takes every register, and with short runs Triton 3.6 spills even in 16.
+        return Tile(128, 128, 16, run=16).reading(job, aligned, deep=True)
     if job.has_noise_or_hadamard or not (has_short_blocks and fits_64):
         return tile
     if not job.is_along_rows and job.columns > 64:

@@ -96,13 +96,11 @@ def _for_blocks_of_128(job: QuantizeJob, fits_64: bool, arch: int) -> Tile:
         if job.results[0].axis == 1:
             return Tile(64 if fits_64 else 32, 128, 4, run=8)
         return Tile(128, 64, 4 if fits_64 else 8, run=8)
-    if arch < 89 and job.stochastic and not job.transposes:
-        return Tile(128, 128, 16, run=8)  # noise and conversions in software spill in 8 warps
-    # On sm_10x, noise and narrow stores spill with short runs, but a transposed store spills with
-    # long ones.
-    needs_long_runs = arch // 10 == 10 and job.stochastic and not (fits_64 or job.transposes)
-    warps = 8 if fits_64 or job.has_noise_or_hadamard else 16
-    return Tile(128, 128, warps, run=16 if needs_long_runs else 8)
+    # In 8 warps, noise spills beside sm_80's conversions in software and sm_10x's narrow stores.
+    is_tight = arch < 89 or arch // 10 == 10
+    if is_tight and job.stochastic and not (fits_64 or job.transposes):
+        return Tile(128, 128, 16, run=8)
+    return Tile(128, 128, 8 if fits_64 or job.has_noise_or_hadamard else 16, run=8)
 
 
 def _down_columns(job: QuantizeJob, fits_64: bool, arch: int) -> Tile:
