@@ -288,6 +288,19 @@ def test_a_cache_that_layers_share_gets_no_scales(tmp_path):
         convert(source, tmp_path / "out", "fp8", calibrate=TEXT, kv_cache=True, **FOR_US)
 
 
+def test_cache_scales_for_a_vision_tower_are_refused_before_the_model_runs(tmp_path):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"vocab_size": 64, "num_key_value_heads": 2, "head_dim": 32, "num_local_experts": 2}
+    text |= {"intermediate_size": 64, "intermediate_size_mlp": 64}
+    vision = {"image_size": 28, "intermediate_size": 256, "vision_output_dim": 64}
+    vision |= {"projector_input_dim": 64, "projector_output_dim": 64}
+    config = transformers.Llama4Config(text_config=sizes | text, vision_config=sizes | vision)
+    transformers.Llama4ForConditionalGeneration(config).save_pretrained(source := tmp_path / "in")
+    options = {"calibrate": TEXT, "kv_cache": True, "progress": pytest.fail, **FOR_US}
+    with pytest.raises(CheckpointError, match=r"no text reaches vision_model\..* vision or audio"):
+        convert(source, tmp_path / "out", "fp8", **options)
+
+
 def test_a_destination_under_a_file_is_refused_before_the_model_runs(source, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(CheckpointError, match="file is not a folder"):

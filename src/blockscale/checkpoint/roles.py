@@ -72,6 +72,11 @@ def is_head(module: str) -> bool:
     return _HEAD.search(module) is not None
 
 
+def tower_of(module: str) -> str | None:
+    """Where it lies, in words, if that is outside the main language model."""
+    return next((text for text, pattern in _TOWERS.items() if pattern.search(module)), None)
+
+
 def is_conv1d_name(name: str) -> bool:
     return _CONV1D.search(name) is not None
 
@@ -95,7 +100,7 @@ def classify(config: Json | None, weights: Mapping[str, Weight]) -> dict[str, Ro
 
     def role(name: str, weight: Weight) -> Role:
         module = module_of(name)
-        tower = next((text for text, pattern in _TOWERS.items() if pattern.search(module)), None)
+        tower = tower_of(module)
         if len(weight.shape) == 3 and _STACKED.match(name):
             if is_stored_whole(weight, types):
                 return Role("experts", tower, True, tower)

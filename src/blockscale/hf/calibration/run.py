@@ -18,6 +18,7 @@ from ...checkpoint.conversion.target import Target
 from ...checkpoint.conversion.transfer import Transfer
 from ...checkpoint.files.container import Spec
 from ...checkpoint.held import held_tensor
+from ...checkpoint.roles import tower_of
 from ...formats import E4M3
 from ...names import leaf_of
 from ...torch_private import cpu_multiplies_bf16
@@ -145,6 +146,10 @@ class Calibrated:
             raise CheckpointError(
                 f"--kv-cache needs all cached attention to be a {' or a '.join(_ATTENTION)} with a "
                 f"k_proj or a qkv_proj, and that of {self._model.name} is not"
+            )
+        if unreached := next(filter(tower_of, found), None):
+            raise CheckpointError(
+                f"--kv-cache: no text reaches {unreached}, which is {tower_of(unreached)}"
             )
         # vLLM decodes a shared cache with the scales of the layer that reads it.
         if readers := cache_readers(self._model):
