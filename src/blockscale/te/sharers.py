@@ -1,22 +1,29 @@
 """Who views the codes of a `GroupedTensor`. A write by any of them must leave all readable."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
 from .buffers import QuantizedTensorStorage
 
-if TYPE_CHECKING:
-    from .grouped import GroupedTensor
+
+class Group(Protocol):
+    def _check_write(
+        self,
+        member: QuantizedTensorStorage,
+        axes: Sequence[int],
+        swizzled: bool,
+        flags: dict[str, Any],
+    ) -> None: ...
+
+    def _rejoin(self, indexes: Iterable[int]) -> None: ...
 
 
 class Sharers:
     """A group, its shallow copies, and the members that were taken from any, by their index."""
 
-    def __init__(self, group: GroupedTensor) -> None:
+    def __init__(self, group: Group) -> None:
         self.groups = WeakSet([group])
         self.members: defaultdict[int, WeakSet[QuantizedTensorStorage]] = defaultdict(WeakSet)
 
