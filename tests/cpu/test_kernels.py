@@ -186,6 +186,7 @@ for storage in lists.STORAGE:
 lists.test_adam_follows_the_reference_for_every_mix_of_dtypes(True)
 for direction in "rowwise", "columnwise":
     check_both_ways((261, 150), direction, "cpu", offset=1)
+check_both_ways((261, 12), "rowwise", "cpu", offset=1)
 
 def scaled_and_norms():
     every, found = x.flatten(), torch.zeros(())
@@ -298,7 +299,7 @@ for dtype, master in (torch.bfloat16, torch.int16), (torch.float16, torch.float3
     bs.multi_tensor.norm(bs.multi_tensor.scale([p, v], 2.0))
 
 for direction in "rowwise", "columnwise":
-    for shape in (128, 16), (4, 128), (131, 149):
+    for shape in (128, 16), (128, 12), (4, 128), (131, 149):
         flat = bs.swizzle_scales(fenced(torch.ones(shape, dtype=torch.uint8)), direction)
         bs.unswizzle_scales(fenced(flat), shape, direction)
 """

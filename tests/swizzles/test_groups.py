@@ -88,6 +88,13 @@ def test_a_transposed_view_that_could_be_read_wide_but_for_its_groups(device, di
     check_groups((160, 16), direction, [3, 130, 27], device, strides=(1, 160))
 
 
+@pytest.mark.parametrize("blocks", [4, 8, 12])
+def test_groups_of_short_lines_without_gaps(native, blocks):
+    check_groups((2500, blocks), "rowwise", [3, 2200, 128, 130], native)
+    for sizes in [blocks], [4, blocks - 4], [1, blocks - 1]:
+        check_groups((blocks, 300), "columnwise", sizes, native, strides=(1, blocks))
+
+
 def test_sizes_with_a_stride(device):
     scales, sizes = random_scales((200, 8), device), torch.tensor([5, 9, 150, 9], device=device)
     expected, _ = grouped_by_loop(scales, "rowwise", [5, 150])

@@ -37,6 +37,7 @@ class _Fields(NamedTuple):
 class _Method(NamedTuple):
     dense: tiles.Dense
     panel: Shape
+    short_words: int = 0
 
     @classmethod
     def of(cls, lines: ScaleLines, inverse: bool) -> "_Method":
@@ -44,7 +45,8 @@ class _Method(NamedTuple):
         height, width = (1 << (side - 1).bit_length() for side in (lines.outer, lines.inner))
         if lines.inner_stride == 1:
             width = min(max(width, SWIZZLE_INNER), _INVERSE_BLOCKS if inverse else _BLOCKS)
-            return cls("inner", Shape(max(_AREA // width, SWIZZLE_OUTER), width))
+            panel = Shape(max(_AREA // width, SWIZZLE_OUTER), width)
+            return cls("inner", panel, tiles.short_words(lines.inner, lines.outer_stride))
         height = min(max(height, SWIZZLE_OUTER), _AREA // SWIZZLE_INNER)
         return cls("outer" if lines.outer_stride == 1 else None, Shape(height, _AREA // height))
 
@@ -54,7 +56,7 @@ def _program(method: _Method, inverse: bool) -> Program:
     program = Program(method.panel, method.panel)
     program.add(
         tiles.reorder,
-        *(inverse, method.dense),
+        *(inverse, method.dense, method.short_words),
         panel=HERE,
         ahead=NEXT,
         linear=result if inverse else source,

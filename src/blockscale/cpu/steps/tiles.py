@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from ...layouts import SWIZZLE_INNER, SWIZZLE_OUTER
 from ..runtime.operands import Panel
 from ..simd import memory
-from ..simd.control import ceil_div, for_chunks, repeat
+from ..simd.control import ceil_div, for_chunks, repeat, when
 from ..simd.vector import Value, join, transpose_runs
 from . import scale_index
 
@@ -66,6 +66,18 @@ def _move_along_lines(band: _Band, ahead: _Band, blocks: Value) -> None:
     repeat(blocks.like(_QUARTER // 4), each_four)
 
 
+def _move_short_lines(band: _Band, ahead: _Band, words: int) -> None:
+    """Lines without gaps, so that a vector has 16 consecutive words of one quarter."""
+    size = words * _TILE_BYTES
+    memory.prefetch(ahead.tiles, size, level=1)
+    memory.prefetch(ahead.linear, size, level=1)
+    places = [tile * _TILE_BYTES + line * _RUN for line in range(_QUARTER) for tile in range(words)]
+    for first in range(0, len(places), 16):
+        lines = [[band.linear + q + first * SWIZZLE_INNER] for q in range(0, size, size // 4)]
+        tiles = [[band.tiles + at for at in places[first + i : first + 16 : 4]] for i in range(4)]
+        band.move_square(lines, tiles, 32, 16)
+
+
 def _move_across_lines(band: _Band, ahead: _Band, blocks: Value) -> None:
     """A vector has one block's scales in one quarter, and 16 vectors fill a tile."""
 
@@ -108,9 +120,16 @@ def _clear_tiles(band: _Band, start: Value, stop: Value) -> None:
     repeat(count, lambda i: memory.store(first + i * _CACHE_LINE, zeros))
 
 
+def short_words(blocks: int, outer_stride: int) -> int:
+    """The words of a line, if lines fill no square of four tiles and have no gaps. Otherwise 0."""
+    is_short = blocks == outer_stride < _RUN and blocks % SWIZZLE_INNER == 0
+    return blocks // SWIZZLE_INNER if is_short else 0
+
+
 def reorder(
     inverse: bool,
     dense: Dense,
+    short_words: int,
     *,
     panel: Panel,
     ahead: Panel,
@@ -135,7 +154,14 @@ def reorder(
         in_full_tiles, moved = in_words.where(lines < SWIZZLE_OUTER, 0), blocks.like(0)
         if not inverse:
             _clear_tiles(band, in_full_tiles, blocks)
-        if dense == "inner":
+        if short_words:
+            when(  # a columnwise group may have only some of each line's blocks
+                in_full_tiles.equals(short_words * SWIZZLE_INNER),
+                lambda: _move_short_lines(band, following, short_words),
+                lambda: _move_singly(band, lines, moved, in_words, SWIZZLE_INNER),
+            )
+            moved = in_words
+        elif dense == "inner":
             _move_along_lines(band, following, in_full_tiles)
             _move_singly(band, lines, in_full_tiles & -_RUN, in_words, SWIZZLE_INNER)
             moved = in_words
