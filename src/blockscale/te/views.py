@@ -132,7 +132,7 @@ class QuantizedView(Tensor, Decodable):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """torch's setter would leave the old storage behind, as under `Module.to`."""
+        # torch's setter would leave the old storage behind, as under `Module.to`.
         new: Any = value if type(value) is type(self) else self._converted(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self._whole, self._is_whole = new._whole, new._is_whole

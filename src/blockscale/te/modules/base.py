@@ -40,7 +40,7 @@ class TransformerEngineBaseModule(torch.nn.Module):
         init_method: fills a weight. By default it is normal, with a deviation of 0.023.
         return_bias: returns the bias after the result, and does not add it.
         device: by default the GPU, if there is one. On "meta", values wait for `reset_parameters`.
-        ub_..., symmetric_ar_type, delay_wgrad_compute: refused where they would take effect.
+        ub_*, symmetric_ar_type, delay_wgrad_compute: refused where they would take effect.
         save_original_input, name: have no effect.
 
     In a call, `is_first_microbatch=True` keeps the weights' casts. `False` reuses them, unless a
