@@ -1,10 +1,14 @@
 """Compiles the kernels that several plans will need side by side, before any of them runs."""
 
 import contextlib
+import gc
 import os
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+
+from . import forks
 
 Compilations = dict[Hashable, Callable[[], object]]
 
@@ -32,6 +36,24 @@ def side_by_side() -> Iterator[Compilations]:
     if len(pending) > 1:
         # Threads suffice: the compiler's passes, ptxas and the C compiler run outside the GIL.
         # Python refuses new ones once its main thread has ended.
-        with contextlib.suppress(RuntimeError), ThreadPoolExecutor(os.cpu_count()) as pool:
+        with (
+            contextlib.suppress(RuntimeError),
+            forks.postponed,
+            warnings.catch_warnings(),  # Triton's threads restore each other's filters
+            _without_garbage_collection(),
+            ThreadPoolExecutor(os.cpu_count()) as pool,
+        ):
             for compilation in pending.values():
                 pool.submit(compilation)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Syntax trees set off full collections, each of which stops all threads for about 0.2 s."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

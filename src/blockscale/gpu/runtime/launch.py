@@ -1,4 +1,4 @@
-"""Compiles and launches kernels. The only module that knows Triton's internals.
+"""Compiles and launches kernels. Only this module and `old_triton` know Triton's internals.
 
 An operation describes a launch as a value, from a job and an architecture alone. The same value
 is compiled for the GPU at hand, compiled offline for another, or run by the interpreter.
@@ -25,7 +25,7 @@ from triton.compiler import ASTSource, compiler
 from ... import compilations, torch_private
 from ...jobs import Addresses, Kernel
 from ...memory import allocator
-from . import miscompilations, releases
+from . import miscompilations, old_triton, releases
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 #: The most registers of one program, on every architecture.
@@ -113,6 +113,8 @@ class Launch:
         return _options(self.warps, self.overlap)
 
     def variant(self) -> Variant:
+        if releases.installed() < (3, 8):  # hashing the variant would hash its function
+            old_triton.hash_callees_first(self.function)
         parameters: list[tuple[str, Any]] = []
         for name in self.function.arg_names:
             value = self.arguments[name]
@@ -153,8 +155,7 @@ def check_target(arch: int) -> None:
         )
 
 
-def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
-    """Triton's compiled kernel for `sm_<arch>`, and what it needs. Takes no GPU."""
+def _source(variant: Variant) -> ASTSource:
     signature, constants, attributes = {}, {}, {}
     for index, (kind, detail) in enumerate(variant.parameters):
         name = variant.function.arg_names[index]
@@ -163,7 +164,12 @@ def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
             constants[name] = detail
         elif detail > 1:
             attributes[(index,)] = [["tt.divisibility", detail]]
-    source = ASTSource(variant.function, signature, constants, attributes)
+    return ASTSource(variant.function, signature, constants, attributes)
+
+
+def compile_variant(variant: Variant, arch: int) -> tuple[Any, Resources]:
+    """Triton's compiled kernel for `sm_<arch>`, and what it needs. Takes no GPU."""
+    source = _source(variant)
     target, options = GPUTarget("cuda", arch, 32), _options(variant.warps, variant.overlap)
     # Left to itself, ptxas may spill a word to fit one more program on a multiprocessor. An
     # explicit limit stops that, but makes every kernel hungrier, so it is only the second try.
@@ -238,13 +244,9 @@ _compiled: dict[tuple[Variant, torch.device], Any] = {}
 
 
 def _compile_ahead(variant: Variant, device: torch.device, arch: int) -> None:
-    """All of `_load` that makes no call to CUDA, and so suits any thread."""
+    """It makes no call to CUDA, and so suits any thread."""
     compiled, _ = compile_variant(variant, arch)
     _compiled.setdefault((variant, device), compiled)
-    if releases.installed() == (3, 6):  # it builds a launcher for each signature, into its cache
-        from triton.backends.nvidia.driver import CudaLauncher
-
-        CudaLauncher(compiled.src, compiled.metadata)
 
 
 def _announce(launches: Sequence[Launch], device: torch.device) -> None:
@@ -257,10 +259,10 @@ def _announce(launches: Sequence[Launch], device: torch.device) -> None:
             if not (_compiled or pending):
                 compiler_key(arch)  # it hashes all of Triton, which each thread would repeat
                 pending["driver"] = lambda: triton.runtime.driver.active  # it builds a module
-            # Triton's hash of a function depends on which others it has hashed before. In the
-            # order of threads, the next process would miss the cache.
-            _ = variant.function.cache_key
             pending[variant, device] = functools.partial(_compile_ahead, variant, device, arch)
+            if releases.installed() == (3, 6):
+                signature = tuple(kind for kind, _ in variant.parameters)
+                pending[signature] = functools.partial(old_triton.build_launcher, _source(variant))
 
 
 @functools.cache
