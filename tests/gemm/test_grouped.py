@@ -128,6 +128,8 @@ def test_many_groups(device, product, count):
     [
         ("fp8_1x128", "fp8_128x128"),
         ("fp8_128x128:exact", "fp8_1x128:exact"),
+        ("fp8_e5m2_1x128", "fp8_128x128"),
+        ("fp8_1x128", "fp8_e5m2_128x128"),
         ("mxfp8", "mxfp8_32x32"),
         ("nvfp4", "nvfp4_16x16"),
         ("fp8_1x128:exact", "nvfp4"),

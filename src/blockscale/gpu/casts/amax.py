@@ -27,7 +27,11 @@ def choose_tile(job: AmaxJob, aligned: bool) -> Tile:
     down = any(result.axis == 0 and (result.hadamard or job.per_line) for result in job.results)
     size = 8192 if tiles.has_wide_rows(job, aligned) else 4096
     columns = 64 if down or job.columns <= 128 else size if job.rows == 1 else 256
-    return Tile(size // columns, columns, warps=4, run=8).reading(job, aligned, deep=down)
+    # Aiming at 40 registers, ptxas would start half of the loads only after the others.
+    has_hadamard = any(result.hadamard for result in job.results)
+    registers = 64 if down and size == 8192 and not has_hadamard else None
+    tile = Tile(size // columns, columns, warps=4, run=8, registers=registers)
+    return tile.reading(job, aligned, deep=down)
 
 
 @triton.jit

@@ -15,11 +15,17 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     usual, format = tile_rules.choose(job, arch, aligned), job.format
     is_round_trip = job.results[0].layout is None
     has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
-    if not (has_spare_registers and has_wide_rows(job, aligned) and format.block_length != 128):
-        return usual
-    if format.compares_scales and not job.is_rowwise:  # a thread must keep its whole block
+    if not (has_spare_registers and has_wide_rows(job, aligned)):
         return usual
     is_pair = len(job.results) > 1
+    if format.block == (128, 128) and not (is_pair and job.transposes):
+        return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)  # 2% faster than 8 warps
+    if format.block_length == 128:
+        return usual
+    if format.compares_scales and not job.is_rowwise:  # a thread must keep its whole block
+        if format.is_four_over_six and format.block_lines == 1:  # two blocks share its divisions
+            return Tile(32, 64, 2, run=1).reading(job, aligned, deep=True)
+        return usual
     if job.transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
         # Its rows start inside a sector. L2 is slow to write part of one, and taller tiles leave
         # fewer such parts.
@@ -40,8 +46,10 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if is_pair and format.element.bits == 6:  # 16 codes are three whole words
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
-    if is_pair and is_swizzled_fp8 and not job.transposes:
-        # With masks ptxas would take 138 registers: room for three programs, and not for four.
+    is_turned_row_pair = is_pair and job.transposes and format.is_one_block_a_line
+    if is_turned_row_pair or (is_swizzled_fp8 and not job.transposes):
+        # ptxas would give a pair up to 138 registers: room for three programs, and not for four.
+        # One columnwise result is 2% faster under the limit too.
         return replace(usual, registers=128)
     return usual
 

@@ -172,7 +172,8 @@ def write_result(
         )
         scaled, scales = search.scale_tile(tile, maximum, importance, AXIS, FORMAT, CAP, ARCH)
     else:
-        OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.has_hadamard
+        # With a run of 1, the two halves of a word would come from two threads.
+        OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.has_hadamard and TILE.run > 1
         scaled, scales = scaling.scale_tile(
             tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ARCH, min_amax
         )

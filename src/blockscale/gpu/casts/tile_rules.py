@@ -100,6 +100,9 @@ def _for_blocks_of_128(job: QuantizeJob, fits_64: bool, arch: int) -> Tile:
     is_tight = arch < 89 or arch // 10 == 10
     if is_tight and job.stochastic and not (fits_64 or job.transposes):
         return Tile(128, 128, 16, run=8)
+    is_square_pair = job.format.block_lines > 1 and len(job.results) > 1
+    if fits_64 and is_square_pair and job.transposes and not job.has_noise_or_hadamard:
+        return Tile(128, 128, 8, run=8, registers=128)  # with 140, only one program fits at once
     return Tile(128, 128, 8 if fits_64 or job.has_noise_or_hadamard else 16, run=8)
 
 

@@ -103,13 +103,17 @@ def block_maxima(
     OF_BF16: tl.constexpr = False,
 ) -> tl.tensor:
     """A NaN wins unless the element type can hold it."""
-    if OF_BF16 and ARCH >= 89 and not FORMAT.element.has_nan:
+    IS_ONE_SQUARE: tl.constexpr = blocks.numel == FORMAT.block_lines * FORMAT.block_length
+    if IS_ONE_SQUARE:  # threads then exchange one maximum each, and not one for each line
+        SHAPE: tl.constexpr = blocks.shape[0], blocks.shape[2 - AXIS]
+        amax = tl.full(SHAPE, largest(blocks, None, FORMAT.element.has_nan, ARCH), tl.float32)
+    elif OF_BF16 and ARCH >= 89 and not FORMAT.element.has_nan:
         amax = _maxima_of_pairs(blocks, AXIS)
     else:
         if AXIS == 1 and FORMAT.block_length == 16:
             blocks = largest(_by_load(blocks), 3, FORMAT.element.has_nan, ARCH)
         amax = largest(blocks, AXIS + 1, FORMAT.element.has_nan, ARCH)
-    if FORMAT.block_lines > 1:
+    if FORMAT.block_lines > 1 and not IS_ONE_SQUARE:
         lines = as_blocks(bits_of(amax) & MAGNITUDE, 1 - AXIS, FORMAT.block_lines)
         squares = tl.broadcast_to(tl.max(lines, 2 - AXIS, keep_dims=True), lines.shape)
         amax = float_of(tl.reshape(squares, amax.shape))
