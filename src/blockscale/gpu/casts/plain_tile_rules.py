@@ -47,9 +47,10 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
         return replace(usual, run=16).reading(job, aligned, deep=True)
     is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
     is_turned_row_pair = is_pair and job.transposes and format.is_one_block_a_line
-    if is_turned_row_pair or (is_swizzled_fp8 and not job.transposes):
+    is_lone_square = format.block_lines > 1 and not is_pair
+    if is_turned_row_pair or (is_swizzled_fp8 and not (job.transposes or is_lone_square)):
         # ptxas would give a pair up to 138 registers: room for three programs, and not for four.
-        # One columnwise result is 2% faster under the limit too.
+        # Under the limit, one columnwise result is 2% faster too, but squares are slower.
         return replace(usual, registers=128)
     return usual
 
