@@ -66,6 +66,7 @@ def test_a_loaders_batches_read_like_their_records(records, options, expected, s
         (DataLoader([{"input_ids": [4, 5]}, {"input_ids": [6, 7]}], 2), "rows, columns or labels"),
         (DataLoader([{"messages": CHAT}] * 2, 2), 'messages with "role"'),
         ([{"messages": ["hi", "yes"]}], 'messages with "role"'),
+        ("Some text", "goes in a list"),
         (io.StringIO('{"text": "ab"}'), "an open file"),
         (type("Table", (list,), {"columns": ["prompt"]})(["prompt"]), "a table"),
     ],
@@ -73,6 +74,11 @@ def test_a_loaders_batches_read_like_their_records(records, options, expected, s
 def test_what_would_be_misread_is_refused(text, message):
     with pytest.raises(ValueError, match=message):
         list(texts.documents(text))
+
+
+def test_half_a_surrogate_pair_is_named(source):
+    with pytest.raises(ValueError, match=r"text\[1\] cannot be tokenized.*position 2: surrogates"):
+        spelled(source, ["ab", "cd\ud83d"])
 
 
 def test_the_limit_is_exact_and_tells_whether_text_is_left(source):
@@ -110,6 +116,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(name, content, expected, sou
         ("a.txt", b'{"id": 1, "text": "a"}\n', "starts like a JSON record"),
         ("a.jsonl", b'{"input_ids": [4, 0], "attention_mask": [1]}', "a 0 or a 1 for each"),
         ("a.json", b'"a"\n"b"', "is named .jsonl"),
+        ("a.jsonl", b'[\n  "a"\n]', "is named .json$"),
+        ("a.jsonl.gz", b"\x1f\x8b\x08", "uncompressed"),
     ],
 )
 def test_a_bad_file_is_refused_with_the_place(name, content, message, tmp_path, monkeypatch):

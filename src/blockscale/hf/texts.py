@@ -16,6 +16,7 @@ from ..checkpoint.files.source import PathLike
 MAX_BYTES = 1 << 28
 _JSON_LINES = ".jsonl", ".ndjson"
 _FIELDS = "messages", "text", "input_ids"
+_AS_UTF_8 = "save it as that, uncompressed"
 _RECORD = re.compile(rf'(\[\s*)?{{\s*[^\n]{{0,1000}}"({"|".join(_FIELDS)})"\s*:')
 
 Text = PathLike | Iterable[Any]
@@ -49,7 +50,8 @@ def _of_file(path: Path) -> Iterator[Document]:
     if suffix in _JSON_LINES:
         lines = enumerate(content.split("\n"), 1)  # `splitlines` would cut at U+2028 in a string
         places = ((f"{path}, line {number}", line) for number, line in lines if line.strip())
-        return (d for place, line in places for d in _of_record(place, _parse(place, line)))
+        advice = "; a file whose records span several lines is named .json"
+        return (d for at, line in places for d in _of_record(at, _parse(at, line, advice)))
     if suffix == ".json":
         value = _parse(str(path), content, "; a file with a record on each line is named .jsonl")
         records = value if isinstance(value, list) and not _is_record(value) else [value]
@@ -65,20 +67,23 @@ def _of_file(path: Path) -> Iterator[Document]:
 
 def _read(path: Path) -> str:
     if not os.path.exists(path) or path.is_dir():  # unlike Path's, it takes a name of any length
-        raise ValueError(f"the text must be a file, and {str(path)[:200]!r} is none")
+        raise ValueError(
+            f"the text must be a file, and {str(path)[:200]!r} is none; "
+            "in Python, the text itself goes in a list"
+        )
     if path.stat().st_size > MAX_BYTES:
         raise ValueError(f"{path} has more than {MAX_BYTES >> 20} MiB, which is the limit")
     try:
         with path.open(encoding="utf-8-sig") as file:
             content = file.read(MAX_BYTES)  # a pipe has no size
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); save it as that") from None
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason}); {_AS_UTF_8}") from None
     if "\0" in content:
-        raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes); save it as that")
+        raise ValueError(f"{path} is not UTF-8 text (it has NUL bytes); {_AS_UTF_8}")
     return content
 
 
-def _parse(place: str, source: str, advice: str = "") -> Any:
+def _parse(place: str, source: str, advice: str) -> Any:
     try:
         return json.loads(source)
     except (ValueError, RecursionError) as error:

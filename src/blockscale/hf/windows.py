@@ -68,6 +68,7 @@ class Tokenizer:
         size = 8 * most + 1024
         while True:  # a long text is tokenized only a good way past what is used
             with refusing(f"{place} cannot be tokenized"):
+                text[:size].encode()  # names half a surrogate pair, as the tokenizer would not
                 ids = tokenizer.encode(text[:size], add_special_tokens=False, verbose=False)
             if size >= len(text) or len(ids) > most + 64:
                 return start, ids[len(start) :] if ids[: len(start)] == start else ids

@@ -38,7 +38,7 @@ def check_free(path: Path, overwrite: bool, folder: bool, replaceable: Replaceab
     if folder:
         _check_contents(path, path, replaceable)
     if not overwrite and (not folder or any(path.iterdir())):
-        raise CheckpointError(f"{path} exists; --overwrite replaces it")
+        raise CheckpointError(f"{path} exists; --overwrite replaces it, as does overwrite=True")
 
 
 def _check_contents(folder: Path, called: Path, replaceable: Replaceable) -> None:
