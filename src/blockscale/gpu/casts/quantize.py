@@ -174,8 +174,10 @@ def write_result(
     else:
         # With a run of 1, the two halves of a word would come from two threads.
         OF_BF16: tl.constexpr = tl.bfloat16 == DTYPE and not RESULT.has_hadamard and TILE.run > 1
+        # Beside narrow loads, noise or a transform, the layout that Triton then takes may spill.
+        ANY_ORDER: tl.constexpr = TILE.vector > 1 and seed is None and not RESULT.has_hadamard
         scaled, scales = scaling.scale_tile(
-            tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ARCH, min_amax
+            tile, maximum, scale, AXIS, FORMAT, CAP, OF_BF16, ANY_ORDER, ARCH, min_amax
         )
     noise = None if seed is None else _noise(seed, place, first_row, RESULT, TILE)
 

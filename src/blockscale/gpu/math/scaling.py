@@ -101,9 +101,10 @@ def block_maxima(
     FORMAT: tl.constexpr,
     ARCH: tl.constexpr,
     OF_BF16: tl.constexpr = False,
+    ANY_ORDER: tl.constexpr = False,
 ) -> tl.tensor:
     """A NaN wins unless the element type can hold it."""
-    IS_ONE_SQUARE: tl.constexpr = blocks.numel == FORMAT.block_lines * FORMAT.block_length
+    IS_ONE_SQUARE: tl.constexpr = ANY_ORDER and blocks.numel == FORMAT.block_lines**2
     if IS_ONE_SQUARE:  # threads then exchange one maximum each, and not one for each line
         SHAPE: tl.constexpr = blocks.shape[0], blocks.shape[2 - AXIS]
         amax = tl.full(SHAPE, largest(blocks, None, FORMAT.element.has_nan, ARCH), tl.float32)
@@ -333,13 +334,15 @@ def scale_tile(
     FORMAT: tl.constexpr,
     CAP: tl.constexpr,
     OF_BF16: tl.constexpr,
+    ANY_ORDER: tl.constexpr,
     ARCH: tl.constexpr,
     min_amax: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The fp32 `tile` in the element's range, and the scales of its blocks along `AXIS`.
 
     The `amax` of the tensor or of each line, and an encoding `scale` in its place, may be `None`.
-    `CAP` is the format's `scale_cap`, and `OF_BF16` says that every value is a bf16.
+    `CAP` is the format's `scale_cap`, and `OF_BF16` says that every value is a bf16. With
+    `ANY_ORDER`, a tile that is one block is reduced in the order that suits Triton.
     """
     blocks = as_blocks(tile, AXIS, FORMAT.block_length)
     if FORMAT.has_byte_scales:
@@ -354,7 +357,7 @@ def scale_tile(
             factors, scales = scale, _nan_where(codec.is_nan(scale), tl.div_rn(1.0, scale))
         else:
             if amax is None:
-                amax = block_maxima(blocks, AXIS, FORMAT, ARCH)
+                amax = block_maxima(blocks, AXIS, FORMAT, ARCH, ANY_ORDER=ANY_ORDER)
             factors, scales = by_fp32(amax, FORMAT, CAP, min_amax)
     if FORMAT.element.bits < 8:
         blocks = codec.multiply(blocks, spread(factors, AXIS), ARCH)
