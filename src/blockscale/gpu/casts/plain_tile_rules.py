@@ -23,7 +23,8 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     if format.block_length == 128:
         return usual
     if format.compares_scales and not job.is_rowwise:  # a thread must keep its whole block
-        if format.is_four_over_six and format.block_lines == 1:  # two blocks share its divisions
+        if format.is_four_over_six and format.block_lines == 1 and job.results[0].axis == 0:
+            # With two blocks, its addresses and divisions serve twice the elements.
             return Tile(32, 64, 2, run=1).reading(job, aligned, deep=True)
         return usual
     if job.transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
