@@ -25,7 +25,7 @@ from .ops import (
 )
 from .tensor import QuantizedTensor
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Format",
