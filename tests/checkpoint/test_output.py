@@ -1,10 +1,12 @@
 """Which files a conversion writes, copies and replaces, and how large a source may be."""
 
+import gc
 import json
 import pathlib
 import sys
 
 import pytest
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
@@ -182,6 +184,26 @@ def test_a_header_is_judged_as_the_library_judges_it(header, tmp_path):
             read_header(path)
     else:
         assert sorted(tensor.name for tensor in read_header(path)[0]) == names
+
+
+@pytest.mark.parametrize(
+    ("stored", "to"),
+    [("bf16", "nvfp4"), ("bf16", "fp8"), ("bf16", "mxfp4"), ("nvfp4", "nvfp4"), ("nvfp4", "bf16")],
+)
+def test_no_tensor_outlives_the_conversion_of_its_weight(tmp_path, stored, to):
+    """Even a scalar for each weight splits the freed slabs: 19 GB then took 3.3 GB, not 0.8."""
+    plain = write(tmp_path / "plain", llama(layers=4), config={"model_type": "llama"})
+    convert(plain, tmp_path / "source", stored)
+    counts = []
+
+    def count_tensors(done, total):
+        if done == total or (2 * done > total and not counts):
+            gc.collect()
+            counts.append(sum(type(value) is torch.Tensor for value in gc.get_objects()))
+
+    convert(tmp_path / "source", tmp_path / "out", to, progress=count_tensors)
+    halfway, at_the_end = counts
+    assert at_the_end <= halfway
 
 
 @pytest.mark.slow

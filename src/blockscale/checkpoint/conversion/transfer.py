@@ -29,7 +29,8 @@ class Transfer:
     def __init__(self, plan: Plan, device: torch.device, measured: Measured | None = None) -> None:
         self.plan, self.device, self._measured = plan, device, measured
         self._groups = {name: group for group in plan.groups for name in group}
-        self._maxima: dict[str, torch.Tensor] = {}
+        #: Not tensors: each that survived would split a freed slab, and glibc's heap would grow.
+        self._maxima: dict[str, float] = {}
         #: What each step added, against the source's decoded values.
         self.errors: dict[str, Snr] = {}
 
@@ -111,8 +112,8 @@ class Transfer:
         if (name := step.weight.name) not in self._maxima:
             group, weights = self._groups.get(name, [name]), self.plan.model.weights
             found = torch.stack([weights[member].amax(self.device) for member in group]).max()
-            self._maxima |= dict.fromkeys(group, found.clamp(min=_LEAST_AMAX))
-        return self._maxima[name]
+            self._maxima |= dict.fromkeys(group, max(float(found), _LEAST_AMAX))
+        return torch.tensor(self._maxima[name], dtype=torch.float32, device=self.device)
 
     def _input_scale(self, step: Step) -> torch.Tensor:
         """An input scale stands for a calibrated maximum, so it carries over to another format."""
