@@ -25,11 +25,11 @@ _CLEAR = Tile(1, 1024, warps=4)
 def choose_tile(job: AmaxJob, aligned: bool) -> Tile:
     """Chosen on an H100 at 4096x7168. Larger tiles take fewer atomics."""
     down = any(result.axis == 0 and (result.hadamard or job.per_line) for result in job.results)
-    size = 8192 if tiles.has_wide_rows(job, aligned) else 4096
+    size = 8192 if (is_wide := tiles.has_wide_rows(job, aligned)) else 4096
     columns = 64 if down or job.columns <= 128 else size if job.rows == 1 else 256
     # Aiming at 40 registers, ptxas would start half of the loads only after the others.
     has_hadamard = any(result.hadamard for result in job.results)
-    registers = 64 if down and size == 8192 and not has_hadamard else None
+    registers = 64 if down and is_wide and not has_hadamard else None
     tile = Tile(size // columns, columns, warps=4, run=8, registers=registers)
     return tile.reading(job, aligned, deep=down)
 

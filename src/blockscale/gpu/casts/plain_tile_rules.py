@@ -17,42 +17,65 @@ def choose(job: QuantizeJob, arch: int, aligned: bool) -> Tile:
     has_spare_registers = arch >= 89 and not (job.has_noise_or_hadamard or is_round_trip)
     if not (has_spare_registers and has_wide_rows(job, aligned)):
         return usual
-    is_pair = len(job.results) > 1
-    if format.block == (128, 128) and not (is_pair and job.transposes):
-        return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)  # 2% faster than 8 warps
     if format.block_length == 128:
-        return usual
-    if format.compares_scales and not job.is_rowwise:  # a thread must keep its whole block
-        if format.is_four_over_six and format.block_lines == 1 and job.results[0].axis == 0:
-            # With two blocks, its addresses and divisions serve twice the elements.
-            return Tile(32, 64, 2, run=1).reading(job, aligned, deep=True)
-        return usual
+        return _for_blocks_of_128(job, usual, aligned)
+    if format.compares_scales and not job.is_rowwise:
+        return _comparing_down_columns(job, usual, aligned)
     if job.transposes and format.element.bits == 8 and job.rows % 32 and job.rows > 1024:
-        # Its rows start inside a sector. L2 is slow to write part of one, and taller tiles leave
-        # fewer such parts.
-        tall = Tile(256, 64, 8, run=8, registers=128 if is_pair else None)
-        return replace(tall, staggered=job.rows % 8 != 0).reading(job, aligned, deep=True)
+        return _for_ragged_transposes(job, aligned)
     if not tile_rules.has_wide_accesses(job, aligned):
         return usual
     if job.is_rowwise and format.has_byte_scales:
         return _along_rows(job, usual, arch, aligned)
-    if is_pair and job.transposes and job.rows <= 512 and job.columns > 2048:
-        return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # few rows, as below
-    if is_pair and format.element.bits == 4 and job.transposes:
-        # Up to 128 registers, four programs fit at once. With three, the cast is a tenth slower.
+    if len(job.results) > 1:
+        return _for_pairs(job, usual, aligned)
+    if _is_untransposed_swizzled_fp8(job) and format.block_lines == 1:
+        return replace(usual, registers=128)  # 2% faster, though squares would be slower
+    return usual
+
+
+def _is_untransposed_swizzled_fp8(job: QuantizeJob) -> bool:
+    is_swizzled = job.results[0].layout == "swizzled"
+    return job.format.element.bits == 8 and is_swizzled and not job.transposes
+
+
+def _for_blocks_of_128(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
+    is_transposed_pair = len(job.results) > 1 and job.transposes
+    if job.format.block_lines == 1 or is_transposed_pair:
+        return usual
+    return Tile(128, 128, 16, run=8).reading(job, aligned, deep=True)  # 2% faster than 8 warps
+
+
+def _comparing_down_columns(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
+    """A thread keeps whole blocks. With two, its addresses and divisions serve twice as much."""
+    format = job.format
+    if format.is_four_over_six and format.block_lines == 1 and job.results[0].axis == 0:
+        return Tile(32, 64, 2, run=1).reading(job, aligned, deep=True)
+    return usual
+
+
+def _for_ragged_transposes(job: QuantizeJob, aligned: bool) -> Tile:
+    """The result's rows start inside a sector. L2 is slow to write part of one, and taller tiles
+    leave fewer such parts."""
+    tall = Tile(256, 64, 8, run=8, registers=128 if len(job.results) > 1 else None)
+    return replace(tall, staggered=job.rows % 8 != 0).reading(job, aligned, deep=True)
+
+
+def _for_pairs(job: QuantizeJob, usual: Tile, aligned: bool) -> Tile:
+    """Up to 128 registers, four programs fit at once. ptxas would take up to 138, which leaves room
+    for three, and makes a cast up to a tenth slower."""
+    format, limited = job.format, replace(usual, registers=128)
+    if job.transposes and job.rows <= 512 and job.columns > 2048:
+        return Tile(64, 64, 4, run=8).reading(job, aligned, deep=True)  # as in `_along_rows`
+    if job.transposes and format.element.bits == 4:
         if format.has_tensor_scale:
-            return replace(usual, registers=128)
+            return limited
         if job.columns > 64 and not job.results[0].transposed:  # taller, it takes 133 registers
             return Tile(64, 128, 4, run=8).reading(job, aligned, deep=True)
-    if is_pair and format.element.bits == 6:  # 16 codes are three whole words
+    if format.element.bits == 6:  # 16 codes are three whole words
         return replace(usual, run=16).reading(job, aligned, deep=True)
-    is_swizzled_fp8 = format.element.bits == 8 and job.results[0].layout == "swizzled"
-    is_turned_row_pair = is_pair and job.transposes and format.is_one_block_a_line
-    is_lone_square = format.block_lines > 1 and not is_pair
-    if is_turned_row_pair or (is_swizzled_fp8 and not (job.transposes or is_lone_square)):
-        # ptxas would give a pair up to 138 registers: room for three programs, and not for four.
-        # Under the limit, one columnwise result is 2% faster too, but squares are slower.
-        return replace(usual, registers=128)
+    if _is_untransposed_swizzled_fp8(job) or (job.transposes and format.is_one_block_a_line):
+        return limited
     return usual
 
 
