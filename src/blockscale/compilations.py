@@ -38,7 +38,7 @@ def side_by_side() -> Iterator[Compilations]:
         # Python refuses new ones once its main thread has ended.
         with (
             contextlib.suppress(RuntimeError),
-            forks.postponed,
+            forks.postponed,  # a child would inherit the locks that these threads hold
             warnings.catch_warnings(),  # Triton's threads restore each other's filters
             _without_garbage_collection(),
             ThreadPoolExecutor(os.cpu_count()) as pool,

@@ -17,8 +17,6 @@ from typing import Any
 import torch
 import triton.language as tl
 
-from ..runtime import old_triton
-
 #: Code of these packages counts by its name alone. The compiler's version is hashed elsewhere.
 _LIBRARIES = {*sys.stdlib_module_names, "numpy", "torch", "triton", "typing_extensions"}
 _ATOMS = (type(None), type(...), int, float, str, bytes, range, torch.dtype, tl.dtype)
@@ -75,8 +73,7 @@ def _words(value: Any, known: dict[Any, str], inside: bool) -> Iterator[str]:
 def _name_in_library(value: Any) -> str | None:
     name = getattr(value, "__qualname__", getattr(value, "__name__", None))
     module = name if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    # `old_triton` changes no kernel, and what it remembers differs between processes.
-    is_library = str(module).split(".")[0] in _LIBRARIES or value is old_triton
+    is_library = str(module).split(".")[0] in _LIBRARIES
     return f"{module}.{name}" if name and is_library else None
 
 

@@ -11,7 +11,6 @@ _METADATA = (
     *("global_scratch_size", "global_scratch_align", "profile_scratch_size"),
     *("profile_scratch_align", "launch_cooperative_grid", "launch_pdl"),
 )
-_hashed: set[object] = set()
 
 
 def build_launcher(source: Any) -> None:
@@ -21,14 +20,13 @@ def build_launcher(source: Any) -> None:
     CudaLauncher(source, SimpleNamespace(**dict.fromkeys(_METADATA)))
 
 
-def hash_callees_first(function: object) -> None:
+def hash_callees_first(function: object, callers: tuple[object, ...] = ()) -> None:
     """A function's hash takes in the constants of only those callees that have been hashed before.
     So a process that needs its kernels in another order would miss them in the cache on disk."""
-    if not isinstance(function, JITCallable) or function.fn in _hashed:
+    if not isinstance(function, JITCallable) or function.hash or function.fn in callers:
         return
-    _hashed.add(function.fn)
     for node in ast.walk(function.parse()):
-        hash_callees_first(_global_named(node, function.fn))
+        hash_callees_first(_global_named(node, function.fn), (*callers, function.fn))
     hash(function)
 
 
