@@ -11,7 +11,7 @@ import blockscale.te as te
 from blockscale.te.buffers import ROWWISE
 from blockscale.testing import assert_same_bytes, reference_dequantize, reference_quantize
 from tests.support.helpers import sample
-from tests.support.te import E4M3, E5M2, QUANTIZERS, assert_same_buffers
+from tests.support.te import E4M3, E5M2, QUANTIZERS, assert_same_buffers, make_quantizer
 
 X = torch.ones(32, 32)
 
@@ -68,6 +68,24 @@ def test_it_is_a_tensor(format):
     fields = {name[1:]: getattr(q, name) for name in [*q._BUFFERS, *q._FLAGS]}
     rebuilt = type(q)(q.shape, q.dtype, **fields)
     assert torch.equal(rebuilt, values)
+
+
+@pytest.mark.parametrize("internal", [False, True])
+@pytest.mark.parametrize("format", QUANTIZERS)
+def test_the_data_tensors_are_the_buffers_of_codes(format, internal):
+    q = make_quantizer(format, internal=internal)(sample((128, 256)))
+    rowwise, columnwise = q.get_data_tensors()
+    if isinstance(q, te.Float8TensorStorage):
+        assert rowwise is q._data and columnwise is q._transpose
+        assert torch.equal(columnwise, rowwise.T) and not te.is_non_tn_fp8_gemm_supported()
+    else:
+        assert rowwise is q._rowwise_data and columnwise is q._columnwise_data
+    assert q.get_data_tensors(columnwise_data=False) is rowwise
+    assert q.get_data_tensors(rowwise_data=False) is columnwise
+    q.update_usage(columnwise_usage=False)
+    assert q.get_data_tensors()[1] is None
+    with pytest.raises(ValueError, match="needs rowwise_data or columnwise_data"):
+        q.get_data_tensors(False, False)
 
 
 def test_gradients_pass_straight_through():

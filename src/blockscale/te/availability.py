@@ -22,6 +22,7 @@ __all__ = [
     "is_fp8_available",
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
+    "is_non_tn_fp8_gemm_supported",
     "is_nvfp4_available",
 ]
 
@@ -39,6 +40,12 @@ def check_fp8_support() -> tuple[bool, str]:
 is_bf16_available = is_fp8_block_scaling_available = is_fp8_available
 is_mxfp8_available = is_nvfp4_available = is_fp8_available
 check_fp8_block_scaling_support = check_mxfp8_support = check_nvfp4_support = check_fp8_support
+
+
+def is_non_tn_fp8_gemm_supported() -> bool:
+    """False, on any device: a `Float8Tensor`'s columnwise data is always its transpose."""
+    return False
+
 
 _capability = functools.cache(torch.cuda.get_device_capability)
 

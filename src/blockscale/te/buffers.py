@@ -264,6 +264,15 @@ class QuantizedTensorStorage(Decodable):
             raise RuntimeError(f"this {type(self).__name__} has no quantizer to cast with")
         return self._quantizer
 
+    def get_data_tensors(self, rowwise_data: bool = True, columnwise_data: bool = True) -> Any:
+        """The codes of both directions as a pair, or of one alone. Missing codes are `None`."""
+        rowwise, columnwise = (getattr(self, self._NAMES[axis].data) for axis in AXES)
+        if rowwise_data and columnwise_data:
+            return rowwise, columnwise
+        if not (rowwise_data or columnwise_data):
+            raise ValueError("get_data_tensors needs rowwise_data or columnwise_data")
+        return rowwise if rowwise_data else columnwise
+
     def update_usage(
         self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
     ) -> None:
