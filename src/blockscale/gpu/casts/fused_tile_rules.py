@@ -63,7 +63,7 @@ def choose(job: FusedJob, in_rows: bool, arch: int, aligned: bool) -> Tile:
     elif not fits_64:
         tile = Tile(32, 64, 4, run=8)
     elif is_wide_16_bit and _wants_larger_patches(job, holds_64):
-        tile = Tile(64, 64, 2, run=8)
+        tile = _with_larger_patches(job)
     elif not holds_64 or (len(job.results) > 1 and not (job.function.is_norm or has_sums)):
         tile = Tile(64, 64, 4, run=8)
     else:
@@ -106,6 +106,13 @@ def _wants_larger_patches(job: FusedJob, holds_64: bool) -> bool:
     fits = len(job.results) == 1 and format.block == (1, 32) and format.element.bits == 8
     has_long_function = job.has_halves or (holds_64 and job.function.name == "gelu")
     return fits and not has_outputs and has_long_function
+
+
+def _with_larger_patches(job: FusedJob) -> Tile:
+    if job.transposes or job.rows % 128 or job.columns % 128:
+        return Tile(64, 64, 2, run=8)
+    # Up to 9% faster than that. Beside masks, the same registers cost up to a third.
+    return Tile(32, 64, 1, run=8, registers=255 if job.has_halves else 128)
 
 
 def prefetching(job: FusedJob, in_rows: bool, tile: Tile) -> dict[str, int | None]:
