@@ -77,6 +77,8 @@ def test_the_data_tensors_are_the_buffers_of_codes(format, internal):
     rowwise, columnwise = q.get_data_tensors()
     if isinstance(q, te.Float8TensorStorage):
         assert rowwise is q._data and columnwise is q._transpose
+        codes = rowwise.view(te.TE_DType_To_Torch[q._fp8_dtype])
+        assert torch.equal(codes.float() * q._scale_inv, q.dequantize(dtype=torch.float32))
         assert torch.equal(columnwise, rowwise.T) and not te.is_non_tn_fp8_gemm_supported()
     else:
         assert rowwise is q._rowwise_data and columnwise is q._columnwise_data

@@ -5,7 +5,13 @@ import os
 
 import torch
 
-__all__ = ["MXFP8_BLOCK_SCALING_SIZE", "NVFP4_BLOCK_SCALING_SIZE", "DType", "TE_DType"]
+__all__ = [
+    "MXFP8_BLOCK_SCALING_SIZE",
+    "NVFP4_BLOCK_SCALING_SIZE",
+    "DType",
+    "TE_DType",
+    "TE_DType_To_Torch",
+]
 
 #: The elements that share an MXFP8 scale.
 MXFP8_BLOCK_SCALING_SIZE = 32
@@ -36,6 +42,8 @@ TE_DType = {
     torch.float8_e4m3fn: DType.kFloat8E4M3,
     torch.float8_e5m2: DType.kFloat8E5M2,
 }
+#: The inverse of `TE_DType`.
+TE_DType_To_Torch = {number: dtype for dtype, number in TE_DType.items()}
 
 
 def with_e5m2(name: str) -> str:
