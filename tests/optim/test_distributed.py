@@ -35,7 +35,9 @@ def check_fsdp(mesh):
             many.step(grad_scale=scaler.get_scale())
         else:
             many.max_grad_norm = one.max_grad_norm = None if step == 4 else one.max_grad_norm
+            unscaled = sharded[0].weight.grad.to_local() / scaler.get_scale()
             scaler.step(many)
+            assert torch.equal(sharded[0].weight.grad.to_local(), unscaled)
             scaler.update()
         assert many.overflowed == one.overflowed == (step in (1, 4))
         many.load_state_dict(many.state_dict())

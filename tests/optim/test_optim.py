@@ -120,6 +120,7 @@ def test_grad_scaler(native, unscale_first, limit):
     for _ in range(3):
         grads = random_list("cpu", sizes=SIZES)
         step(grads)
+        assert_same_lists([param.grad.cpu() for param in params_of(ours)], grads)
         set_grads(params_of(theirs), grads)
         torch.nn.utils.clip_grad_norm_(params_of(theirs), limit or math.inf)
         theirs.step()

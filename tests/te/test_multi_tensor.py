@@ -64,17 +64,38 @@ def test_adam(native, kind, mode):
         tensors.append(start if "master" in kind else torch.zeros_like(start, dtype=torch.int16))
     op, lists = getattr(te, f"multi_tensor_adam{kind}"), [[tensor] for tensor in tensors]
     scalars = [0.1, 0.9, 0.999, 1e-8, 1, mode, 1, 0.5]
+    unscaled = grad.clone()
     if "capturable" in kind:
         grad *= 4
         scalars[0], scalars[4] = torch.tensor(0.1, device=native), flag(native, 1)
         scalars.append(torch.tensor([0.25], device=native))
         apply(op, flag(native, 1), lists, *scalars)  # skipped
-    before = grad.clone()
+        assert torch.equal(grad, 4 * unscaled)
     apply(op, flag(native, "capturable" not in kind), lists, *scalars)
     if "remainder" in kind:
         start = ((tensors[1].view(torch.int16).int() << 16) + tensors[4]).view(torch.float32)
     assert_close(start, expected)
-    assert torch.equal(grad, before)
+    assert torch.equal(grad, unscaled)
+
+
+def capturable_adam(grads, params, inv_scale):
+    moments = [[torch.zeros_like(param) for param in params] for _ in range(2)]
+    scalars = 0.1, 0.9, 0.999, 1e-8, 1, 1, 1, 0.0, inv_scale
+    te.multi_tensor_adam_capturable(0, params[0].new_zeros(1), [grads, params, *moments], *scalars)
+
+
+def test_a_capturable_adam_compiles_whole(native):
+    grad, param = torch.ones(8, device=native), torch.ones(8, device=native)
+    compiled = torch.compile(capturable_adam, fullgraph=True, backend="aot_eager")
+    compiled([grad], [param], torch.tensor([0.25], device=native))
+    assert_close((grad, param), (torch.full_like(grad, 0.25), torch.full_like(param, 0.9)))
+
+
+def test_a_gradient_that_would_be_unscaled_twice_is_refused_before_the_update(native):
+    grad, *params = tensors = torch.ones(3, 8, device=native)
+    with pytest.raises(ValueError, match="memory"):
+        capturable_adam([grad, grad], params, 0.25)
+    assert tensors.eq(1).all()
 
 
 def test_sgd_with_a_half_copy(native):

@@ -41,12 +41,25 @@ def test_follows_torch_under_a_scaler(native, ours, extra, theirs, options, unsc
         scaler.step(optimizer)
         scaler.update()
         if not overflows:
+            assert torch.equal(p.grad, q.grad)
             peer.step()
     assert_close(p, q)
     assert scaler.get_scale() == 2**14
     if ours is FusedAdam:
         assert optimizer.param_groups[0]["step"] == 3
         assert set(optimizer.state[p]) == {"exp_avg", "exp_avg_sq"}
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop")
+def test_an_fp16_gradient_that_underflows_when_unscaled_still_counts(native):
+    param = torch.nn.Parameter(torch.ones(8, dtype=torch.float16, device=native))
+    optimizer = FusedAdam([param], capturable=True, master_weights=True)
+    scaler = torch.amp.GradScaler(native, init_scale=2.0**20)
+    param.grad = scaler.scale(torch.full((8,), 2.0**-30, device=native)).half()
+    scaler.step(optimizer)
+    assert not param.grad.any()
+    expected = torch.full((8,), 0.1 * 2.0**-30, device=native)
+    assert_close(optimizer.state[param]["exp_avg"], expected, atol=0, rtol=1e-5)
 
 
 @pytest.mark.parametrize("capturable", [False, True])

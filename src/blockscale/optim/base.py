@@ -173,6 +173,7 @@ class FusedOptimizer(WholeStepOptimizer):
 
         Gradients are divided by `grad_scale` and clipped on the way, and stay as they are. With
         either, or under `GradScaler`, one that is not finite skips the step and its count.
+        `GradScaler.step` leaves them divided by its own scale, as with torch's optimizers.
         """
         loss = evaluate(closure)
         device, groups = self._step_device(), self._complete_groups()
@@ -185,6 +186,7 @@ class FusedOptimizer(WholeStepOptimizer):
                 shared = self._measure(works, grad_scale, device)
                 for work in works:
                     self._submit(work, shared)
+                self._unscale_gradients(getattr(self, "grad_scale", None))  # GradScaler's
         for work in works:
             if work.dtensors:
                 torch.autograd.graph.increment_version(work.dtensors)

@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from .. import multi_tensor
 from ..checks import check_scalar
+from ..distributed import shards
 from ..ops.multi_tensor.calls import all_or_nothing
 from ..ops.planning.plans import is_capturing
 from . import masters
@@ -96,6 +98,14 @@ class WholeStepOptimizer(torch.optim.Optimizer):
                         del self.state[param]
                 raise
         self._is_captured = self._is_captured or is_capturing(device)
+
+    def _unscale_gradients(self, scale: torch.Tensor | None) -> None:
+        """`GradScaler.step` leaves them unscaled. This follows the updates, which divide in fp32,
+        since a small fp16 gradient would underflow."""
+        if scale is not None:
+            params = (param for group in self.param_groups for param in group["params"])
+            grads = [grad for param in params if (grad := param.grad) is not None]
+            multi_tensor.scale(shards.local(grads), scale.reciprocal())
 
     def _add_state(self, param: torch.Tensor, key: str, value: Any, made: NewState) -> None:
         self.state[param][key] = value

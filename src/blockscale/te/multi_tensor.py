@@ -6,6 +6,7 @@ changes no result but the order of a norm's sum.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +16,7 @@ from .. import multi_tensor
 from ..checks import check_dense, check_device, check_dtype
 from ..distributed import shards
 from ..formats import E4M3
+from ..ops.multi_tensor.calls import all_or_nothing
 from ..ops.multi_tensor.checks import check_lengths
 from ..torch_private import foreach_copy
 
@@ -185,21 +187,26 @@ def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
     )
 
 
+def _unscaling_adam(lists: dict[str, Any], flag: Tensor, scalars: tuple[Any, ...]) -> None:
+    *first, inv_scale = _check_count(scalars, "inv_scale")
+    with nullcontext() if torch.compiler.is_dynamo_compiling() else all_or_nothing():
+        _adam(lists, first, grad_scale=_reciprocal(inv_scale), skip=flag)
+        multi_tensor.scale(lists["grads"], torch.where(flag == 0, inv_scale, 1.0).float())
+
+
 def multi_tensor_adam_capturable(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, /, *scalars: Any
 ) -> None:
     """As `multi_tensor_adam` on four lists, with tensors for `lr` and `step`, and then `inv_scale`
-    to multiply the gradients, which stay as they are. A flag that is set skips the update."""
-    *first, inv_scale = _check_count(scalars, "inv_scale")
-    _adam(_named(tensor_lists, _ADAM[:4]), first, grad_scale=_reciprocal(inv_scale), skip=noop_flag)
+    to multiply the gradients in place. A flag that is set skips both that and the update."""
+    _unscaling_adam(_named(tensor_lists, _ADAM[:4]), noop_flag, scalars)
 
 
 def multi_tensor_adam_capturable_master(
     chunk_size: int, noop_flag: Tensor, tensor_lists: _Lists, /, *scalars: Any
 ) -> None:
     """As `multi_tensor_adam_capturable`, with fp32 masters as the fifth list."""
-    *first, inv_scale = _check_count(scalars, "inv_scale")
-    _adam(_named(tensor_lists, _ADAM), first, grad_scale=_reciprocal(inv_scale), skip=noop_flag)
+    _unscaling_adam(_named(tensor_lists, _ADAM), noop_flag, scalars)
 
 
 def multi_tensor_sgd(

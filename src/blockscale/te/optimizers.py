@@ -216,6 +216,7 @@ class FusedAdam(FusedOptimizer):
         quantized: list[QuantizedTensor] = []
         with self._whole_step(device) as made:
             counts = [self._submit(work, grad_scale, skip, made, quantized) for work in works]
+            self._unscale_gradients(grad_scale)
             # Every call has been checked, and none has run.
             for work, count in zip(works, counts, strict=True):
                 if self.capturable:
