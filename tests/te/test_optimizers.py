@@ -62,6 +62,18 @@ def test_an_fp16_gradient_that_underflows_when_unscaled_still_counts(native):
     assert_close(optimizer.state[param]["exp_avg"], expected, atol=0, rtol=1e-5)
 
 
+@pytest.mark.parametrize("saved_with", [False, True])
+def test_the_other_form_of_master_is_refused_by_its_option(saved_with):
+    param, _ = param_and_fp32_copy("cpu", torch.bfloat16)
+    saver, loader = (
+        FusedAdam([param], master_weights=True, store_param_remainders=remainders)
+        for remainders in (saved_with, not saved_with)
+    )
+    saver.initialize_state(param)
+    with pytest.raises(TypeError, match=f"needs store_param_remainders={saved_with}"):
+        loader.load_state_dict(saver.state_dict())
+
+
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("remainders", [False, True])
 def test_masters_follow_torch_and_resume_exactly(native, remainders, capturable):

@@ -147,6 +147,13 @@ class FusedAdam(FusedOptimizer):
     def _load_state(
         self, group: Group, saved: Group, param: Tensor, number: object, state: State
     ) -> State:
+        if self.master_weights and _may_have_remainders(param) and state.get(MASTER) is not None:
+            is_remainder = state[MASTER].dtype == torch.int16
+            if is_remainder != bool(self.store_param_remainders):
+                raise TypeError(
+                    f"the saved {MASTER} of parameter {number} is {state[MASTER].dtype}, so the "
+                    f"optimizer needs store_param_remainders={is_remainder}"
+                )
         state = super()._load_state(group, saved, param, number, state)
         # Transformer Engine's groups do not say which form was saved, so the values must.
         has_choice = MASTER in state and _may_have_remainders(param)
