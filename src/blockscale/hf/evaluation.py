@@ -14,6 +14,7 @@ import torch
 from ..checkpoint import CheckpointError
 from ..checkpoint.files.source import PathLike
 from ..checkpoint.model import Model, open_model
+from ..heap import release_free_memory
 from .divergence import Predictions, RelativeError
 from .hollow import HollowModel, own_modes
 from .layerwise import Run, running
@@ -122,6 +123,7 @@ class _Comparison:
                 tell(len(done))
                 done.add(exact.stage)
                 self._step(exact, actual, work)
+                release_free_memory()
             if exact.stage != actual.stage:
                 raise CheckpointError(f"{self._model.name} runs other layers than its original")
             tell(len(self._model.stages) - 1)

@@ -17,6 +17,7 @@ from ..checkpoint.storage import Storage
 from ..checkpoint.weights import PackedWeight, Weight
 from ..checks import is_dtensor
 from ..formats import FORMATS, Format
+from ..heap import release_free_memory
 from ..names import leaf_of, unwrapped
 from ..nn.blocks.classes import has_replaced_forward
 from ..nn.blocks.experts import RecipeExperts
@@ -90,6 +91,7 @@ def trained_weights(model: Module) -> Trained:
         declared: Activations = "dynamic" if _can_declare(format, inputs[format]) else "none"
         for name in names:
             weights[name] = _packed(name, parameter.shape, matrices, transposed, declared)
+        release_free_memory()
     return Trained(weights, inputs)
 
 

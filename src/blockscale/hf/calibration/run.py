@@ -1,10 +1,8 @@
 """A conversion's calibration: checked before anything is computed, and then run."""
 
-import ctypes
 import dataclasses
 import functools
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +18,7 @@ from ...checkpoint.files.container import Spec
 from ...checkpoint.held import held_tensor
 from ...checkpoint.roles import tower_of
 from ...formats import E4M3
+from ...heap import release_free_memory
 from ...names import leaf_of
 from ...torch_private import cpu_multiplies_bf16
 from ..hollow import HollowModel, own_modes
@@ -41,12 +40,6 @@ def _dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     """A model in bf16 runs in that, unless a CPU would emulate it. In fp16 the sums overflow."""
     is_fast = device.type != "cpu" or cpu_multiplies_bf16()
     return stored if stored == torch.bfloat16 and is_fast else torch.float32
-
-
-def _release_free_memory() -> None:
-    """Small survivors split glibc's free blocks, so its heap would grow with each layer."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
 
 
 class Calibrated:
@@ -93,7 +86,7 @@ class Calibrated:
 
         def left(stage: str) -> None:
             done.update(model.stages if stage == model.head else [stage])
-            _release_free_memory()
+            release_free_memory()
             if progress:
                 progress(len(done), len(model.stages))
 
