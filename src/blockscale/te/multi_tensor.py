@@ -6,7 +6,6 @@ changes no result but the order of a norm's sum.
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -189,7 +188,7 @@ def multi_tensor_adam_fp8(*arguments: Any) -> NoReturn:
 
 def _unscaling_adam(lists: dict[str, Any], flag: Tensor, scalars: tuple[Any, ...]) -> None:
     *first, inv_scale = _check_count(scalars, "inv_scale")
-    with nullcontext() if torch.compiler.is_dynamo_compiling() else all_or_nothing():
+    with all_or_nothing():
         _adam(lists, first, grad_scale=_reciprocal(inv_scale), skip=flag)
         multi_tensor.scale(lists["grads"], torch.where(flag == 0, inv_scale, 1.0).float())
 

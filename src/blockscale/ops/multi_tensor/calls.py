@@ -34,6 +34,9 @@ _deferred = _Deferred()
 def all_or_nothing() -> Iterator[None]:
     """Calls in the block are checked at once, and run when it ends, unless it raises. A norm,
     which the caller needs, is not held back."""
+    if torch.compiler.is_dynamo_compiling():  # traced calls are never deferred
+        yield
+        return
     outer, launches = _deferred.launches, list[_Launch]()
     _deferred.launches = launches
     try:
