@@ -17,6 +17,7 @@ from ..checkpoint.loaders import BLOCKSCALE
 from ..checkpoint.model import Model, open_model
 from ..checkpoint.storage import Part
 from ..checkpoint.weights import PackedWeight, Weight
+from ..heap import release_free_memory
 from ..names import is_expert
 from .config import BlockscaleConfig, weight_target
 
@@ -50,6 +51,7 @@ def cast_weights(checkpoint: Model, config: BlockscaleConfig) -> dict[str, Weigh
 
     @functools.lru_cache(1)
     def cast(name: str) -> dict[Part, torch.Tensor]:
+        release_free_memory()
         return transfer.tensors(plan.steps[name])
 
     def get(name: str, part: Part) -> torch.Tensor:

@@ -14,7 +14,6 @@ from transformers.core_model_loading import ConversionOps
 
 from ..checkpoint.held import CPU
 from ..formats import Format
-from ..heap import release_free_memory
 from ..names import leaf_of, module_of
 from ..nn.blocks.packed_experts import buffers_of, pack
 from ..nn.models.packed_experts import read_experts
@@ -54,7 +53,6 @@ class Staging(ConversionOps):
                 empty = torch.nn.Parameter(buffer.to("meta"), requires_grad=False)
                 self.model.get_submodule(path).register_parameter(part, empty)
                 results[f"{path}.{part}"] = buffer
-            release_free_memory()
         return results
 
     def _read(self, name: str, device: torch.device) -> dict[str, torch.Tensor]:
