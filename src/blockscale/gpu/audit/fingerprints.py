@@ -73,8 +73,7 @@ def _words(value: Any, known: dict[Any, str], inside: bool) -> Iterator[str]:
 def _name_in_library(value: Any) -> str | None:
     name = getattr(value, "__qualname__", getattr(value, "__name__", None))
     module = name if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-    is_library = str(module).split(".")[0] in _LIBRARIES
-    return f"{module}.{name}" if name and is_library else None
+    return f"{module}.{name}" if name and str(module).split(".")[0] in _LIBRARIES else None
 
 
 def _members(kind: type) -> list[Any]:
